@@ -1,0 +1,66 @@
+<script lang="ts">
+  import X from "@lucide/svelte/icons/x";
+  import { shell } from "../app/shell.svelte";
+  import Bar from "../controls/Bar.svelte";
+  import type { Draft } from "./draft.svelte";
+
+  let { draft }: { draft: Draft } = $props();
+</script>
+
+<ul aria-label="Attached images">
+  {#each draft.images as image (image.key)}
+    <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
+      {#if image.attachment}
+        <img src={image.attachment.thumbnail} alt={image.name} />
+      {:else}
+        <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
+      {/if}
+      <button
+        aria-label="Remove {image.name}"
+        onclick={() => shell.attempt(() => draft.remove(image))}
+      >
+        <X size={11} strokeWidth={3} />
+      </button>
+    </li>
+  {/each}
+</ul>
+
+<style>
+  ul {
+    display: flex;
+    gap: 10px;
+    padding: 8px 8px 6px 4px;
+    overflow-x: auto;
+  }
+  li {
+    position: relative;
+    display: flex;
+    flex: 0 0 56px;
+    align-items: center;
+    height: 56px;
+    border-radius: 9px;
+    background: var(--fill);
+  }
+  img {
+    width: 56px;
+    height: 56px;
+    border: 1px solid var(--line);
+    border-radius: inherit;
+    object-fit: cover;
+  }
+  .reading {
+    padding: 10px;
+  }
+  button {
+    position: absolute;
+    top: -5px;
+    right: -5px;
+    display: grid;
+    place-items: center;
+    width: 18px;
+    height: 18px;
+    border-radius: 50%;
+    background: var(--muted);
+    color: var(--page);
+  }
+</style>

@@ -1,0 +1,21 @@
+import type { ModelInfo } from "../bindings";
+import { isOn, isUsable, readiest } from "../models/status";
+
+/** Which model the chat should use once the list has changed from `before` to `now`. */
+export function pickModel(
+  pickedId: string | null,
+  before: ModelInfo[],
+  now: ModelInfo[],
+): string | null {
+  const picked = now.find((model) => model.id === pickedId);
+  if (!picked) return (readiest(now) ?? now[0])?.id ?? null;
+  if (isOn(picked)) return picked.id;
+
+  // Only a change counts: the user may have picked an unloaded model over a loaded one.
+  const stateBefore = (id: string) => before.find((model) => model.id === id)?.state;
+  const switchedOn = now.find((model) => isOn(model) && model.state !== stateBefore(model.id));
+  if (switchedOn) return switchedOn.id;
+
+  const wasPickedForLackOfBetter = !isUsable(picked) && !before.some(isUsable);
+  return ((wasPickedForLackOfBetter && readiest(now)) || picked).id;
+}

@@ -1,0 +1,10 @@
+import type { Failure } from "./bindings";
+
+/** Commands throw a Failure, but Tauri itself throws strings and the webview throws Errors. */
+export function toFailure(thrown: unknown): Failure {
+  const { code, message } = Object(thrown) as Record<string, unknown>;
+  return {
+    code: typeof code === "string" ? code : "unexpected",
+    message: typeof message === "string" ? message : String(thrown),
+  };
+}

@@ -1,0 +1,52 @@
+import type { ModelSettings } from "../bindings";
+import { FIELD_GROUPS, type Field, type FieldKey } from "./fields";
+
+/** The text of each field that the user has touched. */
+export type Edits = Partial<Record<FieldKey, string>>;
+export type Problems = Partial<Record<FieldKey, string>>;
+
+type Parsed = { value: ModelSettings[FieldKey] } | { problem: string };
+
+const LARGEST_WHOLE = 2 ** 32 - 1;
+const DECIMAL = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
+
+export function fieldText(value: ModelSettings[FieldKey]): string {
+  return value === null ? "" : String(value);
+}
+
+/** Checks only that the text has the field's type. The back end judges the value. */
+function parseField(type: Field["type"], text: string): Parsed {
+  if (text === "") return { value: null };
+  const number = Number(text);
+  switch (type) {
+    case "whole":
+      if (!/^\d+$/.test(text)) return { problem: "Enter a whole number, such as 40." };
+      return number <= LARGEST_WHOLE ? { value: number } : { problem: "This number is too large." };
+    case "decimal":
+      // JSON carries Infinity as null, which would silently mean "inherit".
+      return DECIMAL.test(text) && Number.isFinite(number)
+        ? { value: number }
+        : { problem: "Enter a number, such as 0.7." };
+    case "flag":
+      return { value: text === "true" };
+    case "text":
+    case "json":
+      return { value: text };
+  }
+}
+
+export function applyEdits(
+  saved: ModelSettings,
+  edits: Edits,
+): { settings: ModelSettings; problems: Problems } {
+  const settings = { ...saved };
+  const problems: Problems = {};
+  for (const { key, type } of FIELD_GROUPS.flatMap((group) => group.fields)) {
+    const text = edits[key];
+    if (text === undefined) continue;
+    const parsed = parseField(type, text.trim());
+    if ("problem" in parsed) problems[key] = parsed.problem;
+    else Object.assign(settings, { [key]: parsed.value });
+  }
+  return { settings, problems };
+}

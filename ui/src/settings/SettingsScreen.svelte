@@ -1,0 +1,54 @@
+<script lang="ts">
+  import Screen from "../app/Screen.svelte";
+  import { shell } from "../app/shell.svelte";
+  import { commands, type Folder, type Overview } from "../bindings";
+  import Group from "../controls/Group.svelte";
+  import Row from "../controls/Row.svelte";
+  import AddFolder from "../models/AddFolder.svelte";
+  import CopyButton from "./CopyButton.svelte";
+  import HubForm from "./HubForm.svelte";
+
+  const ORIGINS: Record<Folder["origin"], string> = {
+    perch: "Perch’s own folder",
+    added: "Added by you",
+    hub: "Hugging Face cache",
+    flag: "Given on the command line",
+  };
+
+  let { overview }: { overview: Overview } = $props();
+</script>
+
+<Screen title="Settings">
+  <div class="scroller">
+    <div class="column">
+      <Group title="Model folders" note="Removing a folder leaves its files on disk.">
+        {#each overview.folders as { path, origin }, index (index)}
+          <Row label={path} hint={ORIGINS[origin]}>
+            {#if origin === "added"}
+              <button
+                class="button"
+                aria-label="Remove {path}"
+                onclick={() => shell.attempt(() => commands.removeFolder(path))}>Remove</button
+              >
+            {/if}
+          </Row>
+        {/each}
+        <Row label="Keep models somewhere else?"><AddFolder /></Row>
+      </Group>
+      <Group title="API">
+        {#if overview.api_address}
+          <Row
+            label="Address"
+            hint="Other apps reach your models here"
+            value={overview.api_address}
+          >
+            <CopyButton text={overview.api_address} />
+          </Row>
+        {:else}
+          <Row label="Address" value="The API is not running" />
+        {/if}
+      </Group>
+      <HubForm hub={overview.hub} />
+    </div>
+  </div>
+</Screen>

@@ -1,0 +1,51 @@
+import type { Attachment, ModelInfo, ModelSettings, ModelState } from "../bindings";
+
+export const INHERIT_ALL: ModelSettings = {
+  model_type_override: null,
+  model_alias: null,
+  max_context_window: null,
+  max_tokens: null,
+  temperature: null,
+  top_p: null,
+  top_k: null,
+  min_p: null,
+  repetition_penalty: null,
+  presence_penalty: null,
+  enable_thinking: null,
+  max_image_side: null,
+  chat_template_kwargs: null,
+};
+
+export function model(id: string, state: ModelState): ModelInfo {
+  return {
+    id,
+    name: id,
+    path: `/models/${id}`,
+    family: "qwen3",
+    kind: "llm",
+    detected_kind: "llm",
+    detection: "It has no vision tower.",
+    state,
+    reason: state === "failed" ? "Its weights are missing." : null,
+    load_progress: null,
+    size_bytes: 1,
+    memory_bytes: 1,
+    tower_bytes: 0,
+    tower_problem: null,
+    quantization: null,
+    settings: INHERIT_ALL,
+    inherited: INHERIT_ALL,
+  };
+}
+
+export function image(id: number): Attachment {
+  return { id, name: `${id}.png`, width: 1, height: 1, thumbnail: "data:," };
+}
+
+/** A promise that the test settles when it chooses. */
+export function deferred<T>() {
+  let resolve!: (value: T) => void;
+  let reject!: (reason: unknown) => void;
+  const promise = new Promise<T>((...settlers) => ([resolve, reject] = settlers));
+  return { promise, resolve, reject };
+}
