@@ -1,0 +1,35 @@
+//! Tells a vision model from a text model by its config and its tensor names together.
+
+use crate::Checkpoint;
+
+/// The names under which transformers and mlx-vlm keep a vision tower.
+const TOWER_NAMES: [&str; 4] = ["vision_model", "vision_tower", "visual", "vision_encoder"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Detection {
+    pub has_tower: bool,
+    /// A sentence for the user.
+    pub reason: String,
+}
+
+impl Checkpoint {
+    pub fn detect(&self) -> Detection {
+        let described = self.config["vision_config"].is_object();
+        let in_tower = |name: &&str| name.split('.').any(|part| TOWER_NAMES.contains(&part));
+        let tensors = self.tensors.names().filter(in_tower).count();
+        let reason = match (described, tensors) {
+            (true, 0) => {
+                "The config describes a vision tower, but the weights hold no vision tensors."
+                    .into()
+            }
+            (true, _) => format!(
+                "The config describes a vision tower, and the weights hold its {tensors} tensors."
+            ),
+            (false, 0) => "Neither the config nor the weights hold a vision tower.".into(),
+            (false, _) => format!(
+                "The weights hold {tensors} vision tensors, but the config describes no vision tower."
+            ),
+        };
+        Detection { has_tower: described && tensors > 0, reason }
+    }
+}

@@ -1,0 +1,86 @@
+//! JSON as Python and Windows editors write it.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+const MAX_BYTES: u64 = 256 << 20;
+
+/// `None` if there is no such file.
+pub fn read_json(path: &Path) -> Result<Option<Value>> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Ok(file) if !file.is_file() || file.len() > MAX_BYTES => {
+            return Err(Error::in_file(path, "it is not a file of at most 256 MB"));
+        }
+        _ => {}
+    }
+    let bytes = fs::read(path).map_err(|error| Error::in_file(path, error))?;
+    parse(&decode_text(&bytes)).map(Some).map_err(|error| Error::in_file(path, error))
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark.
+pub(crate) fn decode_text(bytes: &[u8]) -> String {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
+
+fn parse(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&null_non_finite(text)))
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become `null`: no value, no bound.
+fn null_non_finite(text: &str) -> String {
+    let mut output = String::with_capacity(text.len());
+    let (mut rest, mut in_string, mut escaped) = (text, false, false);
+    while let Some(next) = rest.chars().next() {
+        let after_word =
+            ["NaN", "Infinity", "-Infinity"].iter().find_map(|word| rest.strip_prefix(word));
+        if let Some(after) = after_word.filter(|_| !in_string) {
+            output.push_str("null");
+            rest = after;
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = in_string && next == '\\' && !escaped;
+        output.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    output
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn strings_survive_beside_non_finite_numbers(text in r#"(NaN|-?Infinity|["\\é a])*"#) {
+            let source = format!(r#"{{"a": NaN, "b": {}, "c": [-Infinity, Infinity]}}"#, json!(text));
+            prop_assert_eq!(parse(&source).unwrap(), json!({"a": null, "b": text, "c": [null, null]}));
+        }
+
+        #[test]
+        fn every_windows_encoding_reads_back(text in "[a-zé鳥🐦\r\n]*") {
+            let marked = format!("\u{feff}{text}");
+            let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [marked.as_bytes(), &little, &big] {
+                prop_assert_eq!(&decode_text(bytes), &text);
+            }
+        }
+    }
+}

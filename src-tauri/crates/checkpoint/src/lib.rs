@@ -1,0 +1,110 @@
+//! What a model folder holds: configs, tensor headers and whether it can see. No MLX.
+
+mod config;
+mod detect;
+mod json;
+mod shards;
+mod stamp;
+mod tensors;
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+pub use config::{Section, check_weight_format};
+pub use detect::Detection;
+pub use json::read_json;
+pub use safetensors::Dtype;
+pub use stamp::Stamp;
+pub use tensors::{Tensor, Tensors};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Broken(String),
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the download is unfinished: {0}")]
+    Unfinished(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Self::Broken(format!("{name} cannot be read: {cause}"))
+    }
+}
+
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub dir: PathBuf,
+    pub config: Value,
+    pub tensors: Tensors,
+}
+
+/// Whether the folder means to be a model, even one that Perch cannot run.
+pub fn is_model_dir(dir: &Path) -> bool {
+    dir.join("config.json").exists() || shards::has_extension(dir, "gguf")
+}
+
+/// The folder's `config.json`.
+pub fn read_config(dir: &Path) -> Result<Value> {
+    match read_json(&dir.join("config.json"))? {
+        Some(config) if config.is_object() => Ok(config),
+        Some(_) => Err(Error::Broken("config.json is not a JSON object".into())),
+        None => Err(shards::foreign_format(dir)
+            .unwrap_or_else(|| Error::Broken("config.json is missing".into()))),
+    }
+}
+
+/// The image processor's settings, which may be spread over two files.
+pub fn read_processor_config(dir: &Path) -> Result<Value> {
+    let processor = read_json(&dir.join("processor_config.json"))?.unwrap_or_default();
+    let preprocessor = read_json(&dir.join("preprocessor_config.json"))?.unwrap_or_default();
+    let sources = [&processor, &preprocessor, &processor["image_processor"]];
+    let fields = sources.into_iter().filter_map(Value::as_object).flat_map(Map::clone);
+    Ok(Value::Object(fields.filter(|(_, value)| !value.is_null()).collect()))
+}
+
+impl Checkpoint {
+    /// Reads the config and the tensor headers, and no weights.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let config = read_config(dir)?;
+        check_weight_format(&config)?;
+        let tensors = Tensors::read(dir)?;
+        Ok(Self { dir: dir.to_owned(), config, tensors })
+    }
+
+    /// A JSON file of the folder, or `null` if there is none.
+    pub fn sidecar(&self, name: &str) -> Result<Value> {
+        Ok(read_json(&self.dir.join(name))?.unwrap_or_default())
+    }
+
+    pub fn chat_template(&self) -> Result<Option<String>> {
+        let path = self.dir.join("chat_template.jinja");
+        match fs::read(&path) {
+            // Python reads the file with universal newlines.
+            Ok(bytes) => return Ok(Some(json::decode_text(&bytes).replace("\r\n", "\n"))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(Error::in_file(&path, error)),
+        }
+        for name in ["chat_template.json", "tokenizer_config.json", "processor_config.json"] {
+            let file = self.sidecar(name)?;
+            let template = match &file["chat_template"] {
+                Value::Array(named) => {
+                    let default = named.iter().find(|entry| entry["name"] == "default");
+                    default.or(named.first()).and_then(|entry| entry["template"].as_str())
+                }
+                single => single.as_str(),
+            };
+            if let Some(template) = template {
+                return Ok(Some(template.to_owned()));
+            }
+        }
+        Ok(None)
+    }
+}

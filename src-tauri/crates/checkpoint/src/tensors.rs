@@ -1,0 +1,111 @@
+//! Where each tensor lies on disk.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+use crate::{Error, Result, shards};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Debug, Clone)]
+pub struct Tensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    file: Arc<Path>,
+    offset: u64,
+}
+
+impl Tensor {
+    /// Fills `buffer`, which is `self.bytes` long.
+    pub fn read_into(&self, buffer: &mut [u8]) -> Result<()> {
+        File::open(&self.file)
+            .and_then(|file| file.read_exact_at(buffer, self.offset))
+            .map_err(|error| Error::in_file(&self.file, error))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Tensors(BTreeMap<String, Tensor>);
+
+impl Tensors {
+    pub(crate) fn read(dir: &Path) -> Result<Self> {
+        let shards = shards::find(dir)?;
+        let mut tensors = BTreeMap::new();
+        for file in &shards.files {
+            for (name, tensor) in read_header(&dir.join(file))? {
+                if shards.owners.get(&name) == Some(file) || !tensors.contains_key(&name) {
+                    tensors.insert(name, tensor);
+                }
+            }
+        }
+        Ok(Self(tensors))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Tensor> {
+        self.0.values()
+    }
+
+    pub fn any_under(&self, prefix: &str) -> bool {
+        let first = self.0.range(prefix.to_owned()..).next();
+        first.is_some_and(|(name, _)| name.starts_with(prefix))
+    }
+}
+
+fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    let unreadable = |error: std::io::Error| Error::in_file(path, error);
+    let mut file = File::open(path).map_err(unreadable)?;
+    let file_bytes = file.metadata().map_err(unreadable)?.len();
+    let cut_short = || {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Error::Unfinished(format!("{name} is cut short at {file_bytes} bytes"))
+    };
+
+    let mut length = [0; 8];
+    file.read_exact(&mut length).map_err(|_| cut_short())?;
+    if &length == b"version " {
+        return Err(Error::in_file(path, "it is a Git LFS pointer; run `git lfs pull`"));
+    }
+    let header_bytes = u64::from_le_bytes(length);
+    if header_bytes > MAX_HEADER_BYTES {
+        return Err(Error::in_file(path, "it is not a safetensors file"));
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header).map_err(|_| cut_short())?;
+    let metadata: Metadata =
+        serde_json::from_slice(&header).map_err(|error| Error::in_file(path, error))?;
+
+    let data_start = 8 + header_bytes;
+    if file_bytes - data_start < metadata.data_len() as u64 {
+        return Err(cut_short());
+    }
+    let file: Arc<Path> = path.into();
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        let tensor = Tensor {
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            bytes: end - start,
+            file: file.clone(),
+            offset: data_start + start as u64,
+        };
+        (name, tensor)
+    });
+    Ok(tensors.collect())
+}

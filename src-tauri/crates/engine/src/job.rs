@@ -1,0 +1,152 @@
+//! What goes into the engine for one reply, and what comes out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use perch_ledger::Reservation;
+use perch_prompt::{Prompt, RgbImage};
+use serde::Serialize;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+
+use crate::{Error, Weights};
+
+pub struct Job {
+    /// Held until the job ends, so that nothing is unloaded under it.
+    pub text: Weights,
+    /// Needed if the prompt has images.
+    pub tower: Option<Weights>,
+    pub prompt: Prompt,
+    /// One for each image of the prompt.
+    pub pixels: Vec<Pixels>,
+    pub sampling: Sampling,
+    pub max_tokens: usize,
+    pub end_tokens: Vec<u32>,
+    /// The tokenizer's. Logits beyond it are padding, and are never sampled.
+    pub vocabulary_size: usize,
+}
+
+/// An image's views, ready for the tower.
+pub struct Pixels {
+    pub views: Vec<RgbImage>,
+    pub reservation: Reservation,
+}
+
+/// Applied in this order: bias, penalties, temperature, top-k, top-p, min-p.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampling {
+    pub logit_bias: Vec<(u32, f32)>,
+    /// For tokens of the prompt and the reply.
+    pub repetition_penalty: f32,
+    /// These two are for tokens of the reply.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub seed: Option<u64>,
+    /// How many of the likeliest tokens to report at each step.
+    pub top_logprobs: usize,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            logit_bias: Vec::new(),
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: None,
+            top_logprobs: 0,
+        }
+    }
+}
+
+/// Of the raw logits, before any sampling option.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Logprob {
+    pub token: u32,
+    pub logprob: f32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampled {
+    pub chosen: Logprob,
+    /// Likeliest first.
+    pub top: Vec<Logprob>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    EndToken,
+    Length,
+    /// By [`Ticket::stop`].
+    Stopped,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Stats {
+    /// Images that went through the tower for this request.
+    pub images_encoded: usize,
+    /// The most that was reserved for it.
+    pub predicted_bytes: u64,
+    /// The most that MLX held during its steps, above the level at admission.
+    pub peak_bytes: u64,
+    /// The most sequences that shared a step with it, itself included.
+    pub max_batch: usize,
+    pub queue_seconds: f64,
+    /// From admission to the first token.
+    pub prefill_seconds: f64,
+    pub decode_seconds: f64,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// Prompt tokens read so far. The first says that the job was admitted.
+    Progress(usize),
+    /// An end token is not reported.
+    Token(Sampled),
+    Finished(Finish, Stats),
+    Failed(Error),
+}
+
+/// The channel has no bound, so a slow reader stalls nobody; `max_tokens` bounds what it holds.
+#[derive(Debug)]
+pub struct Ticket {
+    pub(crate) events: UnboundedReceiver<Event>,
+    pub(crate) stop: Arc<AtomicBool>,
+}
+
+impl Ticket {
+    pub async fn next(&mut self) -> Event {
+        self.events.recv().await.unwrap_or(Event::Failed(Error::Stopped))
+    }
+
+    /// Ends the job within a step. It still reports how it went.
+    pub fn stop(&self) {
+        self.stop.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The engine's end of a [`Ticket`].
+#[derive(Clone)]
+pub(crate) struct Client {
+    pub events: UnboundedSender<Event>,
+    pub stop: Arc<AtomicBool>,
+}
+
+impl Client {
+    pub fn send(&self, event: Event) {
+        drop(self.events.send(event));
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.events.is_closed() || self.stop.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,160 @@
+//! The one thread that owns MLX. Everything else talks to it in plain data, through [`Engine`].
+
+mod job;
+mod load;
+mod price;
+mod sampler;
+mod schedule;
+mod sequence;
+mod step;
+mod weights;
+mod worker;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use perch_ledger::{Ledger, Reservation, Shortfall};
+use perch_models::Blueprint;
+use tokio::sync::oneshot;
+
+pub use job::{Event, Finish, Job, Logprob, Pixels, Sampled, Sampling, Stats, Ticket};
+pub use load::Component;
+pub use price::RequestPrice;
+pub use weights::{WeakWeights, Weights};
+
+use self::worker::Command;
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Files(#[from] perch_checkpoint::Error),
+    #[error("{0}")]
+    Device(String),
+    /// The request could not start, even alone.
+    #[error(transparent)]
+    DoesNotFit(Shortfall),
+    /// The reply outgrew the memory.
+    #[error(transparent)]
+    OutOfMemory(Shortfall),
+    #[error("the engine has stopped")]
+    Stopped,
+}
+
+impl From<mlx_rs::error::Exception> for Error {
+    fn from(exception: mlx_rs::error::Exception) -> Self {
+        Self::Device(exception.what().to_owned())
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone)]
+pub struct EngineOptions {
+    /// Sequences that run at once, over all models.
+    pub max_running: usize,
+    /// Overrides the prefill chunk that is worked out from a model's shapes.
+    pub chunk_tokens: Option<usize>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self { max_running: 8, chunk_tokens: None }
+    }
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    commands: mpsc::Sender<Command>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Engine {
+    pub fn start(ledger: Ledger, options: EngineOptions) -> std::io::Result<Self> {
+        let (commands, inbox) = mpsc::channel();
+        let outbox = commands.clone();
+        // MLX frees a graph by recursion.
+        let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
+        let thread =
+            builder.spawn(move || worker::Worker::new(ledger, options, outbox).run(&inbox))?;
+        Ok(Self { commands, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// `reservation` covers the peak of the load. Dropping the future cancels it.
+    pub async fn load(
+        &self,
+        blueprint: Arc<Blueprint>,
+        component: Component,
+        reservation: Reservation,
+        progress: impl Fn(f32) + Send + 'static,
+    ) -> Result<Weights> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::Load(load::Request {
+            blueprint,
+            component,
+            reservation,
+            progress: Box::new(progress),
+            reply,
+        }));
+        answer.await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Dropping the ticket cancels the job.
+    pub fn submit(&self, job: Job) -> Ticket {
+        let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
+        let stop = Arc::new(AtomicBool::new(false));
+        self.send(Command::Generate(Box::new(job), job::Client { events, stop: stop.clone() }));
+        Ticket { events: receiver, stop }
+    }
+
+    /// Ends all jobs, frees all weights, and waits for the thread.
+    pub fn shut_down(&self) {
+        self.send(Command::ShutDown);
+        if let Some(thread) = self.thread.lock().take()
+            && thread.join().is_err()
+        {
+            tracing::error!("the engine thread panicked");
+        }
+    }
+
+    /// If the thread is gone the command is dropped, and its sender sees a closed channel.
+    fn send(&self, command: Command) {
+        drop(self.commands.send(command));
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
+
+/// The counters of MLX's allocator, which any thread may read.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct MlxMemory {
+    pub active: u64,
+    /// Freed, but kept for reuse.
+    pub cache: u64,
+    pub peak: u64,
+}
+
+impl MlxMemory {
+    pub fn read() -> Self {
+        use mlx_rs::memory::{active_memory, cache_memory, peak_memory};
+        let [active, cache, peak] =
+            [active_memory(), cache_memory(), peak_memory()].map(|bytes| bytes.unwrap_or(0) as u64);
+        Self { active, cache, peak }
+    }
+}
+
+/// Runs one step of work, so that a panic in it fails that step alone.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Device(format!("internal error: {}", message.unwrap_or("unknown"))))
+    })
+}

@@ -1,0 +1,68 @@
+//! What differs between Metal and the CPU.
+
+use std::sync::LazyLock;
+
+pub(crate) const METAL: bool = cfg!(target_os = "macos");
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Half-precision weights are widened as they load.
+    Float32,
+    /// The checkpoint's own type.
+    Native,
+}
+
+impl Default for Precision {
+    /// On the CPU, matrix products in half precision are 20 times slower.
+    fn default() -> Self {
+        if METAL { Self::Native } else { Self::Float32 }
+    }
+}
+
+/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
+pub fn kernels_enabled() -> bool {
+    static ENABLED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
+    *ENABLED
+}
+
+/// About a second of arithmetic, on the slowest machine of each kind.
+pub(crate) fn flops_per_step(uses_blas: bool) -> u64 {
+    match (METAL, uses_blas) {
+        (true, _) => 2_000_000_000_000,
+        (false, true) => 60_000_000_000,
+        (false, false) => 2_000_000_000,
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct AttentionShape {
+    pub heads: u64,
+    pub kv_heads: u64,
+    pub head_dim: u64,
+    pub queries: u64,
+    pub keys: u64,
+}
+
+impl AttentionShape {
+    /// Whether MLX has a kernel for this shape that never holds the score matrix.
+    fn is_fused(self, metal: bool) -> bool {
+        metal
+            && match self.queries {
+                ..=8 => {
+                    [64, 96, 128, 256].contains(&self.head_dim)
+                        && self.queries * (self.heads / self.kv_heads) <= 32
+                }
+                _ => [64, 72, 80, 128].contains(&self.head_dim),
+            }
+    }
+
+    /// The size of the score matrix, where one exists.
+    pub fn score_bytes(self, element: u64) -> u64 {
+        if self.is_fused(METAL) { 0 } else { self.heads * self.queries * self.keys * element }
+    }
+
+    pub fn flops(self) -> u64 {
+        4 * self.heads * self.head_dim * self.queries * self.keys
+    }
+}

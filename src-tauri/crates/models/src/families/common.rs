@@ -1,0 +1,117 @@
+//! The part of a config that all decoders share.
+
+use perch_checkpoint::{Error, Result, Section};
+
+use crate::DecoderSpec;
+use crate::layers::{Activation, AttentionSpec, RopeSpec};
+use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
+
+const MAX_LAYERS: i32 = 1024;
+
+/// What a family's config class in transformers assumes for a field that is left out.
+#[derive(Clone, Copy)]
+pub(super) struct Defaults {
+    pub vocabulary: i32,
+    pub hidden: i32,
+    pub inner: i32,
+    pub layers: i32,
+    pub heads: i32,
+    /// `None` for as many as there are heads.
+    pub kv_heads: Option<i32>,
+    /// `None` for the width divided by the heads.
+    pub head_dim: Option<i32>,
+    pub context_window: i32,
+    pub eps: f64,
+    pub rope_theta: f64,
+    pub rope_share: f64,
+    pub tied: bool,
+}
+
+pub(super) fn rope_parameters(text: Section) -> Section {
+    text.child(if text.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" })
+}
+
+pub(super) fn attention(text: Section, defaults: &Defaults) -> Result<SelfAttention> {
+    let heads = text.size("num_attention_heads", defaults.heads)?;
+    let head_dim = defaults.head_dim.unwrap_or(text.size("hidden_size", defaults.hidden)? / heads);
+    let kv_heads = text.size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?;
+    let heads = AttentionSpec::new(heads, kv_heads, text.size("head_dim", head_dim)?)?;
+    Ok(SelfAttention { heads, rope: 0, window: None, borrows_from: None })
+}
+
+/// A decoder whose every layer is `attention` and a gated MLP. Families change what differs.
+pub(super) fn decoder(
+    config: Section,
+    defaults: &Defaults,
+    attention: SelfAttention,
+) -> Result<DecoderSpec> {
+    let text = config.text();
+    let layers = text.size("num_hidden_layers", defaults.layers)?;
+    if layers > MAX_LAYERS {
+        return Err(Error::Broken(format!(
+            "the config has {layers} layers, and the limit is {MAX_LAYERS}"
+        )));
+    }
+    let feed_forward =
+        FeedForwardSpec::Dense { inner: text.size("intermediate_size", defaults.inner)? };
+    let text_is_tied = text.flag("tie_word_embeddings", defaults.tied)?;
+    Ok(DecoderSpec {
+        hidden: text.size("hidden_size", defaults.hidden)?,
+        vocabulary: text.size("vocab_size", defaults.vocabulary)?,
+        context_window: text.size("max_position_embeddings", defaults.context_window)? as usize,
+        layers: vec![
+            LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward };
+            layers as usize
+        ],
+        ropes: vec![RopeSpec::read(
+            text,
+            rope_parameters(text),
+            attention.heads.head_dim,
+            defaults.rope_theta,
+            defaults.rope_share,
+        )?],
+        eps: text.number("rms_norm_eps", defaults.eps)? as f32,
+        activation: Activation::read(text, "hidden_act", Activation::Silu)?,
+        attention_bias: text.flag("attention_bias", false)?,
+        mlp_bias: text.flag("mlp_bias", false)?,
+        tied: config.flag("tie_word_embeddings", text_is_tied)?,
+        tied_if_headless: text_is_tied,
+        zero_centred_norms: false,
+        sandwich_norms: false,
+        layer_scalars: false,
+        embedding_scale: None,
+        logit_cap: None,
+        per_layer_inputs: None,
+        two_way_images: false,
+        padding_token: 0,
+    })
+}
+
+/// For each layer, whether it is full attention and not of the kind `other`. Without a list in the
+/// config, every `period`th is.
+pub(super) fn full_attention_layers(
+    text: Section,
+    count: usize,
+    other: &str,
+    period: i32,
+) -> Result<Vec<bool>> {
+    let Some(kinds) = text.names("layer_types")? else {
+        return Ok((1..=count).map(|layer| layer % period as usize == 0).collect());
+    };
+    if kinds.len() != count {
+        return Err(Error::Broken(format!(
+            "the config lists {} `layer_types` for {count} layers",
+            kinds.len()
+        )));
+    }
+    match kinds.iter().find(|&&kind| kind != other && kind != "full_attention") {
+        Some(kind) => Err(Error::Unsupported(format!(
+            "the layer type `{kind:.60}` is not supported in this family"
+        ))),
+        None => Ok(kinds.iter().map(|&kind| kind != other).collect()),
+    }
+}
+
+pub(super) fn token(config: Section, key: &str, default: u32) -> Result<u32> {
+    Ok(config.count(key)?.map_or(default, |id| id as u32))
+}

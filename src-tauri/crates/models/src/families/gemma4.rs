@@ -1,0 +1,199 @@
+//! Gemma 4. The small models have per-layer inputs and share keys between layers; the large ones
+//! use keys as values, may have experts, and let an image's tokens see each other.
+
+use std::sync::Arc;
+
+use perch_checkpoint::{Error, Result, Section};
+use perch_prompt::processors::Budget;
+use serde_json::json;
+
+use super::common::{self, Defaults};
+use crate::DecoderSpec;
+use crate::layers::{Activation, AttentionSpec, ExpertsSpec, Projections, RopeSpec};
+use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};
+use crate::vision::{EncoderSpec, GemmaSpec, Normalisation, VisionSpec};
+
+const DEFAULTS: Defaults = Defaults {
+    vocabulary: 262_144,
+    hidden: 2304,
+    inner: 9216,
+    layers: 30,
+    heads: 8,
+    kv_heads: Some(4),
+    head_dim: Some(256),
+    context_window: 131_072,
+    eps: 1e-6,
+    rope_theta: 10_000.0,
+    rope_share: 1.0,
+    tied: true,
+};
+
+/// Scores are not scaled: the key norm has learned that.
+fn normed(heads: AttentionSpec) -> AttentionSpec {
+    AttentionSpec { scale: 1.0, norms_queries_and_keys: true, norms_values: true, ..heads }
+}
+
+pub(super) fn text(config: Section) -> Result<DecoderSpec> {
+    let text = config.text();
+    let plain = common::attention(text, &DEFAULTS)?;
+    let sliding = SelfAttention {
+        heads: normed(plain.heads),
+        window: Some(text.size("sliding_window", 512)? as usize),
+        ..plain
+    };
+    let base = common::decoder(config, &DEFAULTS, sliding)?;
+    let mut full = common::full_attention_layers(text, base.layers.len(), "sliding_attention", 6)?;
+    full[base.layers.len() - 1] = true;
+    let global =
+        global_attention(text, sliding, full.iter().position(|&full| full).unwrap_or_default())?;
+
+    let standard = json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}});
+    let ropes = if text.has("rope_parameters") {
+        text.child("rope_parameters")
+    } else {
+        Section(&standard)
+    };
+    let rope = |kind, attention: SelfAttention| {
+        RopeSpec::read(text, ropes.child(kind), attention.heads.head_dim, DEFAULTS.rope_theta, 1.0)
+    };
+    let per_layer_width = text.count("hidden_size_per_layer_input")?.unwrap_or(256);
+    let per_layer = PerLayerSpec {
+        width: per_layer_width,
+        vocabulary: text.size("vocab_size_per_layer_input", DEFAULTS.vocabulary)?,
+    };
+    Ok(DecoderSpec {
+        layers: layers(text, &full, [sliding, global])?,
+        ropes: vec![rope("sliding_attention", sliding)?, rope("full_attention", global)?],
+        activation: Activation::read(text, "hidden_activation", Activation::GeluTanh)?,
+        sandwich_norms: true,
+        layer_scalars: true,
+        embedding_scale: Some((base.hidden as f32).sqrt()),
+        logit_cap: text
+            .optional_number("final_logit_softcapping")?
+            .map(|cap| cap as f32)
+            .filter(|&cap| cap > 0.0),
+        per_layer_inputs: (per_layer_width > 0).then_some(per_layer),
+        two_way_images: match text.name("use_bidirectional_attention")? {
+            Some("all") => {
+                return Err(Error::Unsupported(
+                    "a model whose attention is all two-way cannot generate text".into(),
+                ));
+            }
+            scope => scope == Some("vision"),
+        },
+        padding_token: common::token(text, "pad_token_id", 0)?,
+        ..base
+    })
+}
+
+fn global_attention(
+    text: Section,
+    sliding: SelfAttention,
+    first_layer: usize,
+) -> Result<SelfAttention> {
+    let AttentionSpec { heads, mut kv_heads, .. } = sliding.heads;
+    let mut projections = Projections::Separate;
+    if text.flag("attention_k_eq_v", false)? {
+        (projections, kv_heads) =
+            (Projections::KeysAreValues, text.size("num_global_key_value_heads", kv_heads)?);
+    }
+    // Newer versions of transformers save these two by layer, under numbers that may be padded.
+    let saved = text.child("per_layer_config").0.as_object().into_iter().flatten();
+    let saved = saved
+        .filter(|(layer, _)| layer.parse() == Ok(first_layer))
+        .map(|(_, fields)| fields)
+        .next();
+    let saved = Section(saved.unwrap_or(&serde_json::Value::Null));
+    let head_dim = saved.size("head_dim", text.size("global_head_dim", 512)?)?;
+    let heads =
+        normed(AttentionSpec::new(heads, saved.size("num_key_value_heads", kv_heads)?, head_dim)?);
+    Ok(SelfAttention {
+        heads: AttentionSpec { projections, ..heads },
+        rope: 1,
+        window: None,
+        borrows_from: None,
+    })
+}
+
+/// The last layers read the keys of the last layer of their kind that makes its own.
+fn layers(text: Section, full: &[bool], kinds: [SelfAttention; 2]) -> Result<Vec<LayerSpec>> {
+    let owners = &full
+        [..full.len().saturating_sub(text.count("num_kv_shared_layers")?.unwrap_or(0) as usize)];
+    let (inner, doubled) =
+        (text.size("intermediate_size", DEFAULTS.inner)?, text.flag("use_double_wide_mlp", false)?);
+    let experts = text.flag("enable_moe_block", false)?.then(|| {
+        let inner = text
+            .optional_size("expert_intermediate_size")?
+            .map_or_else(|| text.required_size("moe_intermediate_size"), Ok)?;
+        ExpertsSpec::new(
+            text.required_size("num_experts")?,
+            text.required_size("top_k_experts")?,
+            inner,
+        )
+    });
+    let experts = experts.transpose()?;
+    let layer = |(index, &is_full): (usize, &bool)| {
+        let (mut attention, borrows) = (kinds[usize::from(is_full)], index >= owners.len());
+        if borrows {
+            let owner = owners.iter().rposition(|&owner| owner == is_full);
+            attention.borrows_from = Some(owner.ok_or_else(|| {
+                Error::Broken(format!("layer {index} has no earlier layer to share keys with"))
+            })?);
+            attention.heads.projections = Projections::QueriesOnly;
+        }
+        let inner = if borrows && doubled { 2 * inner } else { inner };
+        let feed_forward = experts.map_or(FeedForwardSpec::Dense { inner }, |experts| {
+            FeedForwardSpec::Both { inner, experts }
+        });
+        Ok(LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward })
+    };
+    full.iter().enumerate().map(layer).collect()
+}
+
+pub(super) fn vision(
+    config: Section,
+    processor: Section,
+    text: &DecoderSpec,
+) -> Result<VisionSpec> {
+    let tower = config.child("vision_config");
+    let head_dim = tower.size("head_dim", 64)?;
+    let heads = AttentionSpec::new(
+        tower.size("num_attention_heads", 12)?,
+        tower.size("num_key_value_heads", 12)?,
+        head_dim,
+    )?;
+    let encoder = EncoderSpec {
+        depth: tower.size("num_hidden_layers", 16)?,
+        hidden: tower.size("hidden_size", 768)?,
+        inner: tower.size("intermediate_size", 3072)?,
+        attention: normed(heads),
+        activation: Activation::read(tower, "hidden_activation", Activation::GeluTanh)?,
+        eps: tower.number("rms_norm_eps", 1e-6)? as f32,
+        patch: tower.size("patch_size", 16)?,
+        merge: tower.size("pooling_kernel_size", 3)?,
+        output: text.hidden,
+        output_depths: 1,
+    }
+    .checked()?;
+    let design = GemmaSpec {
+        positions: tower.size("position_embedding_size", 10_240)?,
+        rope: RopeSpec::axial(
+            tower.child("rope_parameters").number("rope_theta", 100.0)?,
+            head_dim,
+            2,
+        )?,
+        clipped: tower.flag("use_clipped_linears", false)?,
+        standardised: tower.flag("standardize", false)?,
+    };
+    let frame = [
+        common::token(config, "boi_token_id", 255_999)?,
+        common::token(config, "eoi_token_id", 258_882)?,
+    ];
+    let placeholder = common::token(config, "image_token_id", 258_880)?;
+    Ok(VisionSpec {
+        design: Arc::new(design),
+        normalisation: Normalisation::read(processor, false)?.centred(),
+        processor: Arc::new(Budget::new(processor, placeholder, frame, encoder.token_side())?),
+        encoder,
+    })
+}

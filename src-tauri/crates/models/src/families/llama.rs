@@ -1,0 +1,32 @@
+//! Llama, and the models that share its layout, such as SmolLM.
+
+use perch_checkpoint::{Error, Result, Section};
+
+use super::common::{self, Defaults};
+use crate::DecoderSpec;
+
+const DEFAULTS: Defaults = Defaults {
+    vocabulary: 32_000,
+    hidden: 4096,
+    inner: 11_008,
+    layers: 32,
+    heads: 32,
+    kv_heads: None,
+    head_dim: None,
+    context_window: 2048,
+    eps: 1e-6,
+    rope_theta: 10_000.0,
+    rope_share: 1.0,
+    tied: false,
+};
+
+pub(super) fn text(config: Section) -> Result<DecoderSpec> {
+    match config.text().name("model_type")? {
+        None | Some("llama") => {
+            common::decoder(config, &DEFAULTS, common::attention(config.text(), &DEFAULTS)?)
+        }
+        Some(other) => Err(Error::Unsupported(format!(
+            "a `{other:.60}` language model is not supported in this family"
+        ))),
+    }
+}

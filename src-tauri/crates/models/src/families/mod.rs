@@ -1,0 +1,56 @@
+//! The registry: the only list of model names in Perch.
+
+mod common;
+mod gemma4;
+mod idefics3;
+mod llama;
+mod qwen3;
+mod qwen3_5;
+mod qwen3_vl;
+
+use perch_checkpoint::{Error, Result, Section};
+
+use crate::DecoderSpec;
+use crate::vision::VisionSpec;
+
+type ReadText = fn(config: Section) -> Result<DecoderSpec>;
+type ReadVision = fn(config: Section, processor: Section, text: &DecoderSpec) -> Result<VisionSpec>;
+
+pub(crate) struct Family {
+    model_types: &'static [&'static str],
+    pub text: ReadText,
+    pub vision: Option<ReadVision>,
+}
+
+const fn family(
+    model_types: &'static [&'static str],
+    text: ReadText,
+    vision: Option<ReadVision>,
+) -> Family {
+    Family { model_types, text, vision }
+}
+
+const FAMILIES: &[Family] = &[
+    family(&["llama"], llama::text, None),
+    family(&["idefics3", "smolvlm"], llama::text, Some(idefics3::vision)),
+    family(&["qwen3"], qwen3::text, None),
+    family(&["qwen3_moe"], qwen3::moe_text, None),
+    family(&["qwen3_vl"], qwen3_vl::text, Some(qwen3_vl::vision)),
+    family(&["qwen3_vl_moe"], qwen3_vl::moe_text, Some(qwen3_vl::vision)),
+    family(&["qwen3_5", "qwen3_5_text"], qwen3_5::text, Some(qwen3_5::vision)),
+    family(&["qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5::moe_text, Some(qwen3_5::vision)),
+    family(&["gemma4", "gemma4_text"], gemma4::text, Some(gemma4::vision)),
+];
+
+pub(crate) fn find(config: Section) -> Result<&'static Family> {
+    let model_type = config
+        .name("model_type")?
+        .ok_or_else(|| Error::Broken("the config has no `model_type`".into()))?;
+    FAMILIES.iter().find(|family| family.model_types.contains(&model_type)).ok_or_else(|| {
+        let known: Vec<_> = FAMILIES.iter().map(|family| family.model_types[0]).collect();
+        Error::Unsupported(format!(
+            "the family `{model_type:.60}` is not supported (Perch runs {})",
+            known.join(", ")
+        ))
+    })
+}

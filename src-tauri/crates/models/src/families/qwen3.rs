@@ -1,0 +1,87 @@
+//! Qwen3, dense and with experts: a Llama that normalises its queries and keys.
+
+use perch_checkpoint::{Result, Section};
+
+use super::common::{self, Defaults};
+use crate::DecoderSpec;
+use crate::layers::ExpertsSpec;
+use crate::text::{FeedForwardSpec, MixerSpec};
+
+pub(super) const DENSE: Defaults = Defaults {
+    vocabulary: 151_936,
+    hidden: 4096,
+    inner: 22_016,
+    layers: 32,
+    heads: 32,
+    kv_heads: None,
+    head_dim: Some(128),
+    context_window: 32_768,
+    eps: 1e-6,
+    rope_theta: 10_000.0,
+    rope_share: 1.0,
+    tied: false,
+};
+pub(super) const MOE: Defaults =
+    Defaults { hidden: 2048, inner: 6144, layers: 24, kv_heads: Some(4), head_dim: None, ..DENSE };
+
+pub(super) fn text(config: Section) -> Result<DecoderSpec> {
+    with_window(config, decoder(config, &DENSE)?, config.count("max_window_layers")?.unwrap_or(28))
+}
+
+pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
+    let mut spec = with_window(config, decoder(config, &MOE)?, 0)?;
+    let sum_to_one = config.flag("norm_topk_prob", false)?;
+    let routed = FeedForwardSpec::Routed {
+        experts: experts(config, [128, 8, 768])?,
+        sum_to_one,
+        shared_inner: None,
+    };
+    route_layers(config, &mut spec, routed)?;
+    Ok(spec)
+}
+
+pub(super) fn decoder(config: Section, defaults: &Defaults) -> Result<DecoderSpec> {
+    let mut attention = common::attention(config.text(), defaults)?;
+    attention.heads.norms_queries_and_keys = true;
+    common::decoder(config, defaults, attention)
+}
+
+/// Published configs name a window and switch it off.
+fn with_window(config: Section, mut spec: DecoderSpec, first_windowed: i32) -> Result<DecoderSpec> {
+    if !config.flag("use_sliding_window", false)? {
+        return Ok(spec);
+    }
+    let (window, kinds) = (config.optional_size("sliding_window")?, config.names("layer_types")?);
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let listed = kinds.as_ref().map(|kinds| kinds.get(index) == Some(&"sliding_attention"));
+        if let (MixerSpec::Attention(attention), true) =
+            (&mut layer.mixer, listed.unwrap_or(index >= first_windowed as usize))
+        {
+            attention.window = window.map(|window| window as usize);
+        }
+    }
+    Ok(spec)
+}
+
+pub(super) fn experts(text: Section, [count, active, inner]: [i32; 3]) -> Result<ExpertsSpec> {
+    ExpertsSpec::new(
+        text.size("num_experts", text.size("num_local_experts", count)?)?,
+        text.size("num_experts_per_tok", active)?,
+        text.size("moe_intermediate_size", inner)?,
+    )
+}
+
+pub(super) fn route_layers(
+    text: Section,
+    spec: &mut DecoderSpec,
+    routed: FeedForwardSpec,
+) -> Result<()> {
+    let (period, dense) =
+        (text.size("decoder_sparse_step", 1)?, text.counts("mlp_only_layers")?.unwrap_or_default());
+    for (layer, index) in spec.layers.iter_mut().zip(0..) {
+        if (index + 1) % period == 0 && !dense.contains(&index) {
+            layer.feed_forward = routed;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! Qwen3.5, 3.6 and 3.8: gated delta-net layers, with gated attention every few.
+
+use perch_checkpoint::{Result, Section};
+
+use super::common::{self, Defaults};
+use super::{qwen3, qwen3_vl};
+use crate::DecoderSpec;
+use crate::layers::DeltaSpec;
+use crate::text::{FeedForwardSpec, MixerSpec};
+use crate::vision::VisionSpec;
+
+const DENSE: Defaults = Defaults {
+    vocabulary: 248_320,
+    inner: 12_288,
+    heads: 16,
+    kv_heads: Some(4),
+    head_dim: Some(256),
+    rope_share: 0.25,
+    ..qwen3::DENSE
+};
+const MOE: Defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..DENSE };
+
+pub(super) fn text(config: Section) -> Result<DecoderSpec> {
+    hybrid(config, &DENSE)
+}
+
+pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
+    let (mut spec, text) = (hybrid(config, &MOE)?, config.text());
+    let shared_inner = Some(text.size("shared_expert_intermediate_size", 512)?);
+    let routed = FeedForwardSpec::Routed {
+        experts: qwen3::experts(text, [256, 8, 512])?,
+        sum_to_one: true,
+        shared_inner,
+    };
+    spec.layers.iter_mut().for_each(|layer| layer.feed_forward = routed);
+    Ok(spec)
+}
+
+fn hybrid(config: Section, defaults: &Defaults) -> Result<DecoderSpec> {
+    let text = config.text();
+    let mut attention = common::attention(text, defaults)?;
+    attention.heads.norms_queries_and_keys = true;
+    attention.heads.gated = true;
+    let delta = DeltaSpec {
+        key_heads: text.size("linear_num_key_heads", 16)?,
+        value_heads: text.size("linear_num_value_heads", 32)?,
+        key_dim: text.size("linear_key_head_dim", 128)?,
+        value_dim: text.size("linear_value_head_dim", 128)?,
+        kernel: text.size("linear_conv_kernel_dim", 4)?,
+    }
+    .checked()?;
+
+    let mut spec =
+        DecoderSpec { zero_centred_norms: true, ..common::decoder(config, defaults, attention)? };
+    let full = common::full_attention_layers(
+        text,
+        spec.layers.len(),
+        "linear_attention",
+        text.size("full_attention_interval", 4)?,
+    )?;
+    for (layer, _) in spec.layers.iter_mut().zip(full).filter(|(_, full)| !full) {
+        layer.mixer = MixerSpec::Delta(delta);
+    }
+    qwen3_vl::with_axes(config, spec, [11, 11, 10])
+}
+
+pub(super) fn vision(
+    config: Section,
+    processor: Section,
+    text: &DecoderSpec,
+) -> Result<VisionSpec> {
+    qwen3_vl::tower(config, processor, text, Vec::new(), 248_056)
+}

@@ -1,0 +1,106 @@
+//! Qwen3-VL: Qwen3 with three-axis rope, and a tower that also feeds its first layers.
+
+use std::sync::Arc;
+
+use perch_checkpoint::{Error, Result, Section};
+use perch_prompt::processors::Area;
+
+use super::common::{self, Defaults};
+use super::qwen3;
+use crate::DecoderSpec;
+use crate::layers::{Activation, AttentionSpec, Projections, RopeSpec};
+use crate::text::FeedForwardSpec;
+use crate::vision::{EncoderSpec, Normalisation, QwenSpec, VisionSpec};
+
+const DENSE: Defaults = Defaults { context_window: 128_000, rope_theta: 500_000.0, ..qwen3::DENSE };
+const MOE: Defaults =
+    Defaults { hidden: 2048, inner: 5632, layers: 24, heads: 16, head_dim: None, ..DENSE };
+const AXES: [i32; 3] = [24, 20, 20];
+
+pub(super) fn text(config: Section) -> Result<DecoderSpec> {
+    with_axes(config, qwen3::decoder(config, &DENSE)?, AXES)
+}
+
+pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
+    let mut spec = with_axes(config, qwen3::decoder(config, &MOE)?, AXES)?;
+    let experts = qwen3::experts(config.text(), [60, 4, 1408])?;
+    qwen3::route_layers(
+        config.text(),
+        &mut spec,
+        FeedForwardSpec::Routed { experts, sum_to_one: true, shared_inner: None },
+    )?;
+    Ok(spec)
+}
+
+pub(super) fn with_axes(
+    config: Section,
+    mut spec: DecoderSpec,
+    default: [i32; 3],
+) -> Result<DecoderSpec> {
+    let counts = common::rope_parameters(config.text())
+        .counts("mrope_section")?
+        .map_or(Ok(default), TryInto::try_into);
+    spec.ropes[0].interleave_axes(counts.map_err(|_| {
+        Error::Broken("the config's `mrope_section` should have three numbers".into())
+    })?);
+    Ok(spec)
+}
+
+pub(super) fn vision(
+    config: Section,
+    processor: Section,
+    text: &DecoderSpec,
+) -> Result<VisionSpec> {
+    let deepstack = config
+        .child("vision_config")
+        .counts("deepstack_visual_indexes")?
+        .unwrap_or(vec![8, 16, 24]);
+    tower(config, processor, text, deepstack, 151_655)
+}
+
+pub(super) fn tower(
+    config: Section,
+    processor: Section,
+    text: &DecoderSpec,
+    deepstack: Vec<i32>,
+    image_token: u32,
+) -> Result<VisionSpec> {
+    let tower = config.child("vision_config");
+    let (hidden, heads) = (tower.size("hidden_size", 1152)?, tower.size("num_heads", 16)?);
+    let encoder = EncoderSpec {
+        depth: tower.size("depth", 27)?,
+        hidden,
+        inner: tower.size("intermediate_size", 4304)?,
+        attention: AttentionSpec {
+            projections: Projections::Fused,
+            ..AttentionSpec::new(heads, heads, hidden / heads)?
+        },
+        activation: Activation::read(tower, "hidden_act", Activation::GeluTanh)?,
+        eps: 1e-6,
+        patch: tower.size("patch_size", 16)?,
+        merge: tower.size("spatial_merge_size", 2)?,
+        output: text.hidden,
+        output_depths: 1 + deepstack.len(),
+    }
+    .checked()?;
+    let design = QwenSpec {
+        frames: tower.size("temporal_patch_size", 2)?,
+        positions: tower.size("num_position_embeddings", 2304)?,
+        rope: RopeSpec::axial(
+            tower.child("rope_parameters").number("rope_theta", 10_000.0)?,
+            hidden / heads,
+            1,
+        )?,
+        deepstack,
+    };
+    Ok(VisionSpec {
+        design: Arc::new(design),
+        normalisation: Normalisation::read(processor, true)?,
+        processor: Arc::new(Area::new(
+            processor,
+            common::token(config, "image_token_id", image_token)?,
+            encoder.token_side(),
+        )?),
+        encoder,
+    })
+}

@@ -1,0 +1,171 @@
+//! The gated delta rule. For each token and head, with a memory `M` of `[value_dim, key_dim]`:
+//!
+//! ```text
+//! M = decay * M;  M += strength * (v - M k) kᵀ;  output = M q
+//! ```
+
+mod chunked;
+#[cfg(target_os = "macos")]
+mod metal;
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops, random};
+
+use super::kernel::Guarded;
+
+/// All in float32.
+pub(super) struct Inputs {
+    /// `[tokens, key_heads, key_dim]`, as are the keys
+    pub queries: Array,
+    pub keys: Array,
+    /// `[tokens, value_heads, value_dim]`
+    pub values: Array,
+    /// `[tokens, value_heads]`, as is the strength
+    pub log_decay: Array,
+    pub strength: Array,
+}
+
+/// The outputs, `[tokens, value_heads, value_dim]`, and the new memory.
+type Outcome = (Array, Array);
+type Kernel = Box<dyn Fn(&Inputs, &Array) -> Result<Outcome>>;
+
+thread_local! {
+    static KERNEL: Guarded<[i32; 4], Kernel> = Guarded::new("gated delta rule");
+}
+
+pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+    let sizes = [inputs.keys.dim(1), memory.dim(0), memory.dim(1), memory.dim(2)];
+    // The kernel walks the tokens in order, which suits decoding but not a long prefill.
+    if inputs.keys.dim(0) < chunked::CHUNK
+        && let Some(kernel) = KERNEL
+            .with(|guarded| guarded.get(sizes, || compile(sizes), |kernel| trial(kernel, sizes)))
+    {
+        return kernel(inputs, memory);
+    }
+    with_operations(inputs, memory)
+}
+
+#[cfg(target_os = "macos")]
+use metal::compile;
+
+#[cfg(not(target_os = "macos"))]
+fn compile(_: [i32; 4]) -> Result<Option<Kernel>> {
+    Ok(None)
+}
+
+fn with_operations(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+    if inputs.keys.dim(0) == 1 { one_token(inputs, memory) } else { chunked::run(inputs, memory) }
+}
+
+/// Gives each value head its key head: `[tokens, value_heads, key_dim]`.
+fn per_value_head(x: &Array, value_heads: i32) -> Result<Array> {
+    ops::repeat_axis::<f32>(x.clone(), value_heads / x.dim(1), 1)
+}
+
+fn one_token(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+    let heads = memory.dim(0);
+    let column = |x: &Array| x.reshape(&[heads, -1, 1]);
+    let (query, key) = (
+        column(&per_value_head(&inputs.queries, heads)?)?,
+        column(&per_value_head(&inputs.keys, heads)?)?,
+    );
+    let decayed = memory.multiply(column(&inputs.log_decay)?.exp()?)?;
+    let change = column(&inputs.values)?
+        .subtract(decayed.matmul(&key)?)?
+        .multiply(column(&inputs.strength)?)?;
+    let memory = decayed.add(change.multiply(key.swap_axes(1, 2)?)?)?;
+    Ok((memory.matmul(query)?.reshape(&[1, heads, -1])?, memory))
+}
+
+fn sample(
+    tokens: i32,
+    [key_heads, heads, value_dim, key_dim]: [i32; 4],
+) -> Result<(Inputs, Array)> {
+    let draw = |seed, low: f32, high: f32, shape: &[i32]| {
+        random::uniform::<f32, f32>(low, high, shape, &random::key(seed)?)
+    };
+    let reach = (key_dim as f32).sqrt().recip();
+    let inputs = Inputs {
+        queries: draw(1, -reach, reach, &[tokens, key_heads, key_dim])?,
+        keys: draw(2, -reach, reach, &[tokens, key_heads, key_dim])?,
+        values: draw(3, -1.0, 1.0, &[tokens, heads, value_dim])?,
+        log_decay: draw(4, -0.5, 0.0, &[tokens, heads])?,
+        strength: draw(5, 0.0, 1.0, &[tokens, heads])?,
+    };
+    Ok((inputs, draw(6, -1.0, 1.0, &[heads, value_dim, key_dim])?))
+}
+
+/// What the kernel and its twin make of the same small input.
+fn trial(kernel: &Kernel, sizes: [i32; 4]) -> Result<Vec<[Array; 2]>> {
+    let (inputs, memory) = sample(9, sizes)?;
+    let (theirs, ours) = (kernel(&inputs, &memory)?, with_operations(&inputs, &memory)?);
+    Ok(vec![[theirs.0, ours.0], [theirs.1, ours.1]])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::ArrayExt;
+
+    const SIZES: [i32; 4] = [2, 4, 8, 32];
+
+    fn token_by_token(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+        let (mut outputs, mut memory) = (Vec::new(), memory.clone());
+        for token in 0..inputs.keys.dim(0) {
+            let [queries, keys, values, log_decay, strength] = [
+                &inputs.queries,
+                &inputs.keys,
+                &inputs.values,
+                &inputs.log_decay,
+                &inputs.strength,
+            ]
+            .map(|x| x.narrow(0, token..token + 1).unwrap());
+            let (output, next) =
+                one_token(&Inputs { queries, keys, values, log_decay, strength }, &memory)?;
+            outputs.push(output);
+            memory = next;
+        }
+        Ok((ops::concatenate(&outputs, 0)?, memory))
+    }
+
+    fn assert_chunks_agree(inputs: &Inputs, memory: &Array) {
+        let (chunks, steps) =
+            (chunked::run(inputs, memory).unwrap(), token_by_token(inputs, memory).unwrap());
+        assert!(chunks.0.all_close(steps.0, 1e-4, 1e-4, None).unwrap());
+        assert!(chunks.1.all_close(steps.1, 1e-4, 1e-4, None).unwrap());
+    }
+
+    #[test]
+    fn chunks_equal_the_recurrence() {
+        for tokens in [2, 7, 64, 65, 150] {
+            let (inputs, memory) = sample(tokens, SIZES).unwrap();
+            assert_chunks_agree(&inputs, &memory);
+        }
+    }
+
+    #[test]
+    fn a_key_repeated_at_full_strength_stays_exact() {
+        let (mut inputs, memory) = sample(130, SIZES).unwrap();
+        inputs.keys = inputs.keys.times(0.0).unwrap().plus(32f32.sqrt().recip()).unwrap();
+        inputs.log_decay = inputs.log_decay.times(0.0).unwrap();
+        inputs.strength = inputs.log_decay.plus(1.0).unwrap();
+        assert_chunks_agree(&inputs, &memory);
+    }
+
+    #[test]
+    fn a_kernel_is_used_only_if_it_agrees_with_its_twin() {
+        let accepts = |kernel: Kernel| {
+            Guarded::new("test")
+                .get((), || Ok(Some(kernel)), |kernel| trial(kernel, SIZES))
+                .is_some()
+        };
+        assert_eq!(accepts(Box::new(token_by_token)), crate::kernels_enabled());
+        assert!(!accepts(Box::new(|inputs, memory| Ok((
+            token_by_token(inputs, memory)?.0,
+            memory.clone()
+        )))));
+        assert!(!accepts(Box::new(|_, _| Err(mlx_rs::error::Exception::custom(
+            "does not compile"
+        )))));
+    }
+}

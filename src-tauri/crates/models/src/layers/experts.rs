@@ -1,0 +1,133 @@
+//! A mixture of experts, in every layout that it is published in.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype, ops};
+use perch_checkpoint::{Error, Result as Declared};
+
+use super::{Activation, Matrix};
+use crate::ops::ArrayExt;
+use crate::weights::Scope;
+
+/// From this many rows on, grouping them by expert saves more reading than the sort costs.
+const SORT_FROM: i32 = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ExpertsSpec {
+    pub count: i32,
+    /// How many each token goes to.
+    pub active: i32,
+    pub inner: i32,
+}
+
+impl ExpertsSpec {
+    pub fn new(count: i32, active: i32, inner: i32) -> Declared<Self> {
+        if active > count {
+            return Err(Error::Broken(format!(
+                "the config picks {active} of only {count} experts"
+            )));
+        }
+        Ok(Self { count, active, inner })
+    }
+}
+
+/// The best `active` experts for each token, and their weights in float32: `[tokens, active]`.
+pub(crate) fn route(scores: &Array, active: i32, sum_to_one: bool) -> Result<(Array, Array)> {
+    let count = scores.dim(-1);
+    let shares = ops::softmax_axis(scores.as_dtype(Dtype::Float32)?, -1, true)?;
+    let chosen =
+        ops::argpartition_axis(&shares, count - active, -1)?.narrow(-1, count - active..count)?;
+    let mut weights = shares.take_along_axis(&chosen, -1)?;
+    if sum_to_one {
+        weights = weights.divide(weights.sum_axis(-1, true)?)?;
+    }
+    Ok((chosen, weights))
+}
+
+#[derive(Debug)]
+enum Inward {
+    /// The gate's outputs, then the up projection's.
+    Fused(Matrix),
+    Apart {
+        gate: Matrix,
+        up: Matrix,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct Experts {
+    inward: Inward,
+    down: Matrix,
+    activation: Activation,
+}
+
+impl Experts {
+    pub fn declare(
+        parent: &Scope,
+        spec: ExpertsSpec,
+        hidden: i32,
+        activation: Activation,
+    ) -> Declared<Self> {
+        let ExpertsSpec { count, inner, .. } = spec;
+        let (fused_shape, down_shape) = ([count, 2 * inner, hidden], [count, hidden, inner]);
+        let experts = parent.at("experts");
+        let (inward, down) = if experts.has("gate_up_proj") || experts.has("down_proj") {
+            // Qwen3-VL stores both transposed. At most one of them is square.
+            let transposed = match inner == hidden {
+                true => experts.shape("gate_up_proj")? == [count, hidden, 2 * inner],
+                false => experts.shape("down_proj")? == [count, inner, hidden],
+            };
+            let stack = |name, [count, outputs, inputs]: [i32; 3]| match transposed {
+                true => {
+                    experts.prepared(name, &[count, inputs, outputs], |stack| stack.swap_axes(1, 2))
+                }
+                false => experts.float(name, &[count, outputs, inputs]),
+            };
+            (
+                Inward::Fused(Matrix::Dense(stack("gate_up_proj", fused_shape)?)),
+                Matrix::Dense(stack("down_proj", down_shape)?),
+            )
+        } else {
+            let converted = ["switch_mlp", "experts.switch_glu"]
+                .into_iter()
+                .find(|name| parent.has_under(name));
+            let scope = match converted {
+                Some(name) => parent.at(name),
+                None if experts.has_under("down_proj") => experts,
+                None => experts.stacked(count),
+            };
+            let apart = |name| Matrix::declare(&scope.at(name), &[count, inner, hidden]);
+            let inward = match scope.has("gate_up_proj.weight") {
+                true => Inward::Fused(Matrix::declare(&scope.at("gate_up_proj"), &fused_shape)?),
+                false => Inward::Apart { gate: apart("gate_proj")?, up: apart("up_proj")? },
+            };
+            (inward, Matrix::declare(&scope.at("down_proj"), &down_shape)?)
+        };
+        Ok(Self { inward, down, activation })
+    }
+
+    /// `chosen` and `weights` are `[tokens, active]`.
+    pub fn apply(&self, x: &Array, chosen: &Array, weights: &Array) -> Result<Array> {
+        let (tokens, active) = (chosen.dim(0), chosen.dim(1));
+        let outputs = if tokens * active < SORT_FROM {
+            self.through(&x.reshape(&[tokens, 1, 1, -1])?, chosen, false)?
+        } else {
+            let chosen = chosen.reshape(&[-1])?;
+            let order = ops::argsort(&chosen)?;
+            let owners = order.floor_divide(Array::from_slice(&[active as u32], &[]))?;
+            let rows = x.take_axis(owners, 0)?.expand_dims(1)?;
+            self.through(&rows, &chosen.take(&order)?, true)?.take_axis(ops::argsort(&order)?, 0)?
+        };
+        let weights = weights.as_dtype(x.dtype())?.expand_dims(-1)?;
+        outputs.reshape(&[tokens, active, -1])?.multiply(weights)?.sum_axis(1, false)
+    }
+
+    fn through(&self, rows: &Array, chosen: &Array, sorted: bool) -> Result<Array> {
+        let (gate, up) = match &self.inward {
+            Inward::Fused(both) => both.apply_chosen(rows, chosen, sorted)?.halves(-1)?,
+            Inward::Apart { gate, up } => {
+                (gate.apply_chosen(rows, chosen, sorted)?, up.apply_chosen(rows, chosen, sorted)?)
+            }
+        };
+        self.down.apply_chosen(&self.activation.apply(&gate)?.multiply(up)?, chosen, sorted)
+    }
+}

@@ -1,0 +1,164 @@
+//! One linear layer for dense and quantized weights.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype, ops};
+use perch_checkpoint::{Error, Result as Declared};
+
+use crate::device::METAL;
+use crate::ops::{Packed, Scheme, gather_matmul};
+use crate::weights::{Param, Scope};
+
+/// `[outputs, inputs]`, or a stack of such matrices.
+#[derive(Debug, Clone)]
+pub(crate) enum Matrix {
+    Dense(Param),
+    Quantized { weight: Param, scales: Param, biases: Option<Param>, scheme: Scheme, dtype: Dtype },
+}
+
+/// The scheme is read off the tensors: configs key per-layer settings by names that converters
+/// change, and shapes cannot be stale.
+fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<Scheme> {
+    let whole = |total: i64, by: i32| {
+        (by > 0 && total % i64::from(by) == 0).then(|| (total / i64::from(by)) as i32)
+    };
+    let (bits, group) =
+        (whole(32 * i64::from(packed_width), inputs)?, whole(inputs.into(), groups)?);
+    let mode = match (scales, bits, group) {
+        (Dtype::Uint8, 4, 32) => c"mxfp4",
+        (Dtype::Uint8, 8, 32) => c"mxfp8",
+        (Dtype::Uint8, 4, 16) => c"nvfp4",
+        (_, 2..=6 | 8, 32 | 64 | 128) if scales.is_float() => c"affine",
+        _ => return None,
+    };
+    Some(Scheme { bits, group, mode })
+}
+
+impl Matrix {
+    pub fn declare(scope: &Scope, shape: &[i32]) -> Declared<Self> {
+        if scope.stored_type("weight")?.is_float() {
+            return Ok(Self::Dense(scope.float("weight", shape)?));
+        }
+        let (rows, inputs) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
+        let width = |name| Ok(scope.shape(name)?.last().copied().unwrap_or(0));
+        let (packed_width, groups, scales_type) =
+            (width("weight")?, width("scales")?, scope.stored_type("scales")?);
+        let scheme = scheme(inputs, packed_width, groups, scales_type).ok_or_else(|| {
+            Error::Broken(format!(
+                "tensor {} has shape {:?} and {groups} scales a row, which fits no quantization of {shape:?}",
+                scope.name("weight"),
+                scope.shape("weight").unwrap_or_default()
+            ))
+        })?;
+        let (per_group, affine) = ([rows, &[groups]].concat(), scales_type.is_float());
+        Ok(Self::Quantized {
+            weight: scope.declare(
+                "weight",
+                &[rows, &[packed_width]].concat(),
+                Dtype::Uint32,
+                None,
+            )?,
+            scales: scope.declare(
+                "scales",
+                &per_group,
+                if affine { scope.dtype() } else { Dtype::Uint8 },
+                None,
+            )?,
+            biases: affine.then(|| scope.float("biases", &per_group)).transpose()?,
+            scheme,
+            dtype: scope.dtype(),
+        })
+    }
+
+    /// `x` times the transpose.
+    pub fn apply(&self, x: &Array) -> Result<Array> {
+        match self {
+            Self::Dense(weight) => x.matmul(weight.swap_axes(-1, -2)?),
+            Self::Quantized { weight, scales, biases, scheme, .. } => {
+                Packed { weight, scales, biases: biases.as_deref(), scheme: *scheme }.matmul(x)
+            }
+        }
+    }
+
+    /// `x` times the transposes of the stack's matrices at `indices`.
+    pub fn apply_chosen(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
+        match self {
+            Self::Dense(stack) => {
+                // MLX gathers only float32 on the CPU.
+                let dtype = if METAL { x.dtype() } else { Dtype::Float32 };
+                let stack = stack.as_dtype(dtype)?.swap_axes(-1, -2)?;
+                gather_matmul(&x.as_dtype(dtype)?, &stack, indices, sorted)?.as_dtype(x.dtype())
+            }
+            Self::Quantized { weight, scales, biases, scheme, .. } => {
+                Packed { weight, scales, biases: biases.as_deref(), scheme: *scheme }
+                    .gather_matmul(x, indices, sorted)
+            }
+        }
+    }
+
+    /// The matrix as an embedding table.
+    pub fn rows(&self, ids: &Array) -> Result<Array> {
+        let pick = |table: &Param| table.take_axis(ids, 0);
+        match self {
+            Self::Dense(weight) => pick(weight),
+            Self::Quantized { weight, scales, biases, scheme, dtype } => {
+                let biases = biases.as_ref().map(pick).transpose()?;
+                Packed {
+                    weight: &pick(weight)?,
+                    scales: &pick(scales)?,
+                    biases: biases.as_ref(),
+                    scheme: *scheme,
+                }
+                .unpack(*dtype)
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Linear {
+    matrix: Matrix,
+    bias: Option<Param>,
+    /// The least and greatest input, then output.
+    clips: Option<[[Param; 2]; 2]>,
+}
+
+impl Linear {
+    pub fn new(matrix: Matrix, bias: Option<Param>) -> Self {
+        Self { matrix, bias, clips: None }
+    }
+
+    pub fn declare(scope: &Scope, inputs: i32, outputs: i32, bias: bool) -> Declared<Self> {
+        let matrix = Matrix::declare(scope, &[outputs, inputs])?;
+        Ok(Self::new(matrix, bias.then(|| scope.float("bias", &[outputs])).transpose()?))
+    }
+
+    pub fn clipped(self, scope: &Scope) -> Declared<Self> {
+        let range = |side| {
+            Ok([
+                scope.float(&format!("{side}_min"), &[])?,
+                scope.float(&format!("{side}_max"), &[])?,
+            ])
+        };
+        Ok(Self { clips: Some([range("input")?, range("output")?]), ..self })
+    }
+
+    pub fn apply(&self, x: &Array) -> Result<Array> {
+        let clip = |x: &Array, [least, most]: &[Param; 2]| {
+            ops::minimum(ops::maximum(x, &**least)?, &**most)
+        };
+        match &self.clips {
+            Some([input, output]) => clip(&self.unclipped(&clip(x, input)?)?, output),
+            None => self.unclipped(x),
+        }
+    }
+
+    fn unclipped(&self, x: &Array) -> Result<Array> {
+        match (&self.matrix, &self.bias) {
+            (Matrix::Dense(weight), Some(bias)) => {
+                ops::addmm(&**bias, x, weight.swap_axes(-1, -2)?, None, None)
+            }
+            (matrix, Some(bias)) => matrix.apply(x)?.add(&**bias),
+            (matrix, None) => matrix.apply(x),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The layers that every family is built from. Activations are `[tokens, width]`, with no batch
+//! axis: a batch is the tokens of several sequences, end to end.
+
+mod attention;
+mod delta_net;
+mod delta_rule;
+mod experts;
+mod kernel;
+mod linear;
+mod mlp;
+mod norm;
+mod rope;
+
+pub(crate) use attention::{Attention, AttentionSpec, Mask, Projections};
+pub(crate) use delta_net::{DeltaNet, DeltaSpec};
+pub(crate) use experts::{Experts, ExpertsSpec, route};
+pub(crate) use linear::{Linear, Matrix};
+pub(crate) use mlp::{Activation, Mlp};
+pub(crate) use norm::{Norm, Residual, RmsStyle};
+pub(crate) use rope::{RopeSpec, Rotation};

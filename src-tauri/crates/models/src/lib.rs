@@ -1,0 +1,29 @@
+//! Model families on MLX: the only place with model arithmetic.
+//!
+//! A family reads its config into a [`ModelSpec`]. A [`Blueprint`] checks that against the tensors
+//! on disk and prices it, without MLX. Only loading and running need the MLX thread.
+
+mod blueprint;
+mod device;
+mod families;
+mod layers;
+mod ops;
+mod state;
+mod text;
+mod vision;
+mod weights;
+
+pub use blueprint::{Blueprint, ModelSpec};
+pub use device::{Precision, kernels_enabled};
+pub use ops::{ArrayExt, list};
+pub use state::SequenceState;
+pub use text::{Decoder, DecoderSpec, ImageRows, Segment, TextCosts};
+pub use vision::{Encoding, Features, Tower, TowerCosts};
+pub use weights::{LoadError, LoadPrice, Loading};
+
+/// mlx-rs seeds its random numbers from this Darwin function.
+#[cfg(not(target_os = "macos"))]
+#[unsafe(no_mangle)]
+extern "C" fn mach_approximate_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64)
+}

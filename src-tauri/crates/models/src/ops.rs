@@ -1,0 +1,224 @@
+//! Array operations that mlx-rs lacks, or offers only in a form that panics.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use mlx_rs::error::{Exception, Result};
+use mlx_rs::{Array, Stream};
+use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
+
+/// Runs a function of mlx-c that writes one array.
+fn call(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) -> Result<Array> {
+    let mut result = absent();
+    let status = function(&raw mut result, Stream::thread_local_or_default().as_ptr());
+    // SAFETY: nothing else owns the handle, and an empty one may be freed too.
+    let array = unsafe { Array::from_ptr(result) };
+    if status == 0 {
+        Ok(array)
+    } else {
+        Err(Exception::custom(format!("MLX refused the operation {name}")))
+    }
+}
+
+/// The empty handle, which stands for an optional argument that is left out.
+fn absent() -> mlx_array {
+    // SAFETY: it takes no arguments and allocates nothing.
+    unsafe { mlx_sys::mlx_array_new() }
+}
+
+/// Starts, stops and strides that select `range` on one axis and everything on the others.
+fn bounds(array: &Array, axis: i32, range: Range<i32>) -> [Vec<i32>; 3] {
+    let rank = array.ndim();
+    let axis = axis.rem_euclid(rank as i32) as usize;
+    let (mut starts, mut stops) = (vec![0; rank], array.shape().to_vec());
+    (starts[axis], stops[axis]) = (range.start, range.end);
+    [starts, stops, vec![1; rank]]
+}
+
+pub trait ArrayExt {
+    /// A view, which keeps the whole of its parent alive.
+    fn narrow(&self, axis: i32, range: Range<i32>) -> Result<Array>;
+    /// Writes in place if nothing else refers to this array.
+    fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array>;
+    /// Multiplies without widening the type, as a float32 scalar would.
+    fn times(&self, factor: f32) -> Result<Array>;
+    fn plus(&self, term: f32) -> Result<Array>;
+    fn halves(&self, axis: i32) -> Result<(Array, Array)>;
+}
+
+impl ArrayExt for Array {
+    fn narrow(&self, axis: i32, range: Range<i32>) -> Result<Array> {
+        if range == (0..self.dim(axis)) {
+            return Ok(self.clone());
+        }
+        let ([starts, stops, strides], rank) = (bounds(self, axis, range), self.ndim());
+        // SAFETY: the array is live, and each list is `rank` long.
+        call("slice", |result, stream| unsafe {
+            mlx_sys::mlx_slice(
+                result,
+                self.as_ptr(),
+                starts.as_ptr(),
+                rank,
+                stops.as_ptr(),
+                rank,
+                strides.as_ptr(),
+                rank,
+                stream,
+            )
+        })
+    }
+
+    fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array> {
+        let ([starts, stops, strides], rank) =
+            (bounds(self, axis, start..start + update.dim(axis)), self.ndim());
+        let (target, update) = (self.as_ptr(), update.as_ptr());
+        // SAFETY: both arrays are live, and each list is `rank` long.
+        call("slice_update", |result, stream| unsafe {
+            mlx_sys::mlx_slice_update(
+                result,
+                target,
+                update,
+                starts.as_ptr(),
+                rank,
+                stops.as_ptr(),
+                rank,
+                strides.as_ptr(),
+                rank,
+                stream,
+            )
+        })
+    }
+
+    fn times(&self, factor: f32) -> Result<Array> {
+        self.multiply(Array::from_f32(factor).as_dtype(self.dtype())?)
+    }
+
+    fn plus(&self, term: f32) -> Result<Array> {
+        self.add(Array::from_f32(term).as_dtype(self.dtype())?)
+    }
+
+    fn halves(&self, axis: i32) -> Result<(Array, Array)> {
+        let length = self.dim(axis);
+        Ok((self.narrow(axis, 0..length / 2)?, self.narrow(axis, length / 2..length)?))
+    }
+}
+
+/// An array with one axis.
+pub fn list<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
+    // SAFETY: the shape and the type are those of the slice, which MLX copies.
+    unsafe { Array::from_raw_data(values.as_ptr().cast(), &[values.len() as i32], T::DTYPE) }
+}
+
+/// Multiplies each row of `x` by the matrices that `indices` picks from the stack.
+pub(crate) fn gather_matmul(
+    x: &Array,
+    stack: &Array,
+    indices: &Array,
+    sorted: bool,
+) -> Result<Array> {
+    // SAFETY: the arrays are live, and the left indices are optional.
+    call("gather_mm", |result, stream| unsafe {
+        mlx_sys::mlx_gather_mm(
+            result,
+            x.as_ptr(),
+            stack.as_ptr(),
+            absent(),
+            indices.as_ptr(),
+            sorted,
+            stream,
+        )
+    })
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Scheme {
+    pub bits: i32,
+    pub group: i32,
+    /// MLX's name for it. mlx-rs itself can pass only `affine`.
+    pub mode: &'static CStr,
+}
+
+/// A quantized matrix, or a stack of them.
+pub(crate) struct Packed<'a> {
+    pub weight: &'a Array,
+    pub scales: &'a Array,
+    pub biases: Option<&'a Array>,
+    pub scheme: Scheme,
+}
+
+impl Packed<'_> {
+    fn arrays(&self) -> [mlx_array; 3] {
+        [self.weight.as_ptr(), self.scales.as_ptr(), self.biases.map_or_else(absent, Array::as_ptr)]
+    }
+
+    fn sizes(&self) -> [mlx_optional_int; 2] {
+        [self.scheme.group, self.scheme.bits]
+            .map(|value| mlx_optional_int { value, has_value: true })
+    }
+
+    /// `x` times the transpose.
+    pub fn matmul(&self, x: &Array) -> Result<Array> {
+        let ([weight, scales, biases], [group, bits], mode) =
+            (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
+        // SAFETY: the arrays are live, the biases are optional, and the mode is a C string.
+        call("quantized_matmul", |result, stream| unsafe {
+            mlx_sys::mlx_quantized_matmul(
+                result,
+                x.as_ptr(),
+                weight,
+                scales,
+                biases,
+                true,
+                group,
+                bits,
+                mode,
+                stream,
+            )
+        })
+    }
+
+    pub fn gather_matmul(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
+        let ([weight, scales, biases], [group, bits], mode) =
+            (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
+        let (x, indices) = (x.as_ptr(), indices.as_ptr());
+        // SAFETY: as in `matmul`; the left indices are optional too.
+        call("gather_qmm", |result, stream| unsafe {
+            mlx_sys::mlx_gather_qmm(
+                result,
+                x,
+                weight,
+                scales,
+                biases,
+                absent(),
+                indices,
+                true,
+                group,
+                bits,
+                mode,
+                sorted,
+                stream,
+            )
+        })
+    }
+
+    pub fn unpack(&self, dtype: mlx_rs::Dtype) -> Result<Array> {
+        let ([weight, scales, biases], [group, bits], mode) =
+            (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
+        let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };
+        // SAFETY: as in `matmul`; the global scale is optional too.
+        call("dequantize", |result, stream| unsafe {
+            mlx_sys::mlx_dequantize(
+                result,
+                weight,
+                scales,
+                biases,
+                group,
+                bits,
+                mode,
+                absent(),
+                dtype,
+                stream,
+            )
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! The half of a block that treats each token by itself.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
+use perch_checkpoint::Result as Declared;
+
+use super::{DecoderSpec, FeedForwardSpec};
+use crate::layers::{Experts, Linear, Mlp, Norm, RmsStyle, route};
+use crate::weights::{Param, Scope};
+
+#[derive(Debug)]
+pub(super) enum FeedForward {
+    Dense(Mlp),
+    Routed(Routed),
+    Both(Box<Both>),
+}
+
+#[derive(Debug)]
+pub(super) struct Routed {
+    router: Linear,
+    experts: Experts,
+    active: i32,
+    sum_to_one: bool,
+    /// The expert for every token, and its gate.
+    shared: Option<Box<(Mlp, Linear)>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Both {
+    dense: Mlp,
+    after_dense: Norm,
+    before_router: Norm,
+    router: Linear,
+    expert_scales: Param,
+    active: i32,
+    before_experts: Norm,
+    experts: Experts,
+    after_experts: Norm,
+}
+
+impl FeedForward {
+    pub fn declare(
+        block: &Scope,
+        spec: FeedForwardSpec,
+        model: &DecoderSpec,
+        norms: RmsStyle,
+    ) -> Declared<Self> {
+        let (hidden, mlp) = (model.hidden, block.at("mlp"));
+        let dense = |scope: &Scope, inner| {
+            Mlp::gated(hidden, inner, model.activation, |name, inputs, outputs| {
+                Linear::declare(&scope.at(name), inputs, outputs, model.mlp_bias)
+            })
+        };
+        let scores = |scope: Scope, outputs| Linear::declare(&scope, hidden, outputs, false);
+        Ok(match spec {
+            FeedForwardSpec::Dense { inner } => Self::Dense(dense(&mlp, inner)?),
+            FeedForwardSpec::Routed { experts, sum_to_one, shared_inner } => {
+                let shared = |inner| {
+                    Ok(Box::new((
+                        dense(&mlp.at("shared_expert"), inner)?,
+                        scores(mlp.at("shared_expert_gate"), 1)?,
+                    )))
+                };
+                Self::Routed(Routed {
+                    router: scores(mlp.at("gate"), experts.count)?,
+                    experts: Experts::declare(&mlp, experts, hidden, model.activation)?,
+                    active: experts.active,
+                    sum_to_one,
+                    shared: shared_inner.map(shared).transpose()?,
+                })
+            }
+            FeedForwardSpec::Both { inner, experts } => {
+                let (router, norm) =
+                    (block.at("router"), |name| norms.declare(&block.at(name), hidden));
+                let scale = router.prepared("scale", &[hidden], |scale| {
+                    crate::ops::ArrayExt::times(&scale, (scale.dim(0) as f32).sqrt().recip())
+                })?;
+                Self::Both(Box::new(Both {
+                    dense: dense(&mlp, inner)?,
+                    after_dense: norm("post_feedforward_layernorm_1")?,
+                    before_router: Norm::Rms { weight: Some(scale), eps: norms.eps },
+                    router: scores(router.at("proj"), experts.count)?,
+                    expert_scales: router.float("per_expert_scale", &[experts.count])?,
+                    active: experts.active,
+                    before_experts: norm("pre_feedforward_layernorm_2")?,
+                    experts: Experts::declare(block, experts, hidden, model.activation)?,
+                    after_experts: norm("post_feedforward_layernorm_2")?,
+                }))
+            }
+        })
+    }
+
+    /// `raw` is what `normed` was before the block's norm.
+    pub fn apply(&self, normed: &Array, raw: &Array) -> Result<Array> {
+        match self {
+            Self::Dense(mlp) => mlp.apply(normed),
+            Self::Routed(layer) => {
+                let (chosen, weights) =
+                    route(&layer.router.apply(normed)?, layer.active, layer.sum_to_one)?;
+                let routed = layer.experts.apply(normed, &chosen, &weights)?;
+                match layer.shared.as_deref() {
+                    Some((expert, gate)) => routed
+                        .add(expert.apply(normed)?.multiply(ops::sigmoid(gate.apply(normed)?)?)?),
+                    None => Ok(routed),
+                }
+            }
+            Self::Both(layer) => {
+                let (chosen, weights) = route(
+                    &layer.router.apply(&layer.before_router.apply(raw)?)?,
+                    layer.active,
+                    true,
+                )?;
+                let weights = weights.multiply(layer.expert_scales.take(&chosen)?)?;
+                let routed =
+                    layer.experts.apply(&layer.before_experts.apply(raw)?, &chosen, &weights)?;
+                layer
+                    .after_dense
+                    .apply(&layer.dense.apply(normed)?)?
+                    .add(layer.after_experts.apply(&routed)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The one decoder that every family's language model is an instance of.
+
+mod block;
+mod costs;
+mod decoder;
+mod feed_forward;
+mod per_layer;
+mod segment;
+mod spec;
+
+pub use costs::TextCosts;
+pub use decoder::Decoder;
+pub use segment::{ImageRows, Segment};
+pub use spec::DecoderSpec;
+pub(crate) use spec::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};

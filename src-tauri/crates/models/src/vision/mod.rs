@@ -1,0 +1,132 @@
+//! Vision towers. All cut a view into patches, run them through a stack of blocks, and merge each
+//! square of neighbours into one token for the language model.
+
+mod costs;
+mod encoder;
+mod gemma;
+mod patches;
+mod qwen;
+mod siglip;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::Result as Declared;
+use perch_ledger::Reservation;
+use perch_prompt::{ImageProcessor, RgbImage, Size};
+
+pub use costs::TowerCosts;
+pub(crate) use encoder::EncoderSpec;
+pub(crate) use gemma::GemmaSpec;
+pub(crate) use patches::Normalisation;
+pub(crate) use qwen::QwenSpec;
+pub(crate) use siglip::SiglipSpec;
+
+use self::encoder::EncoderBlock;
+use self::patches::PatchGrid;
+use crate::layers::Rotation;
+use crate::weights::Manifest;
+
+#[derive(Debug, Clone)]
+pub(crate) struct VisionSpec {
+    pub encoder: EncoderSpec,
+    pub design: Arc<dyn Design>,
+    pub normalisation: Normalisation,
+    pub processor: Arc<dyn ImageProcessor>,
+}
+
+/// What sets one kind of tower apart, before its weights are known.
+pub(crate) trait Design: Debug + Send + Sync {
+    fn declare(
+        &self,
+        manifest: &Manifest,
+        encoder: &EncoderSpec,
+    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)>;
+}
+
+/// The way into a tower's blocks and the ways out.
+pub(crate) trait Ends: Debug {
+    /// From `[patches, pixels in a patch * 3]` to `[patches, hidden]`.
+    fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)>;
+
+    /// Features for a deeper layer of the language model, if the output of this block gives any.
+    fn tap(&self, _block: usize, _hidden: &Array) -> Result<Option<Array>> {
+        Ok(None)
+    }
+
+    /// From `[patches, hidden]` to `[tokens, the language model's width]`.
+    fn project(&self, hidden: &Array) -> Result<Array>;
+}
+
+/// All that the language model needs of one view.
+#[derive(Debug, Clone)]
+pub struct Features {
+    /// Each `[tokens, width]`: the embeddings, then what is added after each early layer.
+    pub depths: Vec<Array>,
+}
+
+#[derive(Debug)]
+pub struct Tower {
+    ends: Box<dyn Ends>,
+    blocks: Vec<EncoderBlock>,
+    spec: VisionSpec,
+    dtype: Dtype,
+    costs: TowerCosts,
+}
+
+/// A view part of the way through a tower.
+pub struct Encoding {
+    hidden: Array,
+    rotation: Option<Rotation>,
+    size: Size,
+    next_block: usize,
+    taps: Vec<Array>,
+}
+
+impl Tower {
+    pub(crate) fn declare(manifest: &Manifest, spec: &VisionSpec) -> Declared<Self> {
+        let (ends, blocks) = spec.design.declare(manifest, &spec.encoder)?;
+        let costs = TowerCosts::new(spec.encoder, manifest.dtype, manifest.is_quantized());
+        Ok(Self { ends, blocks, spec: spec.clone(), dtype: manifest.dtype, costs })
+    }
+
+    pub fn costs(&self) -> &TowerCosts {
+        &self.costs
+    }
+
+    pub fn begin(&self, view: &RgbImage, scratch: &Reservation) -> Result<Encoding> {
+        let size = Size { width: view.width(), height: view.height() };
+        scratch.assert_covers(self.costs.encode_bytes(size));
+        let grid = PatchGrid::new(size, &self.spec.encoder);
+        let patches = grid.cut(view, &self.spec.normalisation)?.as_dtype(self.dtype)?;
+        let (hidden, rotation) = self.ends.embed(&patches, &grid)?;
+        Ok(Encoding { hidden, rotation, size, next_block: 0, taps: Vec::new() })
+    }
+
+    /// Runs about a second's worth of blocks. Gives the features, evaluated, after the last.
+    pub fn advance(
+        &self,
+        encoding: &mut Encoding,
+        scratch: &Reservation,
+    ) -> Result<Option<Features>> {
+        scratch.assert_covers(self.costs.encode_bytes(encoding.size));
+        let queries = self.costs.queries_at_once(encoding.size);
+        let blocks = self.blocks.iter().enumerate().skip(encoding.next_block);
+        for (index, block) in blocks.take(self.costs.blocks_per_step(encoding.size)) {
+            encoding.hidden = block.apply(&encoding.hidden, encoding.rotation.as_ref(), queries)?;
+            encoding.taps.extend(self.ends.tap(index, &encoding.hidden)?);
+            encoding.next_block += 1;
+        }
+        mlx_rs::transforms::eval(encoding.taps.iter().chain([&encoding.hidden]))?;
+        if encoding.next_block < self.blocks.len() {
+            return Ok(None);
+        }
+        let embeddings = self.ends.project(&encoding.hidden)?;
+        embeddings.eval()?;
+        Ok(Some(Features {
+            depths: [embeddings].into_iter().chain(encoding.taps.drain(..)).collect(),
+        }))
+    }
+}

@@ -1,0 +1,113 @@
+//! From pixels to patches, ordered so that those which merge into one token are neighbours.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::{Result as Declared, Section};
+use perch_prompt::{RgbImage, Size};
+
+use super::EncoderSpec;
+use crate::layers::{Linear, Matrix};
+use crate::ops::list;
+use crate::weights::Scope;
+
+/// Each channel's byte becomes `byte * scale + shift`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Normalisation {
+    scale: [f32; 3],
+    shift: [f32; 3],
+}
+
+impl Normalisation {
+    pub fn read(processor: Section, normalises_by_default: bool) -> Declared<Self> {
+        let factor = if processor.flag("do_rescale", true)? {
+            processor.number("rescale_factor", 1.0 / 255.0)?
+        } else {
+            1.0
+        };
+        let (mean, deviation) = match processor.flag("do_normalize", normalises_by_default)? {
+            true => (processor.channels("image_mean", 0.5)?, processor.channels("image_std", 0.5)?),
+            false => ([0.0; 3], [1.0; 3]),
+        };
+        Ok(Self {
+            scale: deviation.map(|deviation| factor as f32 / deviation),
+            shift: std::array::from_fn(|channel| -mean[channel] / deviation[channel]),
+        })
+    }
+
+    /// Followed by a map from 0..1 to -1..1.
+    pub fn centred(self) -> Self {
+        Self {
+            scale: self.scale.map(|scale| 2.0 * scale),
+            shift: self.shift.map(|shift| 2.0 * shift - 1.0),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct PatchGrid {
+    pub rows: u32,
+    pub columns: u32,
+    patch: i32,
+    merge: u32,
+}
+
+impl PatchGrid {
+    pub fn new(view: Size, spec: &EncoderSpec) -> Self {
+        let patch = spec.patch as u32;
+        Self {
+            rows: view.height / patch,
+            columns: view.width / patch,
+            patch: spec.patch,
+            merge: spec.merge as u32,
+        }
+    }
+
+    /// The row and column of each patch, in order.
+    pub fn cells(&self) -> Vec<[u32; 2]> {
+        let (merge, across) = (self.merge, self.columns / self.merge);
+        let cell = |index: u32| {
+            let (token, within) = (index / (merge * merge), index % (merge * merge));
+            [token / across * merge + within / merge, token % across * merge + within % merge]
+        };
+        (0..self.rows * self.columns).map(cell).collect()
+    }
+
+    /// `[patches, patch * patch * 3]`, in float32.
+    pub fn cut(&self, view: &RgbImage, normalisation: &Normalisation) -> Result<Array> {
+        let (patch, merge) = (self.patch, self.merge as i32);
+        let shape =
+            [self.rows as i32 / merge, merge, patch, self.columns as i32 / merge, merge, patch, 3];
+        let pixels = list(view.as_raw())
+            .reshape(&shape)?
+            .transpose_axes(&[0, 3, 1, 4, 2, 5, 6])?
+            .reshape(&[-1, 3])?;
+        let values = pixels
+            .as_dtype(Dtype::Float32)?
+            .multiply(list(&normalisation.scale))?
+            .add(list(&normalisation.shift))?;
+        values.reshape(&[-1, patch * patch * 3])
+    }
+}
+
+/// A convolution that steps by its own size is a linear layer over patches. It may be stored with
+/// its channels first or last. One for video sees a still image `frames` times, so those are summed.
+pub(super) fn patch_embedding(
+    scope: &Scope,
+    spec: &EncoderSpec,
+    frames: Option<i32>,
+) -> Declared<Linear> {
+    fn flatten(channels_last: Array) -> Result<Array> {
+        let (outputs, patch) = (channels_last.dim(0), channels_last.dim(-2));
+        channels_last.reshape(&[outputs, -1, patch * patch * 3])?.sum_axis(1, false)
+    }
+    let extent: Vec<i32> = frames.into_iter().chain([spec.patch; 2]).collect();
+    let channels_last = [&[spec.hidden], &extent[..], &[3]].concat();
+    let weight = if scope.shape("weight")? == channels_last {
+        scope.prepared("weight", &channels_last, flatten)?
+    } else {
+        scope.prepared("weight", &[&[spec.hidden, 3], &extent[..]].concat(), |weight| {
+            flatten(weight.move_axis(1, -1)?)
+        })?
+    };
+    Ok(Linear::new(Matrix::Dense(weight), Some(scope.float("bias", &[spec.hidden])?)))
+}

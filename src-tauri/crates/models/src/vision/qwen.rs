@@ -1,0 +1,135 @@
+//! The tower of Qwen3-VL and Qwen3.5: any size of image, learned positions stretched to fit.
+
+use mlx_rs::Array;
+use mlx_rs::error::Result;
+use perch_checkpoint::Result as Declared;
+
+use super::encoder::{BlockNames, EncoderBlock};
+use super::patches::{PatchGrid, patch_embedding};
+use super::{Design, EncoderSpec, Ends};
+use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RopeSpec, Rotation};
+use crate::ops::list;
+use crate::weights::{Manifest, Scope};
+
+const ROOTS: [&str; 4] = ["model.visual", "vision_tower", "visual", "model.language_model.visual"];
+const BLOCK: BlockNames = BlockNames {
+    norms: ["norm1", "norm2"],
+    attention: "attn",
+    attention_output: "proj",
+    mlp: ["linear_fc1", "linear_fc2"],
+};
+
+#[derive(Debug, Clone)]
+pub(crate) struct QwenSpec {
+    pub frames: i32,
+    /// How many learned positions there are. They form a square.
+    pub positions: i32,
+    pub rope: RopeSpec,
+    /// The blocks whose outputs go to the first layers of the language model.
+    pub deepstack: Vec<i32>,
+}
+
+#[derive(Debug)]
+struct Merger {
+    norm: Norm,
+    norm_width: i32,
+    mlp: Mlp,
+    merged_width: i32,
+}
+
+impl Merger {
+    fn declare(scope: &Scope, spec: &EncoderSpec, norm_width: i32) -> Declared<Self> {
+        let merged_width = spec.merged_width();
+        Ok(Self {
+            norm: Norm::layer(&scope.at("norm"), norm_width, spec.eps)?,
+            norm_width,
+            mlp: Mlp::plain(
+                scope,
+                BLOCK.mlp,
+                [merged_width, merged_width, spec.output],
+                Activation::Gelu,
+            )?,
+            merged_width,
+        })
+    }
+
+    fn apply(&self, hidden: &Array) -> Result<Array> {
+        self.mlp.apply(
+            &self
+                .norm
+                .apply(&hidden.reshape(&[-1, self.norm_width])?)?
+                .reshape(&[-1, self.merged_width])?,
+        )
+    }
+}
+
+#[derive(Debug)]
+struct Qwen {
+    spec: QwenSpec,
+    patch_embedding: Linear,
+    positions: Matrix,
+    deepstack: Vec<Merger>,
+    merger: Merger,
+}
+
+impl Design for QwenSpec {
+    fn declare(
+        &self,
+        manifest: &Manifest,
+        spec: &EncoderSpec,
+    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+        let tower = manifest.root(&ROOTS, "blocks");
+        let deep = |index| {
+            Merger::declare(&tower.at("deepstack_merger_list").at(index), spec, spec.merged_width())
+        };
+        let ends = Qwen {
+            spec: self.clone(),
+            patch_embedding: patch_embedding(
+                &tower.at("patch_embed.proj"),
+                spec,
+                Some(self.frames),
+            )?,
+            positions: Matrix::declare(&tower.at("pos_embed"), &[self.positions, spec.hidden])?,
+            deepstack: (0..self.deepstack.len()).map(deep).collect::<Declared<_>>()?,
+            merger: Merger::declare(&tower.at("merger"), spec, spec.hidden)?,
+        };
+        let blocks = (0..spec.depth)
+            .map(|index| EncoderBlock::classic(&tower.at("blocks").at(index), spec, &BLOCK));
+        Ok((Box::new(ends), blocks.collect::<Declared<_>>()?))
+    }
+}
+
+impl Ends for Qwen {
+    fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
+        let side = (self.spec.positions as u32).isqrt();
+        // The two entries of the table on either side of a patch, with their shares. Corners align.
+        let neighbours = |index: u32, count: u32| {
+            let place = (index * (side - 1)) as f32 / (count - 1).max(1) as f32;
+            [(place as u32, 1.0 - place.fract()), ((place as u32 + 1).min(side - 1), place.fract())]
+        };
+        let cells = grid.cells();
+        let mut hidden = self.patch_embedding.apply(patches)?;
+        for (vertical, horizontal) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            let corners = cells.iter().map(|&[row, column]| {
+                let (row, column) = (
+                    neighbours(row, grid.rows)[vertical],
+                    neighbours(column, grid.columns)[horizontal],
+                );
+                (row.0 * side + column.0, row.1 * column.1)
+            });
+            let (ids, shares): (Vec<u32>, Vec<f32>) = corners.unzip();
+            hidden = hidden
+                .add(self.positions.rows(&list(&ids))?.multiply(list(&shares).expand_dims(1)?)?)?;
+        }
+        Ok((hidden.as_dtype(patches.dtype())?, Some(self.spec.rope.at(&cells)?)))
+    }
+
+    fn tap(&self, block: usize, hidden: &Array) -> Result<Option<Array>> {
+        let merger = self.spec.deepstack.iter().position(|&tapped| tapped as usize == block);
+        merger.map(|index| self.deepstack[index].apply(hidden)).transpose()
+    }
+
+    fn project(&self, hidden: &Array) -> Result<Array> {
+        self.merger.apply(hidden)
+    }
+}

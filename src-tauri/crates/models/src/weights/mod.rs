@@ -1,0 +1,105 @@
+//! Loading in two phases. Layers first *declare* their tensors on a [`Manifest`], which checks
+//! names and shapes and adds up the price without MLX. [`Loading`] then fills them one by one.
+
+mod loading;
+mod scope;
+
+use std::cell::{OnceCell, RefCell};
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::{Checkpoint, Tensor};
+
+pub use loading::{LoadError, LoadPrice, Loading};
+pub(crate) use scope::Scope;
+
+use crate::Precision;
+
+/// A declared tensor. [`Loading`] hands a model out only once all of its parameters are filled.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Param(Rc<OnceCell<Array>>);
+
+impl Deref for Param {
+    type Target = Array;
+
+    fn deref(&self) -> &Array {
+        self.0.get().expect("a model is used only after it has loaded")
+    }
+}
+
+/// Brings a stored tensor into the layout that a layer computes with.
+pub(crate) type Prepare = fn(Array) -> mlx_rs::error::Result<Array>;
+
+struct Wanted {
+    /// Several are laid end to end, along a new first axis.
+    sources: Vec<Tensor>,
+    shape: Vec<i32>,
+    stored: Dtype,
+    target: Dtype,
+    prepare: Option<Prepare>,
+    param: Param,
+}
+
+pub(crate) struct Manifest {
+    checkpoint: Arc<Checkpoint>,
+    /// Of activations, and of all weights that are not packed.
+    pub dtype: Dtype,
+    wanted: RefCell<Vec<Wanted>>,
+}
+
+impl Manifest {
+    pub fn new(checkpoint: Arc<Checkpoint>, precision: Precision) -> Self {
+        let dtype = match precision {
+            Precision::Float32 => Dtype::Float32,
+            Precision::Native => commonest_float(&checkpoint),
+        };
+        Self { checkpoint, dtype, wanted: RefCell::default() }
+    }
+
+    /// The first of `roots` that has tensors under `witness`; failing that, the first of all, so
+    /// that an error names what is missing.
+    pub fn root(&self, roots: &[&str], witness: &str) -> Scope<'_> {
+        let mut scopes = roots.iter().map(|root| Scope::new(self, root));
+        scopes.find(|scope| scope.has_under(witness)).unwrap_or_else(|| Scope::new(self, roots[0]))
+    }
+
+    /// Whether any matrix is packed, which changes how fast the CPU multiplies.
+    pub fn is_quantized(&self) -> bool {
+        self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32)
+    }
+}
+
+fn mlx_dtype(dtype: perch_checkpoint::Dtype) -> Option<Dtype> {
+    use perch_checkpoint::Dtype::*;
+    match dtype {
+        BF16 => Some(Dtype::Bfloat16),
+        F16 => Some(Dtype::Float16),
+        F32 => Some(Dtype::Float32),
+        U32 => Some(Dtype::Uint32),
+        U8 => Some(Dtype::Uint8),
+        _ => None,
+    }
+}
+
+pub(crate) fn element_bytes(dtype: Dtype) -> u64 {
+    match dtype {
+        Dtype::Uint8 => 1,
+        Dtype::Bfloat16 | Dtype::Float16 => 2,
+        _ => 4,
+    }
+}
+
+/// By bytes, since many checkpoints keep a few small tensors in float32.
+fn commonest_float(checkpoint: &Checkpoint) -> Dtype {
+    let bytes_of = |dtype: &Dtype| -> usize {
+        let tensors =
+            checkpoint.tensors.iter().filter(|tensor| mlx_dtype(tensor.dtype) == Some(*dtype));
+        tensors.map(|tensor| tensor.bytes).sum()
+    };
+    [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16]
+        .into_iter()
+        .max_by_key(bytes_of)
+        .unwrap_or(Dtype::Float32)
+}

@@ -1,0 +1,124 @@
+//! A place in the tree of tensor names.
+
+use std::fmt::Display;
+
+use mlx_rs::Dtype;
+use perch_checkpoint::{Error, Result, Tensor};
+
+use super::{Manifest, Param, Prepare, Wanted, mlx_dtype};
+
+#[derive(Clone)]
+pub(crate) struct Scope<'a> {
+    manifest: &'a Manifest,
+    path: String,
+    /// How many numbered siblings the `*` in the path stands for.
+    stack: Option<i32>,
+}
+
+impl<'a> Scope<'a> {
+    pub(super) fn new(manifest: &'a Manifest, path: &str) -> Self {
+        Self { manifest, path: path.to_owned(), stack: None }
+    }
+
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { path: self.name(name), ..*self }
+    }
+
+    /// The children `0` to `count - 1` as one: their tensors gain a first axis.
+    pub fn stacked(&self, count: i32) -> Self {
+        Self { stack: Some(count), ..self.at("*") }
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.manifest.dtype
+    }
+
+    pub fn name(&self, name: impl Display) -> String {
+        if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) }
+    }
+
+    pub fn has_under(&self, name: &str) -> bool {
+        self.manifest.checkpoint.tensors.any_under(&self.name(format_args!("{name}.")))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name, 0).is_ok()
+    }
+
+    pub fn shape(&self, name: &str) -> Result<Vec<i32>> {
+        Ok(self.stack.into_iter().chain(shape_of(self.find(name, 0)?.1)).collect())
+    }
+
+    pub fn stored_type(&self, name: &str) -> Result<Dtype> {
+        let (name, tensor) = self.find(name, 0)?;
+        mlx_dtype(tensor.dtype).ok_or_else(|| {
+            let format = tensor.dtype.to_string();
+            let format = if format.starts_with("F8") { "FP8" } else { &format };
+            Error::Unsupported(format!("{format} weights are not supported (tensor {name})"))
+        })
+    }
+
+    fn find(&self, name: &str, index: i32) -> Result<(String, &'a Tensor)> {
+        let name = self.name(name).replace('*', &index.to_string());
+        match self.manifest.checkpoint.tensors.get(&name) {
+            Some(tensor) => Ok((name, tensor)),
+            None => Err(Error::Broken(format!("tensor {name} is missing"))),
+        }
+    }
+
+    /// A tensor in the model's type.
+    pub fn float(&self, name: &str, shape: &[i32]) -> Result<Param> {
+        self.declare(name, shape, self.dtype(), None)
+    }
+
+    pub fn prepared(&self, name: &str, shape: &[i32], prepare: Prepare) -> Result<Param> {
+        self.declare(name, shape, self.dtype(), Some(prepare))
+    }
+
+    /// Floats are converted to `target`; integers must be stored as it.
+    pub fn declare(
+        &self,
+        name: &str,
+        shape: &[i32],
+        target: Dtype,
+        prepare: Option<Prepare>,
+    ) -> Result<Param> {
+        let stored = self.stored_type(name)?;
+        let expected = &shape[usize::from(self.stack.is_some())..];
+        let mut sources = Vec::new();
+        for index in 0..self.stack.unwrap_or(1) {
+            let (name, tensor) = self.find(name, index)?;
+            let found = shape_of(tensor);
+            // Converters differ on whether a scalar has an axis.
+            if found != expected && !(found.iter().chain(expected).all(|&size| size == 1)) {
+                return Err(Error::Broken(format!(
+                    "tensor {name} has shape {found:?}, and the config asks for {expected:?}"
+                )));
+            }
+            if mlx_dtype(tensor.dtype) != Some(stored)
+                || !(stored == target || stored.is_float() && target.is_float())
+            {
+                return Err(Error::Broken(format!(
+                    "tensor {name} has type {}, where {target:?} is needed",
+                    tensor.dtype
+                )));
+            }
+            sources.push(tensor.clone());
+        }
+        let param = Param::default();
+        let wanted = Wanted {
+            sources,
+            shape: shape.to_vec(),
+            stored,
+            target,
+            prepare,
+            param: param.clone(),
+        };
+        self.manifest.wanted.borrow_mut().push(wanted);
+        Ok(param)
+    }
+}
+
+fn shape_of(tensor: &Tensor) -> Vec<i32> {
+    tensor.shape.iter().map(|&size| i32::try_from(size).unwrap_or(i32::MAX)).collect()
+}

@@ -1,0 +1,36 @@
+//! Messages and images in, tokens and pixels out; tokens back to text. No MLX.
+
+mod escape;
+mod layout;
+mod message;
+mod picture;
+pub mod processors;
+mod prompter;
+mod reply;
+mod stop;
+mod template;
+mod vocabulary;
+
+pub use image::RgbImage;
+pub use layout::{Filter, ImageProcessor, Layout, Piece, Size};
+pub use message::{Conversation, Message, Part, Role};
+pub use picture::{ImageFile, MAX_IMAGE_BYTES, decode_base64};
+pub use prompter::{Prompt, PromptImage, PromptOptions, Prompter};
+pub use reply::Detokenizer;
+pub use stop::StopStrings;
+pub use template::ChatTemplate;
+pub use vocabulary::Vocabulary;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    InvalidImage(String),
+    #[error("{0}")]
+    InvalidRequest(String),
+    #[error("{0}")]
+    VisionUnavailable(String),
+    #[error("{0}")]
+    TooLong(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,34 @@
+//! The ways in which model families size an image.
+
+mod area;
+mod budget;
+mod tiles;
+
+use perch_checkpoint::{Error, Result, Section};
+
+pub use area::Area;
+pub use budget::Budget;
+pub use tiles::Tiles;
+
+use crate::{Filter, Layout, Piece, Size};
+
+/// A grid of at least one cell, shrunk in proportion until it is at most `max_side` pixels long.
+fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
+    let longest = cells[0].max(cells[1]).max(1.0);
+    let allowed = max_side.map_or(longest, |side| longest.min(f64::from(side / unit)));
+    let [width, height] = cells.map(|count| (count * allowed / longest).round().max(1.0) as u32);
+    Size { width, height }
+}
+
+fn single_view(grid: Size, unit: u32, filter: Filter, pieces: Vec<Piece>) -> Layout {
+    let size = Size { width: grid.width * unit, height: grid.height * unit };
+    Layout { via: None, size, tile: None, filter, pieces }
+}
+
+/// Reads `resample`, which holds Pillow's number for a filter.
+fn filter(processor: Section, default: Filter) -> Result<Filter> {
+    use Filter::*;
+    let Some(number) = processor.count("resample")? else { return Ok(default) };
+    let known = [Nearest, Lanczos, Bilinear, Bicubic, Box, Hamming].get(number as usize).copied();
+    known.ok_or_else(|| Error::Unsupported(format!("resampling filter {number} is not supported")))
+}

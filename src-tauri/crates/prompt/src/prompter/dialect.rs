@@ -1,0 +1,166 @@
+//! Hands messages to a chat template in the form that it can take. What that form is, is found
+//! by trying the template, not by the model's name.
+
+use perch_checkpoint::{Checkpoint, Error as FileError};
+use serde_json::{Map, Value, json};
+
+use crate::{ChatTemplate, Conversation, Message, Part, Result, Role};
+
+const PROBE: &str = "Probe7Text";
+const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+
+#[derive(Debug)]
+pub(super) struct Dialect {
+    template: ChatTemplate,
+    /// `bos_token` and its kin.
+    named_tokens: Map<String, Value>,
+    /// Otherwise content is a list of parts even when it is only text.
+    takes_strings: bool,
+    takes_system: bool,
+    takes_late_system: bool,
+}
+
+impl Dialect {
+    pub fn open(checkpoint: &Checkpoint) -> perch_checkpoint::Result<Self> {
+        let source = checkpoint.chat_template()?.ok_or_else(|| {
+            FileError::Unsupported(
+                "it has no chat template; use the model's instruction-tuned version".into(),
+            )
+        })?;
+        let mut dialect = Self {
+            template: ChatTemplate::new(&source)?,
+            named_tokens: named_tokens(checkpoint)?,
+            takes_strings: true,
+            takes_system: true,
+            takes_late_system: true,
+        };
+        dialect.takes_strings = dialect.keeps(&[Role::User], 0);
+        dialect.takes_system = dialect.keeps(&[Role::System, Role::User], 0);
+        dialect.takes_late_system =
+            dialect.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
+        Ok(dialect)
+    }
+
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens.get(name)?.as_str()
+    }
+
+    /// What the template writes after the text of a reply.
+    pub fn after_reply(&self) -> Option<String> {
+        Some(self.probe(&[Role::User, Role::Assistant], 1)?.rsplit_once(PROBE)?.1.to_owned())
+    }
+
+    fn keeps(&self, roles: &[Role], marked: usize) -> bool {
+        self.probe(roles, marked).is_some_and(|text| text.contains(PROBE))
+    }
+
+    fn probe(&self, roles: &[Role], marked: usize) -> Option<String> {
+        let message =
+            |(index, &role)| Message::text(role, if index == marked { PROBE } else { "Hi" });
+        let conversation = Conversation::new(roles.iter().enumerate().map(message).collect());
+        self.render(&conversation, false, &str::to_owned).ok()
+    }
+
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        open_reply: bool,
+        escape: &dyn Fn(&str) -> String,
+    ) -> Result<String> {
+        let messages = self.fold_system_messages(&conversation.messages);
+        let mut variables = self.named_tokens.clone();
+        variables.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        variables.extend(conversation.template_variables.clone());
+        variables.insert(
+            "messages".into(),
+            messages.iter().map(|message| self.message(message, escape)).collect(),
+        );
+        variables.insert("add_generation_prompt".into(), open_reply.into());
+        self.template.render(&variables)
+    }
+
+    /// A system message that the template would refuse or drop opens the next user turn instead,
+    /// which leaves the text before it unchanged.
+    fn fold_system_messages(&self, messages: &[Message]) -> Vec<Message> {
+        let mut folded: Vec<Message> = Vec::new();
+        let mut carried: Vec<Part> = Vec::new();
+        let paragraph = || Part::Text("\n\n".into());
+        for mut message in messages.iter().cloned() {
+            let refused =
+                if folded.is_empty() { !self.takes_system } else { !self.takes_late_system };
+            match (message.role, &mut folded[..]) {
+                (Role::System, [first]) if refused && first.role == Role::System => {
+                    first.parts.extend([paragraph()].into_iter().chain(message.parts));
+                }
+                (Role::System, _) if refused => {
+                    carried.extend(message.parts.into_iter().chain([paragraph()]))
+                }
+                (Role::User, _) => {
+                    message.parts.splice(..0, carried.drain(..));
+                    folded.push(message);
+                }
+                _ => folded.push(message),
+            }
+        }
+        if carried.pop().is_some() {
+            match folded.last_mut().filter(|last| last.role == Role::User) {
+                Some(last) => last.parts.extend([paragraph()].into_iter().chain(carried)),
+                None => folded.push(Message::new(Role::User, carried)),
+            }
+        }
+        folded
+    }
+
+    fn message(&self, message: &Message, escape: &dyn Fn(&str) -> String) -> Value {
+        let part = |part: &Part| match part {
+            Part::Text(text) => json!({"type": "text", "text": escape(text)}),
+            Part::Image(_) => json!({"type": "image"}),
+        };
+        let content = if self.takes_strings && message.images().next().is_none() {
+            escape(&message.texts().collect::<String>()).into()
+        } else if message.parts.is_empty() {
+            json!([part(&Part::Text(String::new()))])
+        } else {
+            message.parts.iter().map(part).collect()
+        };
+        let mut fields = Map::from_iter([
+            ("role".into(), message.role.name().into()),
+            ("content".into(), content),
+        ]);
+        fields.extend(
+            message
+                .fields
+                .iter()
+                .map(|(name, value)| (name.clone(), escape_strings(value, escape))),
+        );
+        fields.into()
+    }
+}
+
+fn escape_strings(value: &Value, escape: &dyn Fn(&str) -> String) -> Value {
+    match value {
+        Value::String(text) => escape(text).into(),
+        Value::Array(items) => items.iter().map(|item| escape_strings(item, escape)).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, item)| (escape(name), escape_strings(item, escape))).collect()
+        }
+        other => other.clone(),
+    }
+}
+
+fn named_tokens(checkpoint: &Checkpoint) -> perch_checkpoint::Result<Map<String, Value>> {
+    let (legacy, config) = (
+        checkpoint.sidecar("special_tokens_map.json")?,
+        checkpoint.sidecar("tokenizer_config.json")?,
+    );
+    let mut tokens = Map::new();
+    for source in [&legacy, &config, &config["extra_special_tokens"]] {
+        let names = source.as_object().into_iter().flat_map(Map::keys).map(String::as_str);
+        for name in names.filter(|name| name.ends_with("_token")).chain(TOKEN_NAMES) {
+            if let Some(spelling) = source[name].as_str().or(source[name]["content"].as_str()) {
+                tokens.insert(name.to_owned(), spelling.into());
+            }
+        }
+    }
+    Ok(tokens)
+}

@@ -1,0 +1,29 @@
+//! The tokens that end a reply. Checkpoints often name the one that matters in only one place.
+
+use std::collections::BTreeSet;
+
+use perch_checkpoint::{Checkpoint, Result};
+use serde_json::Value;
+
+use super::dialect::Dialect;
+use crate::Vocabulary;
+
+pub(super) fn find(
+    checkpoint: &Checkpoint,
+    vocabulary: &Vocabulary,
+    dialect: &Dialect,
+) -> Result<Vec<u32>> {
+    let (config, generation) = (&checkpoint.config, checkpoint.sidecar("generation_config.json")?);
+    let mut tokens = BTreeSet::new();
+    for section in [config, &config["text_config"], &config["generation_config"], &generation] {
+        let listed = &section["eos_token_id"];
+        let ids = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+        tokens.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
+    }
+    tokens.extend(dialect.named_token("eos_token").and_then(|spelling| vocabulary.id(spelling)));
+
+    let closing = dialect.after_reply().and_then(|text| vocabulary.encode(text.trim_start()).ok());
+    let first = closing.and_then(|closing| closing.first().copied());
+    tokens.extend(first.filter(|&token| vocabulary.added_spelling(token).is_some()));
+    Ok(tokens.into_iter().collect())
+}

@@ -1,0 +1,166 @@
+//! Turns a conversation into one model's tokens.
+
+mod dialect;
+mod end_tokens;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use image::RgbImage;
+use perch_checkpoint::Checkpoint;
+use perch_ledger::Reservation;
+
+use self::dialect::Dialect;
+use crate::escape::{Escaper, unused_guard};
+use crate::{
+    Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Size, Vocabulary,
+};
+
+/// Tokenizing takes about a hundred times the text's size in memory.
+const MAX_TEXT_BYTES: usize = 8 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub images: Vec<PromptImage>,
+}
+
+#[derive(Debug, Clone)]
+pub struct PromptImage {
+    pub file: ImageFile,
+    pub layout: Layout,
+    /// For each view, the positions that its features fill, and the grid that they form.
+    pub slots: Vec<(Range<usize>, Size)>,
+}
+
+impl PromptImage {
+    pub fn render_bytes(&self) -> u64 {
+        self.file.decode_bytes() + self.layout.resize_bytes(self.file.size())
+    }
+
+    /// Decodes the file and makes the views for the tower.
+    pub fn render(&self, reservation: &Reservation) -> Result<Vec<RgbImage>> {
+        reservation.assert_covers(self.render_bytes());
+        self.layout.views(self.file.decode(reservation)?)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct PromptOptions {
+    /// The prompt must leave room in this for one token of reply.
+    pub context_window: usize,
+    pub max_image_side: Option<u32>,
+}
+
+#[derive(Debug)]
+pub struct Prompter {
+    vocabulary: Arc<Vocabulary>,
+    dialect: Dialect,
+    escaper: Escaper,
+    processor: Option<Arc<dyn ImageProcessor>>,
+    end_tokens: Vec<u32>,
+}
+
+impl Prompter {
+    pub fn open(
+        checkpoint: &Checkpoint,
+        processor: Option<Arc<dyn ImageProcessor>>,
+    ) -> perch_checkpoint::Result<Self> {
+        let vocabulary = Vocabulary::open(&checkpoint.dir)?;
+        let dialect = Dialect::open(checkpoint)?;
+        let end_tokens = end_tokens::find(checkpoint, &vocabulary, &dialect)?;
+        let placeholder = processor.as_ref().map(|processor| processor.placeholder());
+        let reserved =
+            vocabulary.special_ids().chain(end_tokens.iter().copied()).chain(placeholder);
+        let escaper = Escaper::new(reserved.filter_map(|id| vocabulary.added_spelling(id)));
+        Ok(Self { vocabulary: Arc::new(vocabulary), dialect, escaper, processor, end_tokens })
+    }
+
+    pub fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
+    }
+
+    /// Every token that ends a reply.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
+        let window = options.context_window;
+        let text_bytes = conversation.text_bytes();
+        let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));
+        if text_bytes > most_bytes {
+            return Err(Error::TooLong(format!(
+                "The messages hold {text_bytes} bytes of text. The limit is {most_bytes} for a context window of {window} tokens; shorten the conversation."
+            )));
+        }
+        let guard = unused_guard(conversation.messages.iter().flat_map(|message| message.texts()))
+            .ok_or_else(|| {
+                Error::InvalidRequest("The text holds every private-use character.".into())
+            })?;
+        let text =
+            self.dialect.render(conversation, true, &|text| self.escaper.escape(text, guard))?;
+        let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;
+        let prompt = self.place_images(tokens, conversation.images().collect(), options)?;
+        match prompt.tokens.len() {
+            0 => Err(Error::InvalidRequest("The conversation is empty.".into())),
+            length if length >= window => Err(too_long(length, window)),
+            _ => Ok(prompt),
+        }
+    }
+
+    fn place_images(
+        &self,
+        tokens: Vec<u32>,
+        files: Vec<&ImageFile>,
+        options: PromptOptions,
+    ) -> Result<Prompt> {
+        if files.is_empty() {
+            return Ok(Prompt { tokens, images: Vec::new() });
+        }
+        let processor = self
+            .processor
+            .as_ref()
+            .ok_or_else(|| Error::VisionUnavailable("This model cannot see images.".into()))?;
+        let placeholder = processor.placeholder();
+        let places = tokens.iter().filter(|&&token| token == placeholder).count();
+        if places != files.len() {
+            return Err(Error::InvalidRequest(format!(
+                "The conversation has {} images, but the model's chat template made room for {places}. Put images in user messages.",
+                files.len()
+            )));
+        }
+
+        let mut prompt = Prompt { tokens: Vec::new(), images: Vec::new() };
+        let mut files = files.into_iter();
+        for between in tokens.split(|&token| token == placeholder) {
+            prompt.tokens.extend(between);
+            let Some(file) = files.next() else { break };
+            let layout = processor.layout(file.size(), options.max_image_side);
+            let mut slots = Vec::new();
+            for piece in &layout.pieces {
+                let start = prompt.tokens.len();
+                match piece {
+                    Piece::Text(text) => prompt.tokens.extend(self.vocabulary.encode(text)?),
+                    Piece::Token(token) => prompt.tokens.push(*token),
+                    Piece::Slots(grid) => {
+                        let end = start + grid.area() as usize;
+                        if end >= options.context_window {
+                            return Err(too_long(end, options.context_window));
+                        }
+                        prompt.tokens.resize(end, placeholder);
+                        slots.push((start..end, *grid));
+                    }
+                }
+            }
+            prompt.images.push(PromptImage { file: file.clone(), layout, slots });
+        }
+        Ok(prompt)
+    }
+}
+
+fn too_long(tokens: usize, window: usize) -> Error {
+    Error::TooLong(format!(
+        "The prompt has at least {tokens} tokens, and the context window is {window}, reply included. Shorten the conversation or send fewer images."
+    ))
+}

@@ -1,0 +1,150 @@
+//! The checkpoint's tokenizer, and the bytes that each token stands for.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use perch_checkpoint::Error as FileError;
+use serde_json::Value;
+use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
+
+use crate::{Error, Result};
+
+/// How a piece of the vocabulary spells its bytes.
+#[derive(Debug)]
+enum Spelling {
+    /// GPT-2's alphabet of one printable character for each byte.
+    ByteLevel(HashMap<char, u8>),
+    /// `▁` for a space and `<0xAB>` for a byte.
+    SentencePiece,
+}
+
+#[derive(Debug)]
+pub struct Vocabulary {
+    tokenizer: Tokenizer,
+    spelling: Spelling,
+    special: HashSet<u32>,
+    size: usize,
+    longest_token: usize,
+    strips_leading_space: bool,
+}
+
+impl Vocabulary {
+    pub fn open(dir: &Path) -> perch_checkpoint::Result<Self> {
+        let path = dir.join("tokenizer.json");
+        let bytes = std::fs::read(&path).map_err(|error| FileError::in_file(&path, error))?;
+        let bytes = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes);
+        let tokenizer =
+            Tokenizer::from_bytes(bytes).map_err(|error| FileError::in_file(&path, error))?;
+
+        let decoder = serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default();
+        let stages =
+            decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), Vec::as_slice);
+        let strips = |stage: &Value| {
+            stage["type"] == "Strip"
+                || (stage["type"] == "Metaspace" && stage["prepend_scheme"] != "never")
+        };
+        let spelling = if stages.iter().any(|stage| stage["type"] == "ByteLevel") {
+            Spelling::ByteLevel(byte_alphabet())
+        } else {
+            Spelling::SentencePiece
+        };
+        let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let pieces = tokenizer.get_vocab(true);
+        Ok(Self {
+            spelling,
+            special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
+            size: pieces.values().max().map_or(0, |&last| last as usize + 1),
+            longest_token: pieces.keys().map(String::len).max().unwrap_or(1),
+            strips_leading_space: stages.iter().any(strips),
+            tokenizer,
+        })
+    }
+
+    /// One more than the highest id. A model's logits can be wider.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Special tokens in `text` become those tokens, and none is added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_guarded(text, None)
+    }
+
+    pub(crate) fn encode_guarded(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
+        let tokenizer = &self.tokenizer;
+        let encode = || -> tokenizers::Result<Vec<u32>> {
+            let mut pieces = tokenizer
+                .get_added_vocabulary()
+                .extract_and_normalize(tokenizer.get_normalizer(), text);
+            if let Some(guard) = guard.filter(|&guard| text.contains(guard)) {
+                pieces.normalize(|piece| piece.replace(guard, ""))?;
+            }
+            if let Some(splitter) = tokenizer.get_pre_tokenizer() {
+                splitter.pre_tokenize(&mut pieces)?;
+            }
+            pieces.tokenize(|piece| tokenizer.get_model().tokenize(piece.get()))?;
+            Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+        };
+        encode().map_err(|error| {
+            Error::InvalidRequest(format!("The text cannot be tokenized: {error}"))
+        })
+    }
+
+    /// The bytes of one token, which need not be whole characters.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        if let Some(added) = self.tokenizer.get_added_vocabulary().simple_id_to_token(id) {
+            return added.into_bytes();
+        }
+        let piece = self.tokenizer.id_to_token(id).unwrap_or_default();
+        match &self.spelling {
+            Spelling::ByteLevel(alphabet) => {
+                let bytes: Option<Vec<u8>> =
+                    piece.chars().map(|c| alphabet.get(&c).copied()).collect();
+                bytes.unwrap_or_else(|| piece.into_bytes())
+            }
+            Spelling::SentencePiece => {
+                let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+                    Some(byte) => vec![byte],
+                    None => piece.replace('▁', " ").into_bytes(),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn id(&self, spelling: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(spelling)
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+
+    pub(crate) fn special_ids(&self) -> impl Iterator<Item = u32> {
+        self.special.iter().copied()
+    }
+
+    pub(crate) fn added_spelling(&self, id: u32) -> Option<String> {
+        self.tokenizer.get_added_vocabulary().simple_id_to_token(id)
+    }
+
+    /// In bytes.
+    pub(crate) fn longest_token(&self) -> usize {
+        self.longest_token
+    }
+
+    pub(crate) fn strips_leading_space(&self) -> bool {
+        self.strips_leading_space
+    }
+}
+
+/// Printable bytes stand for themselves; the others take the code points from 256 on, in order.
+fn byte_alphabet() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=u8::MAX).partition(|byte| matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..));
+    printable
+        .into_iter()
+        .map(|byte| (char::from(byte), byte))
+        .chain(('\u{100}'..).zip(others))
+        .collect()
+}
