@@ -1,6 +1,6 @@
 //! What goes into the engine for one reply, and what comes out.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use perch_ledger::Reservation;
@@ -8,6 +8,9 @@ use perch_prompt::{Prompt, RgbImage};
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
+use tokio::sync::oneshot;
+
+use crate::worker::Command;
 use crate::{Error, Weights};
 
 pub struct Job {
@@ -16,19 +19,13 @@ pub struct Job {
     /// Needed if the prompt has images.
     pub tower: Option<Weights>,
     pub prompt: Prompt,
-    /// One for each image of the prompt.
-    pub pixels: Vec<Pixels>,
+    /// Covers [`crate::RequestPrice::admission`].
+    pub reservation: Reservation,
     pub sampling: Sampling,
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
     /// The tokenizer's. Logits beyond it are padding, and are never sampled.
     pub vocabulary_size: usize,
-}
-
-/// An image's views, ready for the tower.
-pub struct Pixels {
-    pub views: Vec<RgbImage>,
-    pub reservation: Reservation,
 }
 
 /// Applied in this order: bias, penalties, temperature, top-k, top-p, min-p.
@@ -100,6 +97,7 @@ pub struct Stats {
     pub peak_bytes: u64,
     /// The most sequences that shared a step with it, itself included.
     pub max_batch: usize,
+    /// From arrival to admission, a load included. The engine leaves it to its caller.
     pub queue_seconds: f64,
     /// From admission to the first token.
     pub prefill_seconds: f64,
@@ -108,12 +106,27 @@ pub struct Stats {
 
 #[derive(Debug)]
 pub enum Event {
-    /// Prompt tokens read so far. The first says that the job was admitted.
+    /// Prompt tokens read so far.
     Progress(usize),
+    /// The job needs the views of this image of its prompt. It asks for one image at a time.
+    WantsPixels(usize, PixelRequest),
     /// An end token is not reported.
     Token(Sampled),
     Finished(Finish, Stats),
     Failed(Error),
+}
+
+#[derive(Debug)]
+pub struct PixelRequest {
+    pub(crate) reply: oneshot::Sender<Vec<RgbImage>>,
+    pub(crate) engine: mpsc::Sender<Command>,
+}
+
+impl PixelRequest {
+    pub fn supply(self, views: Vec<RgbImage>) {
+        drop(self.reply.send(views));
+        drop(self.engine.send(Command::Wake));
+    }
 }
 
 /// The channel has no bound, so a slow reader stalls nobody; `max_tokens` bounds what it holds.
@@ -139,9 +152,16 @@ impl Ticket {
 pub(crate) struct Client {
     pub events: UnboundedSender<Event>,
     pub stop: Arc<AtomicBool>,
+    pub engine: mpsc::Sender<Command>,
 }
 
 impl Client {
+    pub fn ask_for_pixels(&self, image: usize) -> oneshot::Receiver<Vec<RgbImage>> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Event::WantsPixels(image, PixelRequest { reply, engine: self.engine.clone() }));
+        answer
+    }
+
     pub fn send(&self, event: Event) {
         drop(self.events.send(event));
     }

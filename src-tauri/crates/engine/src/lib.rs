@@ -15,14 +15,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use perch_ledger::{Ledger, Reservation, Shortfall};
+use perch_ledger::{Reservation, Shortfall};
 use perch_models::Blueprint;
 use tokio::sync::oneshot;
 
-pub use job::{Event, Finish, Job, Logprob, Pixels, Sampled, Sampling, Stats, Ticket};
+pub use job::{Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, Ticket};
 pub use load::Component;
 pub use price::RequestPrice;
-pub use weights::{WeakWeights, Weights};
+pub use weights::Weights;
 
 use self::worker::Command;
 
@@ -32,9 +32,6 @@ pub enum Error {
     Files(#[from] perch_checkpoint::Error),
     #[error("{0}")]
     Device(String),
-    /// The request could not start, even alone.
-    #[error(transparent)]
-    DoesNotFit(Shortfall),
     /// The reply outgrew the memory.
     #[error(transparent)]
     OutOfMemory(Shortfall),
@@ -50,18 +47,10 @@ impl From<mlx_rs::error::Exception> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct EngineOptions {
-    /// Sequences that run at once, over all models.
-    pub max_running: usize,
     /// Overrides the prefill chunk that is worked out from a model's shapes.
     pub chunk_tokens: Option<usize>,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self { max_running: 8, chunk_tokens: None }
-    }
 }
 
 #[derive(Debug)]
@@ -71,13 +60,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(ledger: Ledger, options: EngineOptions) -> std::io::Result<Self> {
+    pub fn start(options: EngineOptions) -> std::io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let outbox = commands.clone();
         // MLX frees a graph by recursion.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
         let thread =
-            builder.spawn(move || worker::Worker::new(ledger, options, outbox).run(&inbox))?;
+            builder.spawn(move || worker::Worker::new(options, outbox).run(&inbox))?;
         Ok(Self { commands, thread: Mutex::new(Some(thread)) })
     }
 
@@ -104,8 +93,21 @@ impl Engine {
     pub fn submit(&self, job: Job) -> Ticket {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
         let stop = Arc::new(AtomicBool::new(false));
-        self.send(Command::Generate(Box::new(job), job::Client { events, stop: stop.clone() }));
+        let client = job::Client { events, stop: stop.clone(), engine: self.commands.clone() };
+        self.send(Command::Generate(Box::new(job), client));
         Ticket { events: receiver, stop }
+    }
+
+    /// Waits until all weights that were let go before this call have been freed.
+    pub async fn catch_up(&self) {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::CatchUp(reply));
+        answer.await.unwrap_or_default();
+    }
+
+    /// What the caches in RAM would give up.
+    pub fn cached_bytes(&self) -> u64 {
+        0
     }
 
     /// Ends all jobs, frees all weights, and waits for the thread.

@@ -47,6 +47,23 @@ impl RequestPrice {
         self.floor(0, 0)
     }
 
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    /// The longest prompt, shorter than this one and with its images, that `bytes` would admit.
+    pub fn most_tokens(&self, bytes: u64) -> Option<usize> {
+        let (mut fits, mut too_long) = (self.smallest_chunk - 1, self.prompt_tokens);
+        while too_long - fits > 1 {
+            let prompt_tokens = fits.midpoint(too_long);
+            match (Self { prompt_tokens, ..self.clone() }).admission() <= bytes {
+                true => fits = prompt_tokens,
+                false => too_long = prompt_tokens,
+            }
+        }
+        (fits >= self.smallest_chunk).then_some(fits)
+    }
+
     /// What a sequence keeps between steps. `widest` is the largest chunk that it has run.
     pub(crate) fn floor(&self, done: usize, widest: usize) -> u64 {
         if done >= self.prompt_tokens {

@@ -4,30 +4,21 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
-use perch_ledger::{Reservation, Shortfall};
+use perch_ledger::Shortfall;
 use perch_models::{Decoder, Encoding, Features, ImageRows, Segment, SequenceState, Tower};
 use perch_prompt::{RgbImage, Size};
+use tokio::sync::oneshot;
 
 use crate::job::Client;
 use crate::sampler::Sampler;
 use crate::{Error, Event, Finish, Job, MlxMemory, RequestPrice, Result, Sampled, Stats, schedule};
-
-/// A job that waits for a place and for memory.
-pub(crate) struct Waiting {
-    pub job: Box<Job>,
-    pub client: Client,
-    pub decoder: Rc<Decoder>,
-    pub tower: Option<Rc<Tower>>,
-    pub price: RequestPrice,
-    pub since: Instant,
-}
 
 /// One view of an image, until its positions have been read.
 struct View {
     image: usize,
     slots: Range<usize>,
     grid: Size,
-    pixels: Option<(RgbImage, Reservation)>,
+    pixels: Option<RgbImage>,
     features: Option<Features>,
 }
 
@@ -42,12 +33,11 @@ pub(crate) struct Sequence {
     state: SequenceState,
     views: Vec<View>,
     encoding: Option<Encoding>,
-    last_encoded_image: Option<usize>,
+    asked: Option<oneshot::Receiver<Vec<RgbImage>>>,
     /// The prompt, then the reply.
     tokens: Vec<u32>,
     widest_chunk: usize,
     price: RequestPrice,
-    reservation: Reservation,
     active_at_admission: u64,
     admitted: Instant,
     job: Box<Job>,
@@ -55,21 +45,12 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: u64, waiting: Waiting, reservation: Reservation) -> Self {
-        let Waiting { mut job, client, decoder, tower, price, since } = waiting;
+    pub fn new(id: u64, job: Box<Job>, client: Client, decoder: Rc<Decoder>, tower: Option<Rc<Tower>>) -> Self {
+        let price = RequestPrice::new(&job.prompt, decoder.costs(), tower.as_ref().map(|tower| tower.costs()));
         let mut views = Vec::new();
-        for (index, (image, mut pixels)) in
-            job.prompt.images.iter().zip(job.pixels.drain(..)).enumerate()
-        {
-            for ((slots, grid), view) in image.slots.iter().cloned().zip(pixels.views) {
-                let share = pixels.reservation.split_off(view.len() as u64);
-                views.push(View {
-                    image: index,
-                    slots,
-                    grid,
-                    pixels: Some((view, share)),
-                    features: None,
-                });
+        for (index, image) in job.prompt.images.iter().enumerate() {
+            for (slots, grid) in image.slots.iter().cloned() {
+                views.push(View { image: index, slots, grid, pixels: None, features: None });
             }
         }
         let tokens = job.prompt.tokens.clone();
@@ -78,18 +59,17 @@ impl Sequence {
         Self {
             id,
             sampler: Sampler::new(job.sampling.clone(), vocabulary_size, &tokens),
-            stats: Stats { queue_seconds: since.elapsed().as_secs_f64(), ..Stats::default() },
+            stats: Stats::default(),
             outcome: None,
-            state: decoder.new_state(tokens.len(), &reservation),
+            state: decoder.new_state(tokens.len(), &job.reservation),
             decoder,
             tower,
             views,
             encoding: None,
-            last_encoded_image: None,
+            asked: None,
             tokens,
             widest_chunk: 0,
             price,
-            reservation,
             active_at_admission: MlxMemory::read().active,
             admitted: Instant::now(),
             job,
@@ -133,6 +113,23 @@ impl Sequence {
             .any(|view| view.features.is_none() && view.slots.start < self.done() + count)
     }
 
+    /// Whether the first view that has no features can go to the tower. If not, asks for its image.
+    pub fn has_pixels(&mut self) -> bool {
+        let Some(view) = self.views.iter().find(|view| view.features.is_none()) else { return false };
+        if view.pixels.is_some() || self.encoding.is_some() {
+            return true;
+        }
+        let image = view.image;
+        let asked = self.asked.get_or_insert_with(|| self.client.ask_for_pixels(image));
+        let Ok(supplied) = asked.try_recv() else { return false };
+        self.asked = None;
+        self.stats.images_encoded += 1;
+        for (view, pixels) in self.views.iter_mut().filter(|view| view.image == image).zip(supplied) {
+            view.pixels = Some(pixels);
+        }
+        true
+    }
+
     /// One step of the tower, on the first view that has no features.
     pub fn encode(&mut self) -> Result<()> {
         let no_tower = || Error::Device("the request has images and no vision tower".into());
@@ -140,17 +137,13 @@ impl Sequence {
         let Some(view) = self.views.iter_mut().find(|view| view.features.is_none()) else {
             return Ok(());
         };
-        if let Some((pixels, _share)) = view.pixels.take() {
-            self.encoding = Some(tower.begin(&pixels, &self.reservation)?);
+        if let Some(pixels) = view.pixels.take() {
+            self.encoding = Some(tower.begin(&pixels, &self.job.reservation)?);
         }
         let encoding =
             self.encoding.as_mut().ok_or_else(|| Error::Device("an image has no pixels".into()))?;
-        view.features = tower.advance(encoding, &self.reservation)?;
-        if view.features.is_some() {
-            self.encoding = None;
-            self.stats.images_encoded +=
-                usize::from(self.last_encoded_image.replace(view.image) != Some(view.image));
-        }
+        view.features = tower.advance(encoding, &self.job.reservation)?;
+        self.encoding.take_if(|_| view.features.is_some());
         Ok(())
     }
 
@@ -160,8 +153,7 @@ impl Sequence {
             let count = self.round_chunk(wanted);
             // A wider chunk leaves larger windows behind, which the later steps must carry too.
             let later = self.price.floor(self.done(), self.widest_chunk.max(count));
-            match self
-                .reservation
+            match self.job.reservation
                 .resize(self.price.step(self.done(), count, self.widest_chunk).max(later))
             {
                 Ok(()) => {
@@ -191,7 +183,7 @@ impl Sequence {
             wants_logits: chunk.end == self.tokens.len(),
             tokens: &self.tokens[chunk],
             state: &mut self.state,
-            reservation: &self.reservation,
+            reservation: &self.job.reservation,
         }
     }
 
@@ -204,7 +196,7 @@ impl Sequence {
         let stats = &mut self.stats;
         stats.max_batch = stats.max_batch.max(batch);
         stats.peak_bytes = stats.peak_bytes.max(peak.saturating_sub(self.active_at_admission));
-        stats.predicted_bytes = stats.predicted_bytes.max(self.reservation.bytes());
+        stats.predicted_bytes = stats.predicted_bytes.max(self.job.reservation.bytes());
     }
 
     /// After a step of the language model: frees what it no longer needs, and passes the result on.
@@ -212,7 +204,7 @@ impl Sequence {
         let (done, prompt_tokens) = (self.done(), self.job.prompt.tokens.len());
         self.views.retain(|view| view.slots.end > done);
         if !self.is_streaming() || done == prompt_tokens {
-            self.reservation.shrink_to(self.price.floor(done, self.widest_chunk));
+            self.job.reservation.shrink_to(self.price.floor(done, self.widest_chunk));
             self.client.send(Event::Progress(done));
             self.stats.prefill_seconds = self.admitted.elapsed().as_secs_f64();
         }

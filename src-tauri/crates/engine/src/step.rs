@@ -6,14 +6,21 @@ use perch_ledger::Shortfall;
 use crate::sequence::Sequence;
 use crate::{MlxMemory, Result, Sampled, contained, schedule};
 
+pub(crate) enum Turn {
+    Worked,
+    /// Nothing can be done until another thread delivers.
+    Waiting,
+    /// Nothing can be done for want of memory.
+    Stalled(Shortfall),
+}
+
 /// Advances `sequences`, which share a model, by one step of a tower and one ragged batch.
-/// Fails only if none of them could move, for want of memory.
 pub(crate) fn take_turn(
     sequences: Vec<&mut Sequence>,
     chunk_tokens: Option<usize>,
-) -> std::result::Result<(), Shortfall> {
+) -> Turn {
     let Some(decoder) = sequences.first().map(|sequence| sequence.decoder.clone()) else {
-        return Ok(());
+        return Turn::Waiting;
     };
     let longest = sequences
         .iter()
@@ -25,6 +32,8 @@ pub(crate) fn take_turn(
     let (mut encoders, ready): (Vec<_>, Vec<_>) = sequences.into_iter().partition(|sequence| {
         sequence.must_encode(sequence.round_chunk(chunk.min(sequence.pending())))
     });
+    let is_waiting = !encoders.is_empty();
+    encoders.retain_mut(|sequence| sequence.has_pixels());
     if let Some(oldest) = encoders.first_mut() {
         let (encoded, peak) = measured(|| oldest.encode());
         oldest.measure(1, peak);
@@ -42,7 +51,11 @@ pub(crate) fn take_turn(
         }
     }
     if batch.is_empty() {
-        return shortfall.filter(|_| encoders.is_empty()).map_or(Ok(()), Err);
+        return match shortfall {
+            _ if !encoders.is_empty() => Turn::Worked,
+            Some(shortfall) if !is_waiting => Turn::Stalled(shortfall),
+            _ => Turn::Waiting,
+        };
     }
 
     let (results, peak) = measured(|| run(&mut batch));
@@ -55,7 +68,7 @@ pub(crate) fn take_turn(
             Err(error) => sequence.outcome = Some(Err(error.clone())),
         }
     }
-    Ok(())
+    Turn::Worked
 }
 
 /// The result, and the most that MLX held meanwhile.

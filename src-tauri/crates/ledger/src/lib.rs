@@ -75,6 +75,12 @@ impl Ledger {
         self.0.lock().free()
     }
 
+    /// The most that can be reserved in all.
+    pub fn capacity(&self) -> u64 {
+        let account = self.0.lock();
+        account.ceiling.bytes.saturating_sub(account.overhead)
+    }
+
     pub fn ceiling(&self) -> Ceiling {
         self.0.lock().ceiling
     }

@@ -128,10 +128,6 @@ impl Attention {
         })
     }
 
-    pub fn spec(&self) -> &AttentionSpec {
-        &self.spec
-    }
-
     /// `mix` turns the heads into `[1, heads, tokens, head_dim]`, by way of [`Self::attend`].
     pub fn apply(&self, x: &Array, mix: impl FnOnce(Heads) -> Result<Array>) -> Result<Array> {
         let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;

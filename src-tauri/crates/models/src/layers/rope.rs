@@ -131,7 +131,7 @@ impl RopeSpec {
     }
 
     /// For tokens that follow each other from `offset`, on every axis alike.
-    pub fn from_offset(&self, offset: usize) -> Rotation {
+    pub fn starting_at(&self, offset: usize) -> Rotation {
         let periods: Vec<f32> = self.speeds.iter().map(|speed| speed.recip()).collect();
         Rotation::Run { periods: list(&periods), offset: offset as i32, gain: self.gain }
     }

@@ -57,7 +57,7 @@ impl<'s, 'a> Running<'s, 'a> {
             let (positions, next) = three_axis_positions(segment);
             (spec.ropes.iter().map(|rope| rope.at(&positions)).collect::<Result<_>>()?, next)
         } else {
-            (spec.ropes.iter().map(|rope| rope.from_offset(start)).collect(), start + length)
+            (spec.ropes.iter().map(|rope| rope.starting_at(start)).collect(), start + length)
         };
         Ok(Self {
             rows: first_row..first_row + length as i32,

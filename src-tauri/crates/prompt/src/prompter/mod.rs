@@ -16,8 +16,9 @@ use crate::{
     Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Size, Vocabulary,
 };
 
-/// Tokenizing takes about a hundred times the text's size in memory.
 const MAX_TEXT_BYTES: usize = 8 << 20;
+/// Tokenizing takes up to this many times the text's size in memory.
+const TEXT_EXPANSION: u64 = 200;
 
 #[derive(Debug, Clone)]
 pub struct Prompt {
@@ -85,7 +86,8 @@ impl Prompter {
         &self.end_tokens
     }
 
-    pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
+    /// What [`Self::prompt`] holds while it works. Refuses text that cannot fit the window.
+    pub fn scratch_bytes(&self, conversation: &Conversation, options: PromptOptions) -> Result<u64> {
         let window = options.context_window;
         let text_bytes = conversation.text_bytes();
         let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));
@@ -94,6 +96,12 @@ impl Prompter {
                 "The messages hold {text_bytes} bytes of text. The limit is {most_bytes} for a context window of {window} tokens; shorten the conversation."
             )));
         }
+        Ok(text_bytes as u64 * TEXT_EXPANSION)
+    }
+
+    pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
+        self.scratch_bytes(conversation, options)?;
+        let window = options.context_window;
         let guard = unused_guard(conversation.messages.iter().flat_map(|message| message.texts()))
             .ok_or_else(|| {
                 Error::InvalidRequest("The text holds every private-use character.".into())

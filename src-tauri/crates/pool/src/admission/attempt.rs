@@ -1,0 +1,182 @@
+//! One attempt at getting a model loaded and a request let in.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use perch_engine::Component;
+use perch_ledger::Reservation;
+use perch_models::{Blueprint, LoadPrice};
+
+use super::policy::Verdict;
+use super::{Demand, Lease, Next, Place, Purpose};
+use crate::part::Part;
+use crate::state::{Residence, Slot, State};
+use crate::{Code, Failure, Kind, ModelSettings, Result};
+
+/// The parts that have yet to be loaded.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Missing {
+    pub text: Option<LoadPrice>,
+    pub tower: Option<LoadPrice>,
+}
+
+impl Missing {
+    fn prices(self) -> impl Iterator<Item = LoadPrice> {
+        self.text.into_iter().chain(self.tower)
+    }
+
+    pub fn peak(self) -> u64 {
+        self.prices().map(|price| price.peak).sum()
+    }
+
+    pub fn resident(self) -> u64 {
+        self.prices().map(|price| price.resident).sum()
+    }
+
+    /// The most that is held, first to load them and then to do `work`.
+    pub fn with_work(self, work: u64) -> u64 {
+        self.peak().max(self.resident() + work)
+    }
+}
+
+impl Purpose {
+    pub(super) fn work_bytes(&self) -> u64 {
+        match self {
+            Self::Request { price, pixel_bytes } => price.admission() + pixel_bytes,
+            Self::Load | Self::Attach => 0,
+        }
+    }
+}
+
+impl Place {
+    /// `awaited` holds the parts that were loading at the last attempt, to learn how they ended.
+    pub(super) fn attempt(
+        &self,
+        state: &mut State,
+        demand: &Demand,
+        awaited: &mut Vec<Arc<Part>>,
+    ) -> Result<Next<Option<(Lease, Reservation)>>> {
+        if let Some(failure) = std::mem::take(awaited).iter().find_map(|part| part.failure()) {
+            return Err(failure.clone());
+        }
+        let now = state.tick();
+        let slot = slot_of(state, demand)?;
+        let mut settings = self.pool.0.settings.get().model(&self.model);
+        if matches!(demand.purpose, Purpose::Attach) {
+            settings.model_type_override = Some(Kind::Vlm);
+        }
+        let blueprint = self.check(slot, demand, &settings)?;
+        let wants_tower = demand.model.kind(&settings) == Kind::Vlm;
+        if let Some(residence) = slot.residence.as_mut().filter(|residence| wants_tower && residence.tower.is_none()) {
+            residence.tower = residence.detached.upgrade().filter(|tower| tower.failure().is_none());
+            residence.review(now);
+        }
+
+        let residence = slot.residence.as_ref();
+        let has_tower = residence.is_some_and(|residence| residence.tower.is_some());
+        let missing = Missing {
+            text: residence.is_none().then_some(blueprint.text_price),
+            tower: blueprint.tower.as_ref().ok().map(|tower| tower.0).filter(|_| wants_tower && !has_tower),
+        };
+        let is_request = matches!(demand.purpose, Purpose::Request { .. });
+        let must_wait = residence.is_some_and(|residence| {
+            awaited.extend(residence.parts().filter(|part| part.weights().is_none()).cloned());
+            residence.is_loading()
+                || residence.is_leaving && slot.turned_off_at < self.arrived
+                || is_request && residence.users >= self.pool.0.options.max_running
+        });
+        let is_complete = missing.text.is_none() && missing.tower.is_none();
+        if is_complete && !must_wait && !is_request {
+            return Ok(Next::Enter(None));
+        }
+
+        let work = demand.purpose.work_bytes();
+        let verdict = match self.pool.with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work))) {
+            Verdict::Refuse(most) => return Err(self.pool.refuse(state, demand, missing, most)),
+            _ if must_wait => Verdict::WaitForTurn,
+            verdict => verdict,
+        };
+        let reservation = match self.follow(state, verdict, if is_complete { work } else { missing.peak() }) {
+            Next::Enter(reservation) => reservation,
+            Next::ShedCaches(bytes) => return Ok(Next::ShedCaches(bytes)),
+            Next::CatchUp => return Ok(Next::CatchUp),
+            Next::Wait => return Ok(Next::Wait),
+        };
+        let slot = slot_of(state, demand)?;
+        if is_complete {
+            let lease = slot.residence.as_mut().and_then(|residence| self.lease(residence));
+            return Ok(lease.map_or(Next::Wait, |lease| Next::Enter(Some((lease, reservation)))));
+        }
+        *awaited = self.load_missing(slot, (demand, blueprint), missing, reservation, now);
+        Ok(Next::Wait)
+    }
+
+    /// What may have changed while it waited.
+    fn check(&self, slot: &Slot, demand: &Demand, settings: &ModelSettings) -> Result<Arc<Blueprint>> {
+        if let Some(problem) = slot.problem(settings) {
+            return Err(Failure::broken_model(&self.model, &problem));
+        }
+        match demand.purpose {
+            Purpose::Request { pixel_bytes: 1.., .. } => demand.model.check_sees(settings)?,
+            Purpose::Load | Purpose::Attach if slot.turned_off_at > self.arrived => {
+                return Err(Code::Cancelled.because(format!("{} was turned off while it loaded.", self.model)));
+            }
+            _ => {}
+        }
+        demand.model.runnable()
+    }
+
+    fn load_missing(
+        &self,
+        slot: &mut Slot,
+        (demand, blueprint): (&Demand, Arc<Blueprint>),
+        missing: Missing,
+        mut reservation: Reservation,
+        now: u64,
+    ) -> Vec<Arc<Part>> {
+        let mut start = |component, price: LoadPrice| {
+            let source = (demand.model.clone(), blueprint.clone());
+            self.pool.start_load(source, component, price.resident, reservation.split_off(price.peak))
+        };
+        if let Some(price) = missing.text {
+            slot.residence = Some(Residence {
+                since: now,
+                ready_at: u64::MAX,
+                text: start(Component::Text, price),
+                tower: None,
+                detached: Weak::new(),
+                _prompter: demand.prompter.clone(),
+                users: 0,
+                last_used: Instant::now(),
+                is_leaving: false,
+            });
+        }
+        let Some(residence) = &mut slot.residence else { return Vec::new() };
+        if let Some(price) = missing.tower {
+            residence.tower = Some(start(Component::Tower, price));
+        }
+        residence.review(now);
+        self.pool.changed();
+        residence.parts().cloned().collect()
+    }
+
+    fn lease(&self, residence: &mut Residence) -> Option<Lease> {
+        let text = residence.text.weights()?.clone();
+        residence.users += 1;
+        Some(Lease {
+            pool: self.pool.clone(),
+            model: self.model.clone(),
+            since: residence.since,
+            text,
+            tower: residence.tower.as_ref().and_then(|tower| tower.weights().cloned()),
+            _tower_part: residence.tower.clone(),
+        })
+    }
+}
+
+fn slot_of<'a>(state: &'a mut State, demand: &Demand) -> Result<&'a mut Slot> {
+    let id = &demand.model.id;
+    state.slots.get_mut(id).filter(|slot| Arc::ptr_eq(&slot.model, &demand.model)).ok_or_else(|| {
+        Code::Overloaded.because(format!("The files of {id} changed while the request waited. Try again."))
+    })
+}

@@ -1,0 +1,191 @@
+//! The one way to memory and to a loaded model: take a place in the queue, and wait to be let in.
+
+mod attempt;
+mod policy;
+mod refusal;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use perch_engine::{RequestPrice, Weights};
+use perch_ledger::{Bytes, Reservation};
+use perch_prompt::Prompter;
+
+pub(crate) use policy::{Resident, Scene, Waiter};
+
+use self::policy::Verdict;
+use crate::catalog::Model;
+use crate::part::Part;
+use crate::state::State;
+use crate::{Code, Pool, Result};
+
+/// Requests that may wait, beside those that run.
+const MAX_WAITING: usize = 64;
+/// Other programs free memory without telling anyone.
+const POLL: Duration = Duration::from_millis(200);
+
+pub(crate) struct Place {
+    pool: Pool,
+    model: String,
+    arrived: u64,
+}
+
+pub(crate) struct Demand {
+    pub model: Arc<Model>,
+    pub prompter: Arc<Prompter>,
+    pub purpose: Purpose,
+}
+
+pub(crate) enum Purpose {
+    Load,
+    /// Adds the tower to a model that is still set to be an LLM.
+    Attach,
+    /// `pixel_bytes` are held beside the engine's own, and only for a request with images.
+    Request { price: RequestPrice, pixel_bytes: u64 },
+}
+
+/// Keeps a model in memory while a request runs on it.
+pub(crate) struct Lease {
+    pool: Pool,
+    model: String,
+    since: u64,
+    pub text: Weights,
+    pub tower: Option<Weights>,
+    _tower_part: Option<Arc<Part>>,
+}
+
+/// What to do after one attempt at getting in.
+enum Next<T> {
+    Enter(T),
+    ShedCaches(u64),
+    /// Models were evicted, and the engine has yet to free them.
+    CatchUp,
+    Wait,
+}
+
+impl Pool {
+    /// `model` is empty for work that needs none.
+    pub(crate) fn queue_up(&self, model: &str, is_request: bool) -> Result<Place> {
+        let mut state = self.state();
+        if state.queue.len() >= MAX_WAITING + self.0.options.max_running.saturating_sub(state.running()) {
+            return Err(Code::Overloaded.because(format!(
+                "{MAX_WAITING} requests are waiting already, which is the limit. Try again shortly."
+            )));
+        }
+        let arrived = state.tick();
+        state.queue.push(Waiter { model: model.to_owned(), arrived, is_request, is_blocked: false });
+        Ok(Place { pool: self.clone(), model: model.to_owned(), arrived })
+    }
+
+    pub(crate) fn with_scene<T>(&self, state: &State, look: impl FnOnce(&Scene) -> T) -> T {
+        let settings = self.0.settings.get();
+        let residents = state.slots.iter().filter_map(|(id, slot)| {
+            let residence = slot.residence.as_ref()?;
+            Some(Resident {
+                model: id.clone(),
+                bytes: residence.bytes(),
+                is_pinned: slot.is_on() && settings.model(id).is_pinned == Some(true),
+                is_in_use: residence.users > 0 || residence.is_loading(),
+                ready_at: residence.ready_at,
+                last_used: residence.last_used,
+            })
+        });
+        let (ledger, residents) = (&self.0.ledger, residents.collect::<Vec<_>>());
+        let room = policy::Room {
+            capacity: ledger.capacity(),
+            quiet_capacity: ledger.capacity() + self.0.meter.passing_overhead(),
+            reserved: ledger.reserved(),
+            cached: self.0.engine.cached_bytes(),
+        };
+        look(&Scene { queue: &state.queue, residents: &residents, room })
+    }
+
+    /// `why` completes "Unloaded the model …".
+    pub(crate) fn evict(&self, state: &mut State, id: &str, why: &str) {
+        if let Some(residence) = state.slots.get_mut(id).and_then(|slot| slot.residence.take()) {
+            self.0.decisions.record(format!("Unloaded {id} ({}) {why}.", Bytes(residence.bytes())));
+            self.changed();
+        }
+    }
+}
+
+impl Place {
+    /// Memory for a short piece of work, such as tokenizing. `what` starts a sentence.
+    pub async fn scratch(&self, bytes: u64, what: &str) -> Result<Reservation> {
+        self.wait(|state| {
+            let verdict = self.pool.with_scene(state, |scene| scene.judge_out_of_turn(&self.waiter(), bytes));
+            match verdict {
+                Verdict::Refuse(most) => Err(self.pool.refuse_scratch(what, bytes, most)),
+                verdict => Ok(self.follow(state, verdict, bytes)),
+            }
+        })
+        .await
+    }
+
+    /// Loads what is missing. A request gets a lease, and the memory that it asked for.
+    pub async fn admit(self, demand: &Demand) -> Result<Option<(Lease, Reservation)>> {
+        let mut awaited = Vec::new();
+        self.wait(|state| self.attempt(state, demand, &mut awaited)).await
+    }
+
+    async fn wait<T>(&self, mut attempt: impl FnMut(&mut State) -> Result<Next<T>>) -> Result<T> {
+        let mut changes = self.pool.changes();
+        loop {
+            changes.mark_unchanged();
+            self.pool.read_memory();
+            let next = attempt(&mut self.pool.state())?;
+            match next {
+                Next::Enter(grant) => return Ok(grant),
+                Next::ShedCaches(bytes) => self.pool.shed_caches(bytes, "to make room").await,
+                Next::CatchUp => self.pool.0.engine.catch_up().await,
+                Next::Wait => drop(tokio::time::timeout(POLL, changes.changed()).await),
+            }
+        }
+    }
+
+    fn waiter(&self) -> Waiter {
+        Waiter { model: self.model.clone(), arrived: self.arrived, is_request: false, is_blocked: false }
+    }
+
+    /// Carries out a verdict other than a refusal, and reserves `bytes` if it says to go.
+    fn follow(&self, state: &mut State, verdict: Verdict, bytes: u64) -> Next<Reservation> {
+        for waiter in state.queue.iter_mut().filter(|waiter| waiter.arrived == self.arrived) {
+            waiter.is_blocked = !matches!(verdict, Verdict::Go | Verdict::WaitForTurn);
+        }
+        match verdict {
+            // The engine may have taken the room since the verdict.
+            Verdict::Go => self.pool.0.ledger.reserve(bytes).map_or(Next::Wait, Next::Enter),
+            Verdict::ShedCaches(bytes) => Next::ShedCaches(bytes),
+            Verdict::Evict(victims) => {
+                let whom = if self.model.is_empty() { "an image" } else { &self.model };
+                for victim in victims {
+                    self.pool.evict(state, &victim, &format!("to make room for {whom}"));
+                }
+                Next::CatchUp
+            }
+            Verdict::WaitForTurn | Verdict::WaitForMemory | Verdict::Refuse(_) => Next::Wait,
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut state = self.pool.state();
+        state.queue.retain(|waiter| waiter.arrived != self.arrived);
+        state.see_off();
+        self.pool.changed();
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = self.pool.state();
+        let residence = state.slots.get_mut(&self.model).and_then(|slot| slot.residence.as_mut());
+        if let Some(residence) = residence.filter(|residence| residence.since == self.since) {
+            residence.users -= 1;
+            residence.last_used = Instant::now();
+        }
+        state.see_off();
+        self.pool.changed();
+    }
+}

@@ -1,0 +1,97 @@
+//! All that is known of a model without loading it. When its files change, it is examined anew.
+
+use std::sync::{Arc, Weak};
+
+use perch_checkpoint::{Checkpoint, Detection, Stamp, read_config, read_json};
+use perch_models::{Blueprint, Precision};
+use perch_prompt::Prompter;
+use serde_json::{Map, Value};
+
+use super::discover::Found;
+use crate::error::sentence;
+use crate::{Kind, ModelSettings};
+
+/// What `generation_config.json` may set, under its name there and under Perch's.
+const GENERATION_FIELDS: [(&str, &str); 7] = [
+    ("max_new_tokens", "max_tokens"),
+    ("temperature", "temperature"),
+    ("top_p", "top_p"),
+    ("top_k", "top_k"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "repetition_penalty"),
+    ("presence_penalty", "presence_penalty"),
+];
+
+pub(crate) struct Model {
+    pub id: String,
+    pub found: Found,
+    pub stamp: Stamp,
+    pub family: String,
+    pub quantization: Option<String>,
+    pub detection: Detection,
+    /// Or a sentence that says why it cannot run.
+    pub blueprint: Result<Arc<Blueprint>, String>,
+    /// What applies where neither a request nor the settings say.
+    pub defaults: ModelSettings,
+    /// Shared while anyone holds it.
+    pub prompter: tokio::sync::Mutex<Weak<Prompter>>,
+    /// Changes to its settings go one at a time.
+    pub editing: tokio::sync::Mutex<()>,
+}
+
+impl Model {
+    pub fn examine(id: String, found: Found, stamp: Stamp, precision: Precision) -> Self {
+        let config = read_config(&found.dir).unwrap_or_default();
+        let checkpoint = Checkpoint::open(&found.dir);
+        let detection = checkpoint.as_ref().map(Checkpoint::detect).unwrap_or_else(|_| Detection {
+            has_tower: config["vision_config"].is_object(),
+            reason: "Judged by the config alone, because the weights cannot be read.".into(),
+        });
+        let blueprint = checkpoint.and_then(|checkpoint| Blueprint::new(checkpoint, precision));
+        let generation = read_json(&found.dir.join("generation_config.json")).ok().flatten();
+        let window = blueprint.as_ref().ok().map(|blueprint| blueprint.spec.text.context_window);
+        Self {
+            family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
+            quantization: config["quantization"]["bits"].as_u64().map(|bits| format!("{bits}-bit")),
+            defaults: defaults(&generation.unwrap_or_default(), window),
+            blueprint: blueprint.map(Arc::new).map_err(sentence),
+            prompter: Default::default(),
+            editing: Default::default(),
+            id,
+            found,
+            stamp,
+            detection,
+        }
+    }
+
+    pub fn detected_kind(&self) -> Kind {
+        if self.detection.has_tower { Kind::Vlm } else { Kind::Llm }
+    }
+
+    /// No override can give a model a tower that its files lack.
+    pub fn kind(&self, settings: &ModelSettings) -> Kind {
+        settings.model_type_override.filter(|_| self.detection.has_tower).unwrap_or(self.detected_kind())
+    }
+}
+
+/// Replies are greedy unless the file asks for sampling. A value out of range is passed over.
+fn defaults(generation: &Value, window: Option<usize>) -> ModelSettings {
+    let samples = generation["do_sample"].as_bool();
+    let mut settings = ModelSettings {
+        max_context_window: window.map(|window| window as u32),
+        temperature: Some(if samples == Some(true) { 1.0 } else { 0.0 }),
+        top_p: Some(1.0),
+        top_k: Some(0),
+        min_p: Some(0.0),
+        repetition_penalty: Some(1.0),
+        presence_penalty: Some(0.0),
+        ..ModelSettings::default()
+    };
+    for (theirs, ours) in GENERATION_FIELDS {
+        if !generation[theirs].is_null() && (ours != "temperature" || samples != Some(false)) {
+            let patch = Map::from_iter([(ours.to_owned(), generation[theirs].clone())]);
+            settings = settings.patched(&patch).unwrap_or(settings);
+        }
+    }
+    settings
+}

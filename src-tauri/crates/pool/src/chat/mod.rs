@@ -1,0 +1,86 @@
+//! From a request to a running reply: prompt, price, admit, submit.
+
+mod pixels;
+mod reply;
+mod request;
+mod text;
+
+use std::time::Instant;
+
+use perch_engine::{Job, RequestPrice};
+use perch_prompt::PromptOptions;
+
+pub use reply::{ChatEvent, FinishReason, Reply, Summary};
+pub use request::ChatRequest;
+pub use text::{TokenChoice, TokenLogprob};
+
+use self::pixels::PixelSource;
+use self::reply::Pump;
+use self::text::ReplyText;
+use crate::admission::{Demand, Purpose};
+use crate::error::blocking;
+use crate::{Code, ImageFile, Pool, Result};
+
+impl Pool {
+    /// Loads the model if need be, and answers once the request is running. Dropping the future
+    /// or the reply cancels it.
+    pub async fn chat(&self, mut request: ChatRequest) -> Result<Reply> {
+        let arrived = Instant::now();
+        request.check()?;
+        let model = self.find(&request.model).await?;
+        let blueprint = model.runnable()?;
+        let settings = self.0.settings.get().model(&model.id);
+        if request.conversation.images().next().is_some() {
+            model.check_sees(&settings)?;
+        }
+        let options = request.options.clone().over(&settings).over(&model.defaults);
+        let window = options.max_context_window.map_or(usize::MAX, |window| window as usize);
+        let window = window.min(blueprint.spec.text.context_window);
+
+        let place = self.queue_up(&model.id, true)?;
+        let prompter = self.prompter(&model, &place).await?;
+        let vocabulary = prompter.vocabulary().clone();
+        if let Some((token, _)) = request.logit_bias.iter().find(|(token, _)| *token as usize >= vocabulary.size()) {
+            return Err(Code::InvalidRequest.because(format!("`logit_bias` names token {token}, which {} does not have.", model.id)));
+        }
+        let mut conversation = std::mem::take(&mut request.conversation);
+        conversation.template_variables.extend(options.template_arguments());
+        let limits = PromptOptions { context_window: window, max_image_side: options.max_image_side };
+        let scratch = place.scratch(prompter.scratch_bytes(&conversation, limits)?, "Reading the text").await?;
+        let writer = prompter.clone();
+        let prompt = blocking(move || {
+            let _scratch = scratch;
+            writer.prompt(&conversation, limits)
+        });
+        let prompt = prompt.await??;
+
+        let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
+        let price = RequestPrice::new(&prompt, &blueprint.text_costs, tower_costs);
+        let pixel_bytes = PixelSource::price(&prompt.images);
+        let demand = Demand { model, prompter, purpose: Purpose::Request { price, pixel_bytes } };
+        let (lease, mut reservation) = place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
+        let queue_seconds = arrived.elapsed().as_secs_f64();
+        let pixels = PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes)).await?;
+
+        let prompt_tokens = prompt.tokens.len();
+        let ticket = self.0.engine.submit(Job {
+            text: lease.text.clone(),
+            tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
+            prompt,
+            reservation,
+            sampling: request.sampling(&options),
+            max_tokens: options.max_tokens.map_or(usize::MAX, |most| most as usize).min(window - prompt_tokens),
+            end_tokens: demand.prompter.end_tokens().to_vec(),
+            vocabulary_size: vocabulary.size(),
+        });
+        let text = ReplyText::new(vocabulary, request.stop, request.logprobs.is_some());
+        let model = demand.model.id.clone();
+        Ok(Pump { model, ticket, lease, pixels: Some(pixels), text, prompt_tokens, queue_seconds }.start())
+    }
+
+    /// A small PNG of the image, as a data URL. Making it shows that the file decodes.
+    pub async fn thumbnail(&self, file: ImageFile, side: u32) -> Result<String> {
+        let scratch = self.queue_up("", false)?.scratch(file.decode_bytes(), "Decoding the image").await?;
+        Ok(blocking(move || file.thumbnail(side, &scratch)).await??)
+    }
+}

@@ -1,0 +1,155 @@
+//! A reply as its reader gets it. A task of its own serves the engine, so a slow reader holds
+//! neither a model nor a place.
+
+use perch_engine::{Event, Finish, Stats, Ticket};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+
+use super::TokenChoice;
+use super::pixels::PixelSource;
+use super::text::ReplyText;
+use crate::admission::Lease;
+use crate::{Code, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FinishReason {
+    /// An end token or a stop string.
+    Stop,
+    Length,
+}
+
+#[derive(Debug, Clone)]
+pub struct Summary {
+    pub finish: FinishReason,
+    pub prompt_tokens: usize,
+    /// Without the end token.
+    pub completion_tokens: usize,
+    pub stats: Stats,
+}
+
+impl Summary {
+    /// The first token comes with the prefill, so it is not counted.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        let (decoded, seconds) = (self.completion_tokens.saturating_sub(1), self.stats.decode_seconds);
+        (decoded > 0 && seconds > 0.0).then(|| decoded as f64 / seconds)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum ChatEvent {
+    /// Prompt tokens read so far.
+    Progress { done: usize, total: usize },
+    Text { text: String, logprobs: Vec<TokenChoice> },
+    /// The last event, unless the reply fails.
+    Done(Summary),
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    /// The id of the model that answers.
+    pub model: String,
+    events: UnboundedReceiver<Result<ChatEvent>>,
+}
+
+impl Reply {
+    pub async fn next(&mut self) -> Result<ChatEvent> {
+        self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()))
+    }
+
+    /// Waits for all of it.
+    pub async fn whole(mut self) -> Result<(String, Vec<TokenChoice>, Summary)> {
+        let (mut whole, mut choices) = (String::new(), Vec::new());
+        loop {
+            match self.next().await? {
+                ChatEvent::Progress { .. } => {}
+                ChatEvent::Text { text, logprobs } => {
+                    whole.push_str(&text);
+                    choices.extend(logprobs);
+                }
+                ChatEvent::Done(summary) => return Ok((whole, choices, summary)),
+            }
+        }
+    }
+}
+
+pub(super) struct Pump {
+    pub model: String,
+    pub ticket: Ticket,
+    pub lease: Lease,
+    /// Until the prompt has been read.
+    pub pixels: Option<PixelSource>,
+    pub text: ReplyText,
+    pub prompt_tokens: usize,
+    pub queue_seconds: f64,
+}
+
+impl Pump {
+    pub fn start(mut self) -> Reply {
+        let (reader, events) = mpsc::unbounded_channel();
+        let reply = Reply { model: self.model.clone(), events };
+        tokio::spawn(async move {
+            let outcome = self.run(&reader).await;
+            let Self { model, lease, pixels, .. } = self;
+            match &outcome {
+                Ok(Summary { prompt_tokens, completion_tokens, stats, .. }) => tracing::info!(
+                    "{model}: {prompt_tokens} prompt tokens in {:.2} s, {completion_tokens} more in {:.2} s",
+                    stats.prefill_seconds,
+                    stats.decode_seconds
+                ),
+                Err(failure) => tracing::info!("{model}: a request ended early ({:?})", failure.code),
+            }
+            // Whoever hears of the end finds the memory back.
+            drop((lease, pixels));
+            drop(reader.send(outcome.map(ChatEvent::Done)));
+        });
+        reply
+    }
+
+    /// Returns only once the engine has let go of the job.
+    async fn run(&mut self, reader: &UnboundedSender<Result<ChatEvent>>) -> Result<Summary> {
+        let send = |event: Option<ChatEvent>| drop(event.map(|event| reader.send(Ok(event))));
+        let mut failure = None;
+        loop {
+            let event = tokio::select! {
+                event = self.ticket.next() => event,
+                () = reader.closed(), if failure.is_none() => {
+                    failure = Some(Code::Cancelled.because("The client left."));
+                    self.ticket.stop();
+                    continue;
+                }
+            };
+            match event {
+                Event::Progress(done) => {
+                    self.pixels.take_if(|_| done == self.prompt_tokens);
+                    send(Some(ChatEvent::Progress { done, total: self.prompt_tokens }));
+                }
+                Event::WantsPixels(image, request) => {
+                    let Some(pixels) = &mut self.pixels else { continue };
+                    match pixels.take(image).await {
+                        Ok(views) => request.supply(views),
+                        Err(cause) => failure = Some(cause),
+                    }
+                }
+                Event::Token(sampled) => send(self.text.push(&sampled)),
+                Event::Failed(error) => return Err(failure.unwrap_or(error.into())),
+                Event::Finished(finish, stats) => {
+                    send(self.text.flush());
+                    return failure.map_or(Ok(self.summary(finish, stats)), Err);
+                }
+            }
+            if failure.is_some() || self.text.has_stopped() {
+                self.ticket.stop();
+            }
+        }
+    }
+
+    fn summary(&self, finish: Finish, stats: Stats) -> Summary {
+        let was_cut = finish == Finish::Length && !self.text.has_stopped();
+        Summary {
+            finish: if was_cut { FinishReason::Length } else { FinishReason::Stop },
+            prompt_tokens: self.prompt_tokens,
+            completion_tokens: self.text.tokens,
+            stats: Stats { queue_seconds: self.queue_seconds, ..stats },
+        }
+    }
+}

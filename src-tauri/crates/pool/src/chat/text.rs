@@ -1,0 +1,85 @@
+//! Turns sampled tokens into what may be shown.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use perch_engine::{Logprob, Sampled};
+use perch_prompt::{Detokenizer, StopStrings, Vocabulary};
+
+use super::ChatEvent;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TokenLogprob {
+    pub id: u32,
+    /// May be part of a character.
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TokenChoice {
+    pub chosen: TokenLogprob,
+    /// Likeliest first.
+    pub top: Vec<TokenLogprob>,
+}
+
+pub(super) struct ReplyText {
+    vocabulary: Arc<Vocabulary>,
+    detokenizer: Detokenizer,
+    stops: StopStrings,
+    wants_logprobs: bool,
+    /// Each token with where its text starts. It waits until that text is shown, so that nothing
+    /// of a stop string leaks by way of the log-probabilities.
+    held: VecDeque<(usize, TokenChoice)>,
+    decoded_bytes: usize,
+    shown_bytes: usize,
+    pub tokens: usize,
+}
+
+impl ReplyText {
+    pub fn new(vocabulary: Arc<Vocabulary>, stops: Vec<String>, wants_logprobs: bool) -> Self {
+        Self {
+            detokenizer: Detokenizer::new(vocabulary.clone()),
+            vocabulary,
+            stops: StopStrings::new(stops),
+            wants_logprobs,
+            held: VecDeque::new(),
+            decoded_bytes: 0,
+            shown_bytes: 0,
+            tokens: 0,
+        }
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.stops.stopped()
+    }
+
+    pub fn push(&mut self, sampled: &Sampled) -> Option<ChatEvent> {
+        if self.has_stopped() {
+            return None;
+        }
+        self.tokens += 1;
+        if self.wants_logprobs {
+            let spell = |&Logprob { token, logprob }| TokenLogprob { id: token, bytes: self.vocabulary.bytes(token), logprob };
+            let choice = TokenChoice { chosen: spell(&sampled.chosen), top: sampled.top.iter().map(spell).collect() };
+            self.held.push_back((self.decoded_bytes, choice));
+        }
+        let decoded = self.detokenizer.push(sampled.chosen.token);
+        self.decoded_bytes += decoded.len();
+        let text = self.stops.push(&decoded);
+        self.shown_bytes += text.len();
+        let shown = self.held.partition_point(|(start, _)| *start < self.shown_bytes);
+        self.release(text, shown)
+    }
+
+    /// What was held back, once no more tokens will come.
+    pub fn flush(&mut self) -> Option<ChatEvent> {
+        let text = self.stops.flush();
+        self.release(text, if self.has_stopped() { 0 } else { self.held.len() })
+    }
+
+    fn release(&mut self, text: String, tokens: usize) -> Option<ChatEvent> {
+        let logprobs = self.held.drain(..tokens).map(|(_, choice)| choice).collect();
+        (!text.is_empty() || tokens > 0).then_some(ChatEvent::Text { text, logprobs })
+    }
+}

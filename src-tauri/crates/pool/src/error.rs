@@ -1,0 +1,103 @@
+//! Failures as callers see them: a code to match on, and a sentence to show.
+
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    InvalidImage,
+    VisionUnavailable,
+    ContextLengthExceeded,
+    InvalidRequest,
+    PrefillMemoryExceeded,
+    InvalidApiKey,
+    Forbidden,
+    ModelNotFound,
+    ModelLoadFailed,
+    RequestTooLarge,
+    Overloaded,
+    DeviceError,
+    InsufficientMemory,
+    Cancelled,
+    DownloadFailed,
+    StorageError,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, specta::Type, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+    /// For a lack of memory: the bytes needed, and the most that could have been had.
+    #[serde(skip)]
+    pub bytes: Option<(u64, u64)>,
+}
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { code: self, message: message.into(), bytes: None }
+    }
+}
+
+impl Failure {
+    pub(crate) fn broken_model(id: &str, reason: &str) -> Self {
+        Code::ModelLoadFailed.because(format!("{id} cannot be loaded. {reason}"))
+    }
+
+    /// Puts what the failure is about in front, as in "Image 2: …".
+    pub fn about(self, subject: impl std::fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+}
+
+impl From<perch_prompt::Error> for Failure {
+    fn from(error: perch_prompt::Error) -> Self {
+        use perch_prompt::Error::*;
+        match error {
+            InvalidImage(message) => Code::InvalidImage.because(message),
+            InvalidRequest(message) => Code::InvalidRequest.because(message),
+            VisionUnavailable(message) => Code::VisionUnavailable.because(message),
+            TooLong(message) => Code::ContextLengthExceeded.because(message),
+        }
+    }
+}
+
+impl From<perch_engine::Error> for Failure {
+    fn from(error: perch_engine::Error) -> Self {
+        use perch_engine::Error::*;
+        match error {
+            Files(cause) => Code::ModelLoadFailed.because(sentence(cause)),
+            Device(cause) => Code::DeviceError.because(format!("MLX failed: {cause}. Try again.")),
+            OutOfMemory(shortfall) => Failure {
+                bytes: Some((shortfall.needed, shortfall.free)),
+                ..Code::InsufficientMemory.because(format!(
+                    "The request was stopped, because memory ran out: {shortfall}. Close other apps or unload a model, then try again."
+                ))
+            },
+            Stopped => Code::Overloaded.because("Perch is shutting down."),
+        }
+    }
+}
+
+/// The lower crates give causes as fragments.
+pub(crate) fn sentence(cause: impl std::fmt::Display) -> String {
+    let mut text = cause.to_string();
+    let is_word = text.split(' ').next().is_some_and(|word| word.chars().all(char::is_alphabetic));
+    if let Some(initial) = text.get_mut(..1).filter(|_| is_word) {
+        initial.make_ascii_uppercase();
+    }
+    if !text.ends_with('.') {
+        text.push('.');
+    }
+    text
+}
+
+/// Runs slow work off the async threads, so that a panic in it fails one request.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|error| Code::DeviceError.because(format!("Internal error: {error}.")))
+}

@@ -1,0 +1,90 @@
+//! What the user has chosen, as `settings.json` holds it.
+
+mod model;
+mod store;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use model::{Kind, ModelSettings};
+pub(crate) use model::check_range;
+pub(crate) use store::Store;
+
+use crate::{Code, Pool, Result, Tier};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Settings {
+    pub model_dirs: Vec<PathBuf>,
+    pub hub: HubSettings,
+    pub memory: MemorySettings,
+    pub models: BTreeMap<String, StoredModel>,
+    /// Fields that a later release added stay in the file.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredModel {
+    #[serde(flatten)]
+    pub settings: ModelSettings,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+/// An app started from Finder sees no `HF_*` variables. Where one is set, it wins.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, specta::Type)]
+pub struct HubSettings {
+    pub endpoint: Option<String>,
+    pub token: Option<String>,
+    pub cache_dir: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, specta::Type)]
+pub struct MemorySettings {
+    pub tier: Option<Tier>,
+    /// A fixed ceiling for the whole process. `--memory-limit` wins over it.
+    pub limit_bytes: Option<u64>,
+}
+
+impl Settings {
+    pub fn model(&self, id: &str) -> ModelSettings {
+        self.models.get(id).map(|stored| stored.settings.clone()).unwrap_or_default()
+    }
+
+    /// Only one model can be the default.
+    pub fn set_model(&mut self, id: &str, settings: ModelSettings) {
+        if settings.is_default == Some(true) {
+            self.models.values_mut().for_each(|stored| stored.settings.is_default = None);
+        }
+        self.models.entry(id.to_owned()).or_default().settings = settings;
+        self.models.retain(|_, stored| *stored != StoredModel::default());
+    }
+}
+
+impl Pool {
+    pub async fn set_hub_settings(&self, hub: HubSettings) -> Result<()> {
+        let is_web = |url: reqwest::Url| ["http", "https"].contains(&url.scheme());
+        if hub.endpoint.as_ref().is_some_and(|endpoint| !endpoint.parse().is_ok_and(is_web)) {
+            return Err(Code::InvalidRequest.because("The endpoint must be an http or https address."));
+        }
+        if hub.cache_dir.as_ref().is_some_and(|dir| !dir.starts_with('/')) {
+            return Err(Code::InvalidRequest.because("The cache folder must be a full path, starting with /."));
+        }
+        self.change_settings(|settings| settings.hub = hub).await?;
+        self.rescan().await
+    }
+
+    pub(crate) async fn change_settings(
+        &self,
+        change: impl FnOnce(&mut Settings) + Send + 'static,
+    ) -> Result<()> {
+        let pool = self.clone();
+        let saved = crate::error::blocking(move || pool.0.settings.update(change)).await?;
+        self.changed();
+        saved
+    }
+}
