@@ -1,1 +1,80 @@
-fn main() {}
+//! The menu-bar app: a tray, one window, and the API, all over one pool.
+
+mod attachments;
+mod bindings;
+mod chat;
+mod commands;
+mod events;
+mod tray;
+mod window;
+
+use anyhow::{Result, bail};
+use clap::Parser;
+use perch_api::{ServeArgs, Server, termination};
+use perch_pool::{Home, Pool, start_logging};
+use tauri::async_runtime::{block_on, spawn};
+use tauri::{AppHandle, Manager, RunEvent};
+
+/// Language and vision models in the menu bar
+#[derive(Parser)]
+#[command(name = "perch-app", version)]
+struct Cli {
+    #[command(flatten)]
+    server: ServeArgs,
+}
+
+fn main() -> Result<()> {
+    let args = Cli::parse().server;
+    let has_display = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
+    if cfg!(target_os = "linux") && !has_display {
+        bail!("there is no display; `perch serve` runs without one");
+    }
+    let home = Home::locate()?;
+    start_logging(&home, true);
+
+    let bindings = bindings::builder();
+    let app = tauri::Builder::default()
+        // A second launch ends here, before it opens a pool.
+        .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
+        .manage(attachments::Attachments::default())
+        .manage(chat::Stop::default())
+        .invoke_handler(bindings.invoke_handler())
+        .on_window_event(window::on_event)
+        .setup(move |app| {
+            bindings.mount_events(app);
+            #[cfg(target_os = "macos")]
+            app.set_activation_policy(tauri::ActivationPolicy::Accessory);
+            // Tauri would turn an error here into a panic.
+            if let Err(error) = start(app.handle(), home, &args) {
+                tracing::error!("Perch cannot start: {error:#}");
+                std::process::exit(1);
+            }
+            Ok(())
+        })
+        .build(tauri::generate_context!())?;
+    app.run(|app, event| match event {
+        RunEvent::Exit => block_on(app.state::<Pool>().shut_down()),
+        #[cfg(target_os = "macos")]
+        RunEvent::Reopen { .. } => window::show(app),
+        _ => {}
+    });
+    Ok(())
+}
+
+fn start(app: &AppHandle, home: Home, args: &ServeArgs) -> Result<()> {
+    let (terminated, pool) = block_on(async { anyhow::Ok((termination()?, Pool::open(home, args.pool_options()).await?)) })?;
+    match block_on(Server::start(&pool, args)) {
+        Ok(server) => drop(app.manage(server)),
+        Err(error) => pool.notify(format!("The API is off: {error}.")),
+    }
+    app.manage(pool);
+    window::create(app)?;
+    let tray = tray::Tray::create(app)?;
+    spawn(events::publish(app.clone(), tray));
+    let app = app.clone();
+    spawn(async move {
+        terminated.await;
+        app.exit(0);
+    });
+    Ok(())
+}

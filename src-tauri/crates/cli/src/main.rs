@@ -1,1 +1,84 @@
-fn main() {}
+//! The `perch` command.
+
+mod chat;
+mod client;
+mod models;
+mod pull;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use perch_pool::{Home, Pool, PoolOptions, start_logging};
+
+/// Runs language and vision models on this machine
+#[derive(Parser)]
+#[command(name = "perch", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve the HTTP API
+    Serve(serve::Args),
+    /// Chat in the terminal
+    Chat(chat::Args),
+    /// List the models that Perch finds
+    Models(models::Args),
+    /// Download a model from Hugging Face
+    Pull(pull::Args),
+}
+
+#[derive(Args)]
+struct Folders {
+    /// Use only this folder of models; may be repeated
+    #[arg(long = "model-dir", value_name = "DIR")]
+    model_dirs: Vec<PathBuf>,
+}
+
+impl Folders {
+    async fn open(&self, home: &Home) -> Result<Pool> {
+        let options = PoolOptions { model_dirs: self.model_dirs.clone(), ..PoolOptions::default() };
+        let pool = Pool::open(home.clone(), options).await?;
+        pool.notices().iter().for_each(|notice| eprintln!("warning: {}", notice.text));
+        Ok(pool)
+    }
+}
+
+async fn run(command: Command) -> Result<()> {
+    let home = Home::locate()?;
+    start_logging(&home, matches!(command, Command::Serve(_)));
+    match command {
+        Command::Serve(args) => serve::run(home, args).await,
+        Command::Chat(args) => chat::run(&home, args).await,
+        Command::Models(args) => models::run(&home, args).await,
+        Command::Pull(args) => pull::run(&home, args).await,
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let command = Cli::parse().command;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(command));
+    // A read from the terminal may never return.
+    runtime.shutdown_background();
+    let reader_left = |error: &anyhow::Error| {
+        error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    };
+    match outcome {
+        Err(error) if !reader_left(&error) => {
+            eprintln!("error: {error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+/// Text from a model or its files must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "")
+}

@@ -91,12 +91,17 @@ pub enum Finish {
 pub struct Stats {
     /// Images that went through the tower for this request.
     pub images_encoded: usize,
+    /// Prompt tokens that did not have to be computed.
+    pub cached_tokens: usize,
     /// The most that was reserved for it.
     pub predicted_bytes: u64,
     /// The most that MLX held during its steps, above the level at admission.
     pub peak_bytes: u64,
     /// The most sequences that shared a step with it, itself included.
     pub max_batch: usize,
+    /// Tokens guessed ahead of the model, and those that it kept. No model has a drafter.
+    pub draft_tokens: usize,
+    pub accepted_tokens: usize,
     /// From arrival to admission, a load included. The engine leaves it to its caller.
     pub queue_seconds: f64,
     /// From admission to the first token.

@@ -20,6 +20,12 @@ pub enum ModelState {
     Failed,
 }
 
+impl ModelState {
+    pub fn is_on(self) -> bool {
+        matches!(self, Self::Loading | Self::Loaded)
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct ModelInfo {
     pub id: String,

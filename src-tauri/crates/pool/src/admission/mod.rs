@@ -64,6 +64,11 @@ enum Next<T> {
 }
 
 impl Pool {
+    /// Memory for a short piece of work that needs no model. `what` starts a sentence.
+    pub async fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation> {
+        self.queue_up("", false)?.scratch(bytes, what).await
+    }
+
     /// `model` is empty for work that needs none.
     pub(crate) fn queue_up(&self, model: &str, is_request: bool) -> Result<Place> {
         let mut state = self.state();
@@ -157,7 +162,7 @@ impl Place {
             Verdict::Go => self.pool.0.ledger.reserve(bytes).map_or(Next::Wait, Next::Enter),
             Verdict::ShedCaches(bytes) => Next::ShedCaches(bytes),
             Verdict::Evict(victims) => {
-                let whom = if self.model.is_empty() { "an image" } else { &self.model };
+                let whom = if self.model.is_empty() { "a request" } else { &self.model };
                 for victim in victims {
                     self.pool.evict(state, &victim, &format!("to make room for {whom}"));
                 }

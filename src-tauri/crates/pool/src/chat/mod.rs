@@ -80,7 +80,7 @@ impl Pool {
 
     /// A small PNG of the image, as a data URL. Making it shows that the file decodes.
     pub async fn thumbnail(&self, file: ImageFile, side: u32) -> Result<String> {
-        let scratch = self.queue_up("", false)?.scratch(file.decode_bytes(), "Decoding the image").await?;
+        let scratch = self.reserve(file.decode_bytes(), "Decoding the image").await?;
         Ok(blocking(move || file.thumbnail(side, &scratch)).await??)
     }
 }

@@ -56,6 +56,16 @@ impl Reply {
         self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()))
     }
 
+    /// Ends after the summary or a failure.
+    pub fn into_stream(self) -> impl futures_util::Stream<Item = Result<ChatEvent>> {
+        futures_util::stream::unfold(Some(self), async |reply| {
+            let mut reply = reply?;
+            let event = reply.next().await;
+            let goes_on = !matches!(event, Ok(ChatEvent::Done(_)) | Err(_));
+            Some((event, goes_on.then_some(reply)))
+        })
+    }
+
     /// Waits for all of it.
     pub async fn whole(mut self) -> Result<(String, Vec<TokenChoice>, Summary)> {
         let (mut whole, mut choices) = (String::new(), Vec::new());

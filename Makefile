@@ -1,0 +1,64 @@
+# Every target installs what it needs first.
+
+SHELL := /bin/bash
+SCRIPTS := src-tauri/scripts
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+VENV := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$VENV"')
+UI_SOURCES := $(shell find ui/src ui/index.html ui/vite.config.ts)
+
+export PATH := $(PATH):$(HOME)/.cargo/bin
+export PROPTEST_RNG_SEED ?= 1
+ifeq ($(shell uname),Darwin)
+# MLX needs 14.0. Its fast kernels for the M5 need 26.2, so build for the system at hand.
+export MACOSX_DEPLOYMENT_TARGET ?= $(shell sw_vers -productVersion | cut -d. -f1,2)
+HAS_DISPLAY := $(if $(SSH_CONNECTION),,yes)
+else
+HAS_DISPLAY := $(DISPLAY)$(WAYLAND_DISPLAY)
+endif
+
+.PHONY: run build test lint check-macos bindings setup setup-test
+.NOTPARALLEL:
+
+ifneq ($(HAS_DISPLAY),)
+run: build
+	"$(TARGET)/release/perch-app" $(ARGS)
+else
+run: setup
+	cargo build --locked --release --package perch-cli
+	"$(TARGET)/release/perch" serve --starter $(ARGS)
+endif
+
+build: setup ui/dist/index.html
+	cargo build --locked --release --workspace
+
+test: setup-test ui/dist/index.html
+	cd ui && npm test
+	cargo test --locked --workspace
+	cargo build --locked --workspace
+	PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" tests
+
+lint: setup-test ui/dist/index.html
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cd ui && npm run lint && npm run check
+	"$(VENV)/bin/ruff" check tests
+	"$(VENV)/bin/ruff" format --check tests
+	"$(VENV)/bin/shellcheck" --external-sources --source-path=SCRIPTDIR $(SCRIPTS)/*.sh .ci/run
+
+check-macos: setup ui/dist/index.html
+	bash $(SCRIPTS)/check-macos.sh
+
+bindings: setup ui/dist/index.html
+	UPDATE_BINDINGS=1 cargo test --locked --workspace bindings_are_current
+
+setup:
+	@bash $(SCRIPTS)/setup.sh build
+
+setup-test:
+	@bash $(SCRIPTS)/setup.sh test
+
+ui/node_modules/.package-lock.json: ui/package-lock.json
+	cd ui && npm ci --no-audit --no-fund
+
+ui/dist/index.html: ui/node_modules/.package-lock.json $(UI_SOURCES)
+	cd ui && npm run build

@@ -1,0 +1,71 @@
+//! Typed reads from a request, with errors that name the field. `null` counts as absent.
+
+use perch_pool::{Failure, Result};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::error::invalid;
+
+#[derive(Clone)]
+pub(crate) struct Fields<'a> {
+    map: &'a Map<String, Value>,
+    /// As in `messages[2].`; empty at the top.
+    path: String,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(map: &'a Map<String, Value>) -> Self {
+        Self { map, path: String::new() }
+    }
+
+    pub fn raw(&self, name: &str) -> &'a Value {
+        self.map.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// `problem` completes a sentence that starts with the field's name.
+    pub fn invalid(&self, name: &str, problem: &str) -> Failure {
+        invalid(format!("`{}{name}` {problem}.", self.path))
+    }
+
+    pub fn get<T: Deserialize<'a>>(&self, name: &str) -> Result<Option<T>> {
+        Option::deserialize(self.raw(name)).map_err(|error| self.invalid(name, &format!("is not valid: {:.200}", error.to_string())))
+    }
+
+    pub fn require<T: Deserialize<'a>>(&self, name: &str) -> Result<T> {
+        self.get(name)?.ok_or_else(|| self.invalid(name, "is missing"))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.get(name)?.unwrap_or(false))
+    }
+
+    /// One string, or a list of them.
+    pub fn strings(&self, name: &str) -> Result<Vec<String>> {
+        match self.raw(name) {
+            Value::String(one) => Ok(vec![one.clone()]),
+            _ => Ok(self.get(name)?.unwrap_or_default()),
+        }
+    }
+
+    pub fn child(&self, name: &str) -> Result<Option<Fields<'a>>> {
+        Some(self.raw(name)).filter(|value| !value.is_null()).map(|value| self.nested(name, value)).transpose()
+    }
+
+    /// A list of objects.
+    pub fn children(&self, name: &str) -> Result<Vec<Fields<'a>>> {
+        match self.raw(name) {
+            Value::Null => Ok(Vec::new()),
+            Value::Array(items) => items.iter().enumerate().map(|(index, item)| self.nested(&format!("{name}[{index}]"), item)).collect(),
+            _ => Err(self.invalid(name, "must be a list")),
+        }
+    }
+
+    fn nested(&self, name: &str, value: &'a Value) -> Result<Fields<'a>> {
+        let map = value.as_object().ok_or_else(|| self.invalid(name, "must be an object"))?;
+        Ok(Fields { map, path: format!("{}{name}.", self.path) })
+    }
+
+    pub fn place(&self) -> &str {
+        self.path.trim_end_matches('.')
+    }
+}

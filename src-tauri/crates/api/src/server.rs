@@ -1,0 +1,113 @@
+//! The flags of a server, and its life.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use axum::serve::ListenerExt;
+use perch_pool::{Announcement, Bytes, Instance, Pool, PoolOptions};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+
+use crate::access::{self, Access};
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct ServeArgs {
+    /// List only the models in this folder; may be repeated
+    #[arg(long = "model-dir", value_name = "DIR")]
+    pub model_dirs: Vec<PathBuf>,
+    /// The address to listen on; any but loopback needs --api-key
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 picks a free port
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// Require this key as a bearer token or in x-api-key
+    #[arg(long, value_name = "KEY", env = "PERCH_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub api_key: Option<String>,
+    /// The most memory that the whole process may use, such as 12GB
+    #[arg(long, value_name = "SIZE")]
+    pub memory_limit: Option<Bytes>,
+    /// Requests that run at once on one model
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub max_concurrent_requests: u16,
+}
+
+impl ServeArgs {
+    pub fn pool_options(&self) -> PoolOptions {
+        PoolOptions {
+            model_dirs: self.model_dirs.clone(),
+            memory_limit: self.memory_limit.map(|Bytes(bytes)| bytes),
+            max_running: self.max_concurrent_requests.into(),
+            ..PoolOptions::default()
+        }
+    }
+}
+
+/// Stops accepting connections when dropped.
+#[derive(Debug)]
+pub struct Server {
+    /// Where this machine reaches it.
+    pub url: String,
+    pub api_key: Option<String>,
+    task: JoinHandle<()>,
+    _announcement: Option<Announcement>,
+}
+
+impl Server {
+    /// Also tells the command line where to find it.
+    pub async fn start(pool: &Pool, args: &ServeArgs) -> io::Result<Self> {
+        let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
+        let failed = |error: io::Error| {
+            io::Error::new(error.kind(), format!("cannot listen on {host}:{port}: {error}; choose another --host or --port"))
+        };
+        let addresses: Vec<_> = tokio::net::lookup_host((host, port)).await.map_err(failed)?.collect();
+        if args.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
+            return Err(io::Error::other(format!("other machines can reach {host}, so it needs an --api-key")));
+        }
+        let listener = TcpListener::bind(&addresses[..]).await.map_err(failed)?;
+        let mut server = Self::serve(pool, listener, args.api_key.clone())?;
+        server._announcement = Instance::new(server.url.clone(), args.api_key.clone()).announce(pool.home())?;
+        tracing::info!("listening on {}", server.url);
+        Ok(server)
+    }
+
+    /// On a free loopback port, for this process alone.
+    pub async fn private(pool: &Pool) -> io::Result<Self> {
+        let key = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
+        Self::serve(pool, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, Some(key))
+    }
+
+    fn serve(pool: &Pool, listener: TcpListener, api_key: Option<String>) -> io::Result<Self> {
+        let bound = listener.local_addr()?;
+        let ip = if bound.ip().is_unspecified() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { bound.ip() };
+        let guard = axum::middleware::from_fn_with_state(Access::new(api_key.as_deref()), access::check);
+        let routes = crate::routes(pool.clone()).layer(guard);
+        // Tokens go out as they come.
+        let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap_or_default());
+        let task = tokio::spawn(async move {
+            if let Err(error) = axum::serve(listener, routes).await {
+                tracing::error!("the server stopped: {error}");
+            }
+        });
+        Ok(Self { url: format!("http://{}", SocketAddr::new(ip, bound.port())), api_key, task, _announcement: None })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// Ends at the first SIGTERM or SIGINT after this call.
+pub fn termination() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

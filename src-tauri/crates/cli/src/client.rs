@@ -1,0 +1,69 @@
+//! Talks to a Perch over its HTTP API, so that there is one ledger however many terminals chat.
+
+use anyhow::{Context, Result, anyhow, bail};
+use perch_pool::{Home, Instance};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde_json::Value;
+
+pub struct Client {
+    http: reqwest::Client,
+    base: Url,
+    api_key: Option<String>,
+}
+
+impl Client {
+    pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
+        Ok(Self { http: reqwest::Client::builder().no_proxy().build()?, base: url.parse()?, api_key })
+    }
+
+    pub fn of_running(home: &Home) -> Result<Option<Self>> {
+        Instance::find(home).map(|instance| Self::new(&instance.url, instance.api_key)).transpose()
+    }
+
+    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.extend(path);
+        }
+        self.api_key.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
+    }
+
+    pub async fn get(&self, path: &[&str]) -> Result<Value> {
+        Ok(send(self.request(Method::GET, path)).await?.json().await?)
+    }
+
+    /// Calls `on_chunk` with each chunk of a streamed chat completion.
+    pub async fn stream(&self, body: &Value, mut on_chunk: impl FnMut(&Value) -> Result<()>) -> Result<()> {
+        let mut response = send(self.request(Method::POST, &["v1", "chat", "completions"]).json(body)).await?;
+        let mut unread = Vec::new();
+        while let Some(bytes) = response.chunk().await.context("Perch stopped answering")? {
+            unread.extend(bytes);
+            while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+                let line: Vec<u8> = unread.drain(..=end).collect();
+                match line.trim_ascii().strip_prefix(b"data: ") {
+                    Some(b"[DONE]") => return Ok(()),
+                    Some(data) => on_chunk(&without_error(serde_json::from_slice(data)?)?)?,
+                    None => {}
+                }
+            }
+        }
+        bail!("Perch stopped before the reply was complete")
+    }
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await.context("Perch does not answer")?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    without_error(response.json().await.unwrap_or_default())?;
+    bail!("Perch answered {status}")
+}
+
+fn without_error(body: Value) -> Result<Value> {
+    match body["error"]["message"].as_str() {
+        Some(message) => Err(anyhow!(crate::printable(message))),
+        None => Ok(body),
+    }
+}

@@ -1,0 +1,45 @@
+//! `perch pull`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use perch_pool::{Home, Pool};
+
+use crate::Folders;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Such as HuggingFaceTB/SmolVLM-256M-Instruct
+    repo: String,
+    #[command(flatten)]
+    folders: Folders,
+}
+
+pub async fn run(home: &Home, args: Args) -> Result<()> {
+    let pool = args.folders.open(home).await?;
+    let id = download(&pool, &args.repo).await;
+    pool.shut_down().await;
+    Ok(writeln!(std::io::stdout(), "{}", id?)?)
+}
+
+/// Gives the model's id.
+pub async fn download(pool: &Pool, repo: &str) -> Result<String> {
+    eprintln!("Downloading {repo}");
+    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left")?;
+    let bar = ProgressBar::new(0).with_style(style);
+    let (mut changes, mut download) = (pool.changes(), std::pin::pin!(pool.download(repo)));
+    loop {
+        tokio::select! {
+            id = &mut download => {
+                bar.finish_and_clear();
+                return Ok(id?);
+            }
+            _ = changes.changed() => {
+                let Some(progress) = pool.download_progress() else { continue };
+                bar.set_length(progress.total_bytes);
+                bar.set_position(progress.done_bytes);
+            }
+        }
+    }
+}

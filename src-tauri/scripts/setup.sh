@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Installs what a target needs and is missing: `setup.sh build` or `setup.sh test`.
+# shellcheck source=common.sh
+source "$(dirname "$0")/common.sh"
+
+RUST_MINOR=95
+NODE_MAJOR=20
+
+check_macos() {
+  [[ $(uname -m) == arm64 ]] || fail "Perch needs a Mac with Apple silicon, and a shell that is not under Rosetta."
+  (($(sw_vers -productVersion | cut -d. -f1) >= 14)) || fail "Perch needs macOS 14 or later."
+  xcodebuild -version >/dev/null 2>&1 ||
+    fail "Xcode is missing; the command line tools alone have no Metal compiler. Install it from the App Store, then run: sudo xcode-select -s /Applications/Xcode.app"
+  if ! xcrun -sdk macosx metal --version >/dev/null 2>&1; then
+    say "Downloading Xcode's Metal toolchain"
+    xcodebuild -downloadComponent MetalToolchain ||
+      fail "The Metal toolchain is missing. Open Xcode once, then run: xcodebuild -downloadComponent MetalToolchain"
+  fi
+  brew_install cmake cmake "CMake is missing. Install it from https://cmake.org/download/ or with Homebrew."
+  brew_install npm node "Node.js is missing. Install it from https://nodejs.org or with Homebrew."
+}
+
+brew_install() {
+  have "$1" && return
+  have brew || fail "$3"
+  say "Installing $2"
+  brew install "$2"
+}
+
+install_linux_packages() {
+  apt_install build-essential ca-certificates clang cmake curl libayatana-appindicator3-dev \
+    libclang-dev libfmt-dev libopenblas-dev librsvg2-dev libssl-dev libwebkit2gtk-4.1-dev pkg-config
+  python3 -c 'import ensurepip, pip' 2>/dev/null || apt_install python3-pip python3-venv
+  have npm || apt_install nodejs npm
+}
+
+check_toolchains() {
+  if ! have cargo; then
+    say "Installing Rust with rustup"
+    curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path ||
+      fail "Rust is missing. Install it from https://rustup.rs."
+  fi
+  (($(rustc --version | cut -d. -f2) >= RUST_MINOR)) || fail "Perch needs Rust 1.$RUST_MINOR or later. Run: rustup update"
+  (($(node -p 'parseInt(process.versions.node)') >= NODE_MAJOR)) ||
+    fail "Perch needs Node.js $NODE_MAJOR or later. Install it from https://nodejs.org."
+}
+
+install_test_tools() {
+  if [[ $(uname) == Linux ]]; then
+    apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi webkit2gtk-driver xauth xdotool xvfb
+  fi
+  cmp -s "$ROOT/tests/requirements.txt" "$VENV/installed.txt" && return
+  say "Installing the Python test tools"
+  python3 -m venv --clear "$VENV"
+  "$VENV/bin/pip" install --quiet --disable-pip-version-check -r "$ROOT/tests/requirements.txt"
+  cp "$ROOT/tests/requirements.txt" "$VENV/installed.txt"
+}
+
+case $(uname) in
+  Darwin)
+    check_macos
+    check_toolchains
+    ;;
+  Linux)
+    install_linux_packages
+    check_toolchains
+    bash "$SCRIPTS/mlx-linux.sh"
+    ;;
+  *) fail "Perch builds on macOS and Linux only." ;;
+esac
+[[ ${1:-build} != test ]] || install_test_tools
