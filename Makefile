@@ -34,7 +34,7 @@ build: setup ui/dist/index.html
 test: setup-test ui/dist/index.html
 	cd ui && npm test
 	cargo test --locked --workspace
-	cargo build --locked --workspace
+	cargo build --locked --workspace --bins --examples
 	PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" tests
 
 lint: setup-test ui/dist/index.html
@@ -43,7 +43,7 @@ lint: setup-test ui/dist/index.html
 	cd ui && npm run lint && npm run check
 	"$(VENV)/bin/ruff" check tests
 	"$(VENV)/bin/ruff" format --check tests
-	"$(VENV)/bin/shellcheck" --external-sources --source-path=SCRIPTDIR $(SCRIPTS)/*.sh .ci/run
+	shellcheck --external-sources --source-path=SCRIPTDIR $(SCRIPTS)/*.sh .ci/run
 
 check-macos: setup ui/dist/index.html
 	bash $(SCRIPTS)/check-macos.sh

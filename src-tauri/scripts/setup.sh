@@ -47,7 +47,10 @@ check_toolchains() {
 
 install_test_tools() {
   if [[ $(uname) == Linux ]]; then
-    apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi webkit2gtk-driver xauth xdotool xvfb
+    apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi shellcheck webkit2gtk-driver \
+      xauth xdotool xvfb
+  else
+    brew_install shellcheck shellcheck "ShellCheck is missing. Install it with Homebrew."
   fi
   cmp -s "$ROOT/tests/requirements.txt" "$VENV/installed.txt" && return
   say "Installing the Python test tools"

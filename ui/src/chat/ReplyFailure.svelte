@@ -1,6 +1,6 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
-  import type { Failure } from "../bindings";
+  import type { Failure } from "../failure";
   import Banner from "../controls/Banner.svelte";
   import { chat } from "./chat.svelte";
 

@@ -4,10 +4,9 @@ import {
   type Attachment,
   type ChatSummary,
   type ChatUpdate,
-  type Failure,
   type ModelInfo,
 } from "../bindings";
-import { toFailure } from "../failure";
+import { toFailure, type Failure } from "../failure";
 import { fraction } from "../format";
 import { toTurns } from "./turns";
 

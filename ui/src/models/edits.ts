@@ -11,7 +11,19 @@ const LARGEST_WHOLE = 2 ** 32 - 1;
 const DECIMAL = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
 
 export function fieldText(value: ModelSettings[FieldKey]): string {
-  return value === null ? "" : String(value);
+  if (value === null) return "";
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+function parseObject(text: string): Parsed {
+  const refusal = { problem: 'Enter a JSON object, such as {"reasoning_effort": "low"}.' };
+  try {
+    const value: unknown = JSON.parse(text);
+    const isObject = typeof value === "object" && !Array.isArray(value);
+    return isObject ? { value: value as Record<string, unknown> | null } : refusal;
+  } catch {
+    return refusal;
+  }
 }
 
 /** Checks only that the text has the field's type. The back end judges the value. */
@@ -30,8 +42,9 @@ function parseField(type: Field["type"], text: string): Parsed {
     case "flag":
       return { value: text === "true" };
     case "text":
-    case "json":
       return { value: text };
+    case "json":
+      return parseObject(text);
   }
 }
 

@@ -51,6 +51,32 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     ],
   },
   {
+    title: "Availability",
+    fields: [
+      {
+        key: "is_pinned",
+        type: "flag",
+        label: "Pinned",
+        hint: "Never unloaded to make room",
+        unset: "Default (off)",
+      },
+      {
+        key: "ttl_seconds",
+        type: "whole",
+        label: "Unload when idle for",
+        hint: "In seconds",
+        unset: "Never",
+      },
+      {
+        key: "is_default",
+        type: "flag",
+        label: "Default model",
+        hint: "Answers requests that name no model",
+        unset: "Default (off)",
+      },
+    ],
+  },
+  {
     title: "Advanced",
     fields: [
       {

@@ -3,6 +3,9 @@ import type { Attachment, ModelInfo, ModelSettings, ModelState } from "../bindin
 export const INHERIT_ALL: ModelSettings = {
   model_type_override: null,
   model_alias: null,
+  is_pinned: null,
+  is_default: null,
+  ttl_seconds: null,
   max_context_window: null,
   max_tokens: null,
   temperature: null,

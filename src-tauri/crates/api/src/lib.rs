@@ -8,6 +8,7 @@ mod fields;
 mod images;
 mod models;
 mod server;
+mod tokenize;
 
 use axum::extract::State;
 use axum::routing::{get, post};
@@ -24,6 +25,8 @@ fn routes(pool: Pool) -> Router {
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*path}", get(models::read).post(models::switch).patch(models::patch))
         .route("/v1/chat/completions", post(chat_completions::create))
+        .route("/tokenize", post(tokenize::encode))
+        .route("/detokenize", post(tokenize::decode))
         .fallback(error::no_route)
         .method_not_allowed_fallback(error::wrong_method)
         .with_state(pool)

@@ -25,7 +25,7 @@ fn entry(model: ModelInfo) -> Value {
         "size_bytes": model.size_bytes,
         "memory_bytes": model.memory_bytes,
         "tower_bytes": model.tower_bytes,
-        "context_window": model.settings.max_context_window.into_iter().chain(model.inherited.max_context_window).min(),
+        "context_window": model.context_window(),
     })
 }
 

@@ -1,5 +1,6 @@
 //! The one thread that owns MLX. Everything else talks to it in plain data, through [`Engine`].
 
+mod device;
 mod job;
 mod load;
 mod price;
@@ -19,6 +20,7 @@ use perch_ledger::{Reservation, Shortfall};
 use perch_models::Blueprint;
 use tokio::sync::oneshot;
 
+pub use device::MlxMemory;
 pub use job::{Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, Ticket};
 pub use load::Component;
 pub use price::RequestPrice;
@@ -51,6 +53,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct EngineOptions {
     /// Overrides the prefill chunk that is worked out from a model's shapes.
     pub chunk_tokens: Option<usize>,
+    /// Metal's recommended working set. MLX may keep that much out of swap.
+    pub working_set: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -61,6 +65,9 @@ pub struct Engine {
 
 impl Engine {
     pub fn start(options: EngineOptions) -> std::io::Result<Self> {
+        // Before anything reads MLX's counters, since that starts Metal.
+        #[cfg(target_os = "macos")]
+        device::use_bundled_kernels();
         let (commands, inbox) = mpsc::channel();
         let outbox = commands.clone();
         // MLX frees a graph by recursion.
@@ -129,24 +136,6 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.shut_down();
-    }
-}
-
-/// The counters of MLX's allocator, which any thread may read.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct MlxMemory {
-    pub active: u64,
-    /// Freed, but kept for reuse.
-    pub cache: u64,
-    pub peak: u64,
-}
-
-impl MlxMemory {
-    pub fn read() -> Self {
-        use mlx_rs::memory::{active_memory, cache_memory, peak_memory};
-        let [active, cache, peak] =
-            [active_memory(), cache_memory(), peak_memory()].map(|bytes| bytes.unwrap_or(0) as u64);
-        Self { active, cache, peak }
     }
 }
 

@@ -23,7 +23,6 @@ struct View {
 }
 
 pub(crate) struct Sequence {
-    pub id: u64,
     pub decoder: Rc<Decoder>,
     pub sampler: Sampler,
     pub stats: Stats,
@@ -45,7 +44,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: u64, job: Box<Job>, client: Client, decoder: Rc<Decoder>, tower: Option<Rc<Tower>>) -> Self {
+    pub fn new(job: Box<Job>, client: Client, decoder: Rc<Decoder>, tower: Option<Rc<Tower>>) -> Self {
         let price = RequestPrice::new(&job.prompt, decoder.costs(), tower.as_ref().map(|tower| tower.costs()));
         let mut views = Vec::new();
         for (index, image) in job.prompt.images.iter().enumerate() {
@@ -57,7 +56,6 @@ impl Sequence {
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
         client.send(Event::Progress(0));
         Self {
-            id,
             sampler: Sampler::new(job.sampling.clone(), vocabulary_size, &tokens),
             stats: Stats::default(),
             outcome: None,

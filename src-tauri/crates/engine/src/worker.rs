@@ -4,17 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use perch_ledger::{MIB, Reservation};
+use perch_ledger::Reservation;
 use tokio::sync::oneshot;
 
+use crate::device::{self, drop_buffer_cache};
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::sequence::Sequence;
 use crate::step::Turn;
 use crate::{EngineOptions, Error, Event, Job, Weights, contained, schedule, step};
 
-/// Freed buffers that MLX may keep for reuse.
-const BUFFER_CACHE_BYTES: u64 = 128 * MIB;
 /// How often a job that waits on another thread is checked for having been cancelled.
 const POLL: Duration = Duration::from_millis(20);
 
@@ -48,9 +47,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn new(options: EngineOptions, outbox: mpsc::Sender<Command>) -> Self {
-        if let Err(error) = mlx_rs::memory::set_cache_limit(BUFFER_CACHE_BYTES as usize) {
-            tracing::warn!("MLX's buffer cache has no limit: {}", error.what());
-        }
+        device::set_limits(options.working_set);
         Self {
             options,
             outbox,
@@ -128,7 +125,6 @@ impl Worker {
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {
-        let id = self.new_id();
         let find =
             |weights: &Weights| self.residents.get(&weights.id()).map(|resident| &resident.weights);
         let tower = match job.tower.as_ref().and_then(find) {
@@ -137,7 +133,7 @@ impl Worker {
         };
         match find(&job.text) {
             Some(Loaded::Text(decoder)) if !job.prompt.tokens.is_empty() => {
-                self.running.push(Sequence::new(id, job, client, decoder.clone(), tower));
+                self.running.push(Sequence::new(job, client, decoder.clone(), tower));
             }
             _ => client.send(Event::Failed(Error::Device(
                 "the job lacks a language model or a prompt".into(),
@@ -176,8 +172,4 @@ impl Worker {
     }
 }
 
-fn drop_buffer_cache() {
-    if let Err(error) = mlx_rs::memory::clear_cache() {
-        tracing::warn!("MLX's buffer cache was not cleared: {}", error.what());
-    }
-}
+

@@ -2,6 +2,10 @@
 
 use std::sync::LazyLock;
 
+use mlx_rs::Dtype;
+
+use crate::weights::element_bytes;
+
 pub(crate) const METAL: bool = cfg!(target_os = "macos");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,12 +30,30 @@ pub fn kernels_enabled() -> bool {
     *ENABLED
 }
 
-/// About a second of arithmetic, on the slowest machine of each kind.
-pub(crate) fn flops_per_step(uses_blas: bool) -> u64 {
-    match (METAL, uses_blas) {
-        (true, _) => 2_000_000_000_000,
-        (false, true) => 60_000_000_000,
-        (false, false) => 2_000_000_000,
+/// What prices depend on beside shapes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Device {
+    pub is_metal: bool,
+    /// The bytes of one activation.
+    pub element: u64,
+    uses_blas: bool,
+}
+
+impl Device {
+    /// In half precision, whatever this machine is.
+    pub const METAL: Self = Self { is_metal: true, element: 2, uses_blas: false };
+
+    pub fn this(dtype: Dtype, quantized: bool) -> Self {
+        Self { is_metal: METAL, element: element_bytes(dtype), uses_blas: dtype == Dtype::Float32 && !quantized }
+    }
+
+    /// About a second of arithmetic, on the slowest machine of each kind.
+    pub fn flops_per_step(self) -> u64 {
+        match (self.is_metal, self.uses_blas) {
+            (true, _) => 2_000_000_000_000,
+            (false, true) => 60_000_000_000,
+            (false, false) => 2_000_000_000,
+        }
     }
 }
 
@@ -58,8 +80,8 @@ impl AttentionShape {
     }
 
     /// The size of the score matrix, where one exists.
-    pub fn score_bytes(self, element: u64) -> u64 {
-        if self.is_fused(METAL) { 0 } else { self.heads * self.queries * self.keys * element }
+    pub fn score_bytes(self, device: Device) -> u64 {
+        if self.is_fused(device.is_metal) { 0 } else { self.heads * self.queries * self.keys * device.element }
     }
 
     pub fn flops(self) -> u64 {

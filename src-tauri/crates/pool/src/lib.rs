@@ -95,14 +95,15 @@ impl Pool {
                 io::Error::other(format!("the model folder {} does not exist", dir.display()))
             })?;
         }
-        let notices = overview::Notices::default();
+        let (notices, meter) = (overview::Notices::default(), memory::Meter::new()?);
+        options.engine.working_set = meter.working_set();
         let pool = Self(Arc::new(Shared {
             settings: settings::Store::open(&home, notices.clone()),
             state: Mutex::default(),
             scanning: Mutex::default(),
             ledger: Ledger::unlimited(),
             engine: Engine::start(options.engine.clone())?,
-            meter: memory::Meter::new()?,
+            meter,
             decisions: memory::Decisions::default(),
             download: Mutex::default(),
             changes: watch::Sender::new(()),

@@ -51,6 +51,13 @@ pub struct ModelInfo {
     pub inherited: ModelSettings,
 }
 
+impl ModelInfo {
+    /// A setting can only shorten it.
+    pub fn context_window(&self) -> Option<u32> {
+        self.settings.max_context_window.into_iter().chain(self.inherited.max_context_window).min()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct Notice {
     pub id: u32,

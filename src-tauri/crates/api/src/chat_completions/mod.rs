@@ -8,6 +8,8 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use perch_pool::Pool;
 
+pub(crate) use request::read as read_request;
+
 use self::response::Writer;
 use crate::body::Body;
 use crate::error::ApiResult;

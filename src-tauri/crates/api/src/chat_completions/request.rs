@@ -10,7 +10,7 @@ use super::response::Style;
 use crate::fields::Fields;
 use crate::images;
 
-pub(super) fn read(body: &Fields) -> Result<(ChatRequest, Style)> {
+pub(crate) fn read(body: &Fields) -> Result<(ChatRequest, Style)> {
     refuse_unsupported(body)?;
     let top_logprobs = body.get::<usize>("top_logprobs")?;
     let style = Style {

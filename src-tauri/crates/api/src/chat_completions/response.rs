@@ -15,7 +15,7 @@ use crate::error::ApiError;
 const LOWEST_LOGPROB: f32 = -9999.0;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Style {
+pub(crate) struct Style {
     pub streams: bool,
     pub streams_usage: bool,
     pub has_logprobs: bool,

@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use mlx_rs::Dtype;
 
 use super::{DecoderSpec, FeedForwardSpec, MixerSpec, SelfAttention};
-use crate::device::{AttentionShape, flops_per_step};
+use crate::device::{AttentionShape, Device};
 use crate::layers::DeltaSpec;
 use crate::state::KvCache;
-use crate::weights::element_bytes;
 
 /// How many arrays of a kind MLX has alive at once, while it runs ahead of the device.
 const LIVE_ACTIVATIONS: u64 = 6;
@@ -21,8 +19,7 @@ const MIN_CHUNK: usize = 4;
 #[derive(Debug, Clone)]
 pub struct TextCosts {
     spec: Arc<DecoderSpec>,
-    element: u64,
-    uses_blas: bool,
+    device: Device,
 }
 
 impl SelfAttention {
@@ -64,12 +61,16 @@ impl FeedForwardSpec {
 }
 
 impl TextCosts {
-    pub(crate) fn new(spec: Arc<DecoderSpec>, dtype: Dtype, quantized: bool) -> Self {
+    pub(crate) fn new(spec: Arc<DecoderSpec>, device: Device) -> Self {
         Self {
             spec,
-            element: element_bytes(dtype),
-            uses_blas: dtype == Dtype::Float32 && !quantized,
+            device,
         }
+    }
+
+    /// What the model costs on a Mac in half precision, whatever this machine is.
+    pub fn on_metal(spec: Arc<DecoderSpec>) -> Self {
+        Self::new(spec, Device::METAL)
     }
 
     pub fn spec(&self) -> &DecoderSpec {
@@ -78,7 +79,7 @@ impl TextCosts {
 
     /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
     pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
-        let recurrent = self.spec.delta_layers().map(|delta| delta.state_bytes(self.element));
+        let recurrent = self.spec.delta_layers().map(|delta| delta.state_bytes(self.device.element));
         self.cache_bytes(length, chunk).chain(recurrent).sum()
     }
 
@@ -92,7 +93,7 @@ impl TextCosts {
         layers.map(move |layer| {
             KvCache::capacity(layer.window, length, chunk) as u64
                 * layer.elements_per_token()
-                * self.element
+                * self.device.element
         })
     }
 
@@ -103,8 +104,8 @@ impl TextCosts {
             let (inner, routed) = layer.feed_forward.widths();
             let mixing = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
-                    LIVE_ACTIVATIONS * count * attention.heads.width() * self.element
-                        + LIVE_SCORES * attention.shape(tokens, past).score_bytes(self.element)
+                    LIVE_ACTIVATIONS * count * attention.heads.width() * self.device.element
+                        + LIVE_SCORES * attention.shape(tokens, past).score_bytes(self.device)
                 }
                 MixerSpec::Delta(delta) => {
                     LIVE_ACTIVATIONS
@@ -112,14 +113,14 @@ impl TextCosts {
                         * (4 * count * delta.channels() as u64 + delta.memory_elements())
                 }
             };
-            mixing.max(LIVE_ACTIVATIONS * count * (inner + routed * hidden) * self.element)
+            mixing.max(LIVE_ACTIVATIONS * count * (inner + routed * hidden) * self.device.element)
         });
         let per_layer = self
             .spec
             .per_layer_inputs
             .map_or(0, |inputs| inputs.width as u64 * self.spec.layers.len() as u64);
         layers.max().unwrap_or(0)
-            + LIVE_ACTIVATIONS * count * (hidden + per_layer) * self.element
+            + LIVE_ACTIVATIONS * count * (hidden + per_layer) * self.device.element
             + LIVE_LOGITS * 4 * self.spec.vocabulary as u64
     }
 
@@ -137,7 +138,7 @@ impl TextCosts {
             };
             mixing + 6 * hidden * layer.feed_forward.widths().0
         });
-        let tokens = (flops_per_step(self.uses_blas) / layers.sum::<u64>().max(1)) as usize;
+        let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
         // A power of two fills the tiles of matrix kernels.
         1 << tokens.clamp(MIN_CHUNK, MAX_CHUNK).ilog2()
     }

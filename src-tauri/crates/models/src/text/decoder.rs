@@ -65,7 +65,7 @@ impl Decoder {
             norm: norms.declare(&root.at("norm"), spec.hidden)?,
             head: if tied { embedding.clone() } else { Matrix::declare(&head, &table_shape)? },
             embedding,
-            costs: TextCosts::new(spec.clone(), manifest.dtype, manifest.is_quantized()),
+            costs: TextCosts::new(spec.clone(), manifest.device()),
             spec: spec.clone(),
         })
     }

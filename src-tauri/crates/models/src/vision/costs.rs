@@ -1,12 +1,10 @@
 //! What encoding a view costs in memory and time, from its size alone.
 
-use mlx_rs::Dtype;
 use perch_ledger::MIB;
 use perch_prompt::Size;
 
 use super::EncoderSpec;
-use crate::device::flops_per_step;
-use crate::weights::element_bytes;
+use crate::device::Device;
 
 /// Where MLX has no fused attention, queries go in runs whose scores are at most this large.
 const MAX_SCORE_BYTES: u64 = 16 * MIB;
@@ -18,16 +16,14 @@ const LIVE_SCORES: u64 = 2;
 #[derive(Debug, Clone)]
 pub struct TowerCosts {
     spec: EncoderSpec,
-    element: u64,
-    uses_blas: bool,
+    device: Device,
 }
 
 impl TowerCosts {
-    pub(super) fn new(spec: EncoderSpec, dtype: Dtype, quantized: bool) -> Self {
+    pub(super) fn new(spec: EncoderSpec, device: Device) -> Self {
         Self {
             spec,
-            element: element_bytes(dtype),
-            uses_blas: dtype == Dtype::Float32 && !quantized,
+            device,
         }
     }
 
@@ -37,7 +33,7 @@ impl TowerCosts {
 
     pub fn features_bytes(&self, view: Size) -> u64 {
         let tokens = view.area() / u64::from(self.spec.token_side()).pow(2);
-        tokens * self.spec.output as u64 * self.spec.output_depths as u64 * self.element
+        tokens * self.spec.output as u64 * self.spec.output_depths as u64 * self.device.element
     }
 
     /// What encoding holds beside the features.
@@ -47,11 +43,11 @@ impl TowerCosts {
             .spec
             .attention
             .shape(self.queries_at_once(view) as u64, patches)
-            .score_bytes(self.element);
+            .score_bytes(self.device);
         let width =
             (self.spec.inner as u64).max(self.spec.attention.width()) + self.spec.hidden as u64;
         let pixels = 3 * view.area() * (2 + 2 * 4);
-        pixels + LIVE_ACTIVATIONS * patches * width * self.element + LIVE_SCORES * scores
+        pixels + LIVE_ACTIVATIONS * patches * width * self.device.element + LIVE_SCORES * scores
     }
 
     pub(super) fn queries_at_once(&self, view: Size) -> usize {
@@ -60,7 +56,7 @@ impl TowerCosts {
             .spec
             .attention
             .shape(patches, patches)
-            .score_bytes(self.element)
+            .score_bytes(self.device)
             .div_ceil(MAX_SCORE_BYTES);
         patches.div_ceil(runs.max(1)).max(MIN_QUERIES).min(patches).max(1) as usize
     }
@@ -70,6 +66,6 @@ impl TowerCosts {
         let per_patch =
             2 * self.spec.hidden as u64 * (attention.width() + 2 * self.spec.inner as u64);
         let per_block = patches * per_patch + attention.shape(patches, patches).flops();
-        (flops_per_step(self.uses_blas) / per_block.max(1)).max(1) as usize
+        (self.device.flops_per_step() / per_block.max(1)).max(1) as usize
     }
 }

@@ -88,7 +88,7 @@ pub struct Encoding {
 impl Tower {
     pub(crate) fn declare(manifest: &Manifest, spec: &VisionSpec) -> Declared<Self> {
         let (ends, blocks) = spec.design.declare(manifest, &spec.encoder)?;
-        let costs = TowerCosts::new(spec.encoder, manifest.dtype, manifest.is_quantized());
+        let costs = TowerCosts::new(spec.encoder, manifest.device());
         Ok(Self { ends, blocks, spec: spec.clone(), dtype: manifest.dtype, costs })
     }
 

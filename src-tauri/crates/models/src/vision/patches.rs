@@ -103,9 +103,9 @@ pub(super) fn patch_embedding(
     let extent: Vec<i32> = frames.into_iter().chain([spec.patch; 2]).collect();
     let channels_last = [&[spec.hidden], &extent[..], &[3]].concat();
     let weight = if scope.shape("weight")? == channels_last {
-        scope.prepared("weight", &channels_last, flatten)?
+        scope.folded("weight", &channels_last, frames.unwrap_or(1), flatten)?
     } else {
-        scope.prepared("weight", &[&[spec.hidden, 3], &extent[..]].concat(), |weight| {
+        scope.folded("weight", &[&[spec.hidden, 3], &extent[..]].concat(), frames.unwrap_or(1), |weight| {
             flatten(weight.move_axis(1, -1)?)
         })?
     };

@@ -30,13 +30,17 @@ impl Wanted {
     }
 
     fn resident_bytes(&self) -> u64 {
+        self.converted_bytes() / self.folds
+    }
+
+    fn converted_bytes(&self) -> u64 {
         self.stored_bytes() / element_bytes(self.stored) * element_bytes(self.target)
     }
 
     /// The file's bytes are copied into an array and freed; that is converted, then rearranged.
     fn peak_bytes(&self) -> u64 {
-        let rearranged = if self.prepare.is_some() { self.resident_bytes() } else { 0 };
-        self.stored_bytes() + self.stored_bytes().max(self.resident_bytes()) + rearranged
+        let rearranged = if self.prepare.is_some() { self.converted_bytes() } else { 0 };
+        self.stored_bytes() + self.stored_bytes().max(self.converted_bytes()) + rearranged
     }
 
     fn fill(self) -> Result<(), LoadError> {

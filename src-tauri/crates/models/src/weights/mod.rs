@@ -16,6 +16,7 @@ pub use loading::{LoadError, LoadPrice, Loading};
 pub(crate) use scope::Scope;
 
 use crate::Precision;
+use crate::device::Device;
 
 /// A declared tensor. [`Loading`] hands a model out only once all of its parameters are filled.
 #[derive(Debug, Clone, Default)]
@@ -39,6 +40,8 @@ struct Wanted {
     stored: Dtype,
     target: Dtype,
     prepare: Option<Prepare>,
+    /// How many stored values `prepare` sums into one.
+    folds: u64,
     param: Param,
 }
 
@@ -65,9 +68,9 @@ impl Manifest {
         scopes.find(|scope| scope.has_under(witness)).unwrap_or_else(|| Scope::new(self, roots[0]))
     }
 
-    /// Whether any matrix is packed, which changes how fast the CPU multiplies.
-    pub fn is_quantized(&self) -> bool {
-        self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32)
+    /// Ask once all is declared: a packed matrix changes how fast the CPU multiplies.
+    pub fn device(&self) -> Device {
+        Device::this(self.dtype, self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32))
     }
 }
 

@@ -75,6 +75,15 @@ impl<'a> Scope<'a> {
         self.declare(name, shape, self.dtype(), Some(prepare))
     }
 
+    /// `prepare` sums each `folds` values into one.
+    pub fn folded(&self, name: &str, shape: &[i32], folds: i32, prepare: Prepare) -> Result<Param> {
+        let param = self.prepared(name, shape, prepare)?;
+        if let Some(wanted) = self.manifest.wanted.borrow_mut().last_mut() {
+            wanted.folds = folds as u64;
+        }
+        Ok(param)
+    }
+
     /// Floats are converted to `target`; integers must be stored as it.
     pub fn declare(
         &self,
@@ -112,6 +121,7 @@ impl<'a> Scope<'a> {
             stored,
             target,
             prepare,
+            folds: 1,
             param: param.clone(),
         };
         self.manifest.wanted.borrow_mut().push(wanted);

@@ -1,6 +1,7 @@
-//! From a request to a running reply: prompt, price, admit, submit.
+//! From a request to a running reply: price, admit, submit.
 
 mod pixels;
+mod prepare;
 mod reply;
 mod request;
 mod text;
@@ -8,52 +9,26 @@ mod text;
 use std::time::Instant;
 
 use perch_engine::{Job, RequestPrice};
-use perch_prompt::PromptOptions;
 
 pub use reply::{ChatEvent, FinishReason, Reply, Summary};
 pub use request::ChatRequest;
 pub use text::{TokenChoice, TokenLogprob};
 
 use self::pixels::PixelSource;
+use self::prepare::Prepared;
 use self::reply::Pump;
 use self::text::ReplyText;
 use crate::admission::{Demand, Purpose};
 use crate::error::blocking;
-use crate::{Code, ImageFile, Pool, Result};
+use crate::{ImageFile, Pool, Result};
 
 impl Pool {
     /// Loads the model if need be, and answers once the request is running. Dropping the future
     /// or the reply cancels it.
     pub async fn chat(&self, mut request: ChatRequest) -> Result<Reply> {
         let arrived = Instant::now();
-        request.check()?;
-        let model = self.find(&request.model).await?;
-        let blueprint = model.runnable()?;
-        let settings = self.0.settings.get().model(&model.id);
-        if request.conversation.images().next().is_some() {
-            model.check_sees(&settings)?;
-        }
-        let options = request.options.clone().over(&settings).over(&model.defaults);
-        let window = options.max_context_window.map_or(usize::MAX, |window| window as usize);
-        let window = window.min(blueprint.spec.text.context_window);
-
-        let place = self.queue_up(&model.id, true)?;
-        let prompter = self.prompter(&model, &place).await?;
-        let vocabulary = prompter.vocabulary().clone();
-        if let Some((token, _)) = request.logit_bias.iter().find(|(token, _)| *token as usize >= vocabulary.size()) {
-            return Err(Code::InvalidRequest.because(format!("`logit_bias` names token {token}, which {} does not have.", model.id)));
-        }
-        let mut conversation = std::mem::take(&mut request.conversation);
-        conversation.template_variables.extend(options.template_arguments());
-        let limits = PromptOptions { context_window: window, max_image_side: options.max_image_side };
-        let scratch = place.scratch(prompter.scratch_bytes(&conversation, limits)?, "Reading the text").await?;
-        let writer = prompter.clone();
-        let prompt = blocking(move || {
-            let _scratch = scratch;
-            writer.prompt(&conversation, limits)
-        });
-        let prompt = prompt.await??;
-
+        let Prepared { place, model, prompter, prompt, options, window } = self.prepare(&mut request).await?;
+        let (blueprint, vocabulary) = (model.runnable()?, prompter.vocabulary().clone());
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
         let price = RequestPrice::new(&prompt, &blueprint.text_costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);

@@ -63,6 +63,10 @@ impl Meter {
         })
     }
 
+    pub fn working_set(&self) -> Option<u64> {
+        self.probe.lock().read().working_set
+    }
+
     /// The part of the overhead that will go when the work in flight is over.
     pub fn passing_overhead(&self) -> u64 {
         self.overhead.load(Ordering::Relaxed).saturating_sub(self.quiet_overhead.load(Ordering::Relaxed))

@@ -4,6 +4,7 @@ mod encoding;
 mod portable;
 #[cfg_attr(target_os = "macos", path = "system_macos.rs")]
 mod system;
+mod tiff_palette;
 
 use std::io::{Cursor, Read};
 use std::path::Path;

@@ -5,6 +5,7 @@ use std::io::Cursor;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
 
+use super::tiff_palette::Paletted;
 use super::{Header, MAX_PIXELS};
 use crate::{Error, Result, Size};
 
@@ -43,7 +44,8 @@ pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header> {
             height: u32::from_be_bytes(*height),
         })?;
     }
-    let (decoder, orientation) = open(bytes, format)?;
+    let paletted = Paletted::read(bytes);
+    let (decoder, orientation) = open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
     let (width, height) = decoder.dimensions();
     let size = match orientation {
         Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => {
@@ -58,9 +60,12 @@ pub(super) fn decode(bytes: &[u8], format: ImageFormat) -> Result<RgbImage> {
     if format == ImageFormat::Jpeg && jpeg_is_cut_short(bytes) {
         return Err(damaged(format, "the file is cut short"));
     }
-    let (decoder, orientation) = open(bytes, format)?;
+    let paletted = Paletted::read(bytes);
+    let (decoder, orientation) = open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
     let decoded = DynamicImage::from_decoder(decoder).map_err(|error| damaged(format, error))?;
-    let mut picture = DynamicImage::ImageRgb8(on_white(decoded));
+    let mut flat = on_white(decoded);
+    paletted.iter().for_each(|file| file.colour(&mut flat));
+    let mut picture = DynamicImage::ImageRgb8(flat);
     picture.apply_orientation(orientation);
     Ok(picture.into_rgb8())
 }

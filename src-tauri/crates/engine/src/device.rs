@@ -1,0 +1,51 @@
+//! MLX's allocator: its limits and its counters.
+
+use mlx_rs::memory;
+use perch_ledger::MIB;
+
+/// Freed buffers that MLX may keep for reuse.
+const BUFFER_CACHE_BYTES: u64 = 128 * MIB;
+
+/// The counters of MLX's allocator, which any thread may read.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct MlxMemory {
+    pub active: u64,
+    /// Freed, but kept for reuse.
+    pub cache: u64,
+    pub peak: u64,
+}
+
+impl MlxMemory {
+    pub fn read() -> Self {
+        use mlx_rs::memory::{active_memory, cache_memory, peak_memory};
+        let [active, cache, peak] =
+            [active_memory(), cache_memory(), peak_memory()].map(|bytes| bytes.unwrap_or(0) as u64);
+        Self { active, cache, peak }
+    }
+}
+
+pub(crate) fn set_limits(working_set: Option<u64>) {
+    if let Err(error) = memory::set_cache_limit(BUFFER_CACHE_BYTES as usize) {
+        tracing::warn!("MLX's buffer cache has no limit: {}", error.what());
+    }
+    if let Some(Err(error)) = working_set.map(|bytes| memory::set_wired_limit(bytes as usize)) {
+        tracing::warn!("MLX's memory is not wired: {}", error.what());
+    }
+}
+
+pub(crate) fn drop_buffer_cache() {
+    if let Err(error) = memory::clear_cache() {
+        tracing::warn!("MLX's buffer cache was not cleared: {}", error.what());
+    }
+}
+
+/// MLX's own default is a path on the Mac that built it.
+#[cfg(target_os = "macos")]
+pub(crate) fn use_bundled_kernels() {
+    let Ok(program) = std::env::current_exe().and_then(std::fs::canonicalize) else { return };
+    let places = ["mlx.metallib", "../Resources/mlx.metallib"].map(|place| program.with_file_name(place));
+    let found = places.iter().find(|path| path.is_file()).and_then(|path| path.to_str());
+    if let Some(Err(error)) = found.map(mlx_rs::metal::set_metallib_path) {
+        tracing::warn!("the bundled Metal kernels are not used: {}", error.what());
+    }
+}

@@ -1,0 +1,29 @@
+//! Models against the tiny checkpoints and published configs.
+
+mod configs;
+mod steps;
+
+use std::path::{Path, PathBuf};
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../..")
+}
+
+fn subfolders(dir: &Path) -> Vec<PathBuf> {
+    let mut folders: Vec<_> = dir.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    folders.retain(|folder| folder.join("config.json").exists());
+    folders.sort();
+    assert!(!folders.is_empty());
+    folders
+}
+
+/// The folders of published configs, if this machine has them.
+fn published_configs() -> Vec<PathBuf> {
+    let corpus = std::env::var_os("PERCH_CORPUS").map_or(root().join("../shared/corpus"), PathBuf::from);
+    if !corpus.is_dir() {
+        // Not through `eprintln!`, which the test runner would swallow.
+        std::io::Write::write_all(&mut std::io::stderr(), b"skipped: no corpus of published configs; set PERCH_CORPUS\n").unwrap();
+        return Vec::new();
+    }
+    subfolders(&corpus.join("configs"))
+}

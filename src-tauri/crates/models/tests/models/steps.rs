@@ -1,0 +1,100 @@
+use std::path::Path;
+
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::Checkpoint;
+use perch_ledger::{Ledger, Reservation};
+use perch_models::{Blueprint, Decoder, Features, ImageRows, Precision, Segment, SequenceState};
+use perch_prompt::{Conversation, ImageFile, Message, Part, Prompt, PromptOptions, Prompter, Role};
+
+/// A model with a prompt of text, and two images if it can see.
+struct Bench {
+    decoder: Decoder,
+    prompt: Prompt,
+    features: Vec<Features>,
+    plenty: Reservation,
+}
+
+impl Bench {
+    fn new(dir: &Path, precision: Precision) -> Self {
+        let plenty = Ledger::unlimited().reserve(1 << 40).unwrap();
+        let blueprint = Blueprint::new(Checkpoint::open(dir).unwrap(), precision).unwrap();
+        let processor = blueprint.spec.image_processor().map(Result::unwrap);
+        let mut parts = vec![Part::Text("the bird on the branch sings; ".repeat(6))];
+        for name in ["211x137-0.png", "67x101-0.png"].into_iter().filter(|_| processor.is_some()) {
+            let file = ImageFile::read(&crate::root().join("tests/fixtures/tiny/images").join(name)).unwrap();
+            parts.extend([Part::Image(file), Part::Text("and what now?".into())]);
+        }
+        let conversation = Conversation::new(vec![Message::new(Role::User, parts)]);
+        let options = PromptOptions { context_window: 4096, max_image_side: None };
+        let prompt = Prompter::open(&blueprint.checkpoint, processor).unwrap().prompt(&conversation, options).unwrap();
+
+        let mut features = Vec::new();
+        for view in prompt.images.iter().flat_map(|image| image.render(&plenty).unwrap()) {
+            let tower = blueprint.load_tower(&plenty).unwrap().finish().unwrap();
+            let mut encoding = tower.begin(&view, &plenty).unwrap();
+            features.extend(std::iter::repeat_with(|| tower.advance(&mut encoding, &plenty).unwrap()).flatten().take(1));
+        }
+        Self { decoder: blueprint.load_text(&plenty).unwrap().finish().unwrap(), prompt, features, plenty }
+    }
+
+    /// The last logits and the state, and whether a chunk ended inside an image.
+    fn prefill(&self, chunk: usize) -> (Array, SequenceState, bool) {
+        let total = self.prompt.tokens.len();
+        let mut state = self.decoder.new_state(total, &self.plenty);
+        let views: Vec<_> = self.prompt.images.iter().flat_map(|image| &image.slots).zip(&self.features).collect();
+        let mut cut_an_image = false;
+        loop {
+            let (start, mut end) = (state.tokens(), total.min(state.tokens() + chunk));
+            if let Some(((slots, _), _)) = views.iter().find(|((slots, _), _)| slots.start < end && end < slots.end) {
+                match self.decoder.spec().keeps_images_whole() {
+                    true => end = slots.end,
+                    false => cut_an_image = true,
+                }
+            }
+            let images = views.iter().filter_map(|((slots, grid), features)| {
+                let (from, to) = (slots.start.max(start), slots.end.min(end));
+                (from < to).then(|| ImageRows { features, grid: *grid, rows: from - slots.start..to - slots.start, at: from - start })
+            });
+            let (tokens, images) = (&self.prompt.tokens[start..end], images.collect());
+            let segment = Segment { state: &mut state, tokens, images, wants_logits: end == total, reservation: &self.plenty };
+            let logits = self.decoder.forward(&mut [segment]).unwrap().pop();
+            mlx_rs::transforms::eval(state.arrays()).unwrap();
+            if let Some(logits) = logits {
+                return (logits, state, cut_an_image);
+            }
+        }
+    }
+}
+
+fn fixtures(set: &str) -> Vec<std::path::PathBuf> {
+    crate::subfolders(&crate::root().join("tests/fixtures").join(set))
+}
+
+#[test]
+fn prefill_in_chunks_equals_prefill_in_one_piece() {
+    for dir in [fixtures("tiny"), fixtures("wide")].concat() {
+        let bench = Bench::new(&dir, Precision::Float32);
+        let (whole, ..) = bench.prefill(4096);
+        for chunk in [1, 7, 64] {
+            let (logits, _, cut_an_image) = bench.prefill(chunk);
+            assert!(logits.all_close(&whole, 0.0, 1e-3, None).unwrap(), "{dir:?} in chunks of {chunk}");
+            let can_be_cut = !bench.features.is_empty() && !bench.decoder.spec().keeps_images_whole();
+            assert!(chunk == 64 || cut_an_image == can_be_cut, "{dir:?} in chunks of {chunk}");
+        }
+    }
+}
+
+#[test]
+fn bfloat16_stays_bfloat16() {
+    for dir in fixtures("tiny") {
+        let bench = Bench::new(&dir, Precision::Native);
+        for chunk in [1, 64] {
+            let (logits, state, _) = bench.prefill(chunk);
+            let features = bench.features.iter().flat_map(|features| &features.depths);
+            for array in [&logits].into_iter().chain(state.keys_and_values()).chain(features) {
+                assert_eq!(array.dtype(), Dtype::Bfloat16, "{dir:?}, shape {:?}", array.shape());
+            }
+            assert!(logits.is_finite().unwrap().all(None).unwrap().item_exact::<bool>(), "{dir:?}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from support.perch import Server, run
+from support.places import CORPUS, REAL_LLM, REAL_VLM, TINY
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """One server over the tiny checkpoints, for tests that leave it as they found it."""
+    with Server(tmp_path_factory.mktemp("home"), "--model-dir", TINY) as server:
+        yield server
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts servers that share a home, and stops them after the test."""
+    servers = []
+
+    def start(*arguments, models=TINY, env=None):
+        folders = ["--model-dir", models] if models else []
+        servers.append(Server(tmp_path / "home", *folders, *arguments, env=env))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def models(tmp_path):
+    (tmp_path / "models").mkdir()
+    return tmp_path / "models"
+
+
+@pytest.fixture(scope="session")
+def real_models(tmp_path_factory):
+    """The variables under which Perch finds the real models, which it downloads once."""
+    env = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    env["HF_HOME"] = env.get("HF_HOME", "")
+    home = tmp_path_factory.mktemp("home")
+    for repo in (REAL_LLM, REAL_VLM):
+        if repo.replace("/", "--") not in run(home, "models", env=env).stdout:
+            pulled = run(home, "pull", repo, env=env)
+            assert pulled.returncode == 0, pulled.stderr
+    return env
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip("no corpus of published templates, configs and images; set PERCH_CORPUS")
+    return CORPUS

@@ -1,0 +1,126 @@
+"""A private display and message bus, and the real app on them, driven as a user drives it."""
+
+import base64
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+
+from support.perch import Api, environment, wait_for
+from support.places import BIN
+
+# Debian's own Python has the GTK bindings.
+SYSTEM_PYTHON = "/usr/bin/python3"
+HELPERS = Path(__file__).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def running(command, env):
+    """In a process group of its own, so that its children end with it."""
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=env, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+
+
+@contextmanager
+def launch(home, *arguments, env=None):
+    env = environment(home, env) | {"XDG_DATA_HOME": str(home / "data"), "NO_AT_BRIDGE": "1"}
+    env |= {"GDK_BACKEND": "x11", "TAURI_WEBVIEW_AUTOMATION": "true"}
+    with ExitStack() as stack:
+        screen = ["Xvfb", "-displayfd", "1", "-screen", "0", "1400x900x24", "-nolisten", "tcp"]
+        env["DISPLAY"] = ":" + stack.enter_context(running(screen, env)).stdout.readline().strip()
+        bus = stack.enter_context(running(["dbus-daemon", "--session", "--print-address"], env))
+        env["DBUS_SESSION_BUS_ADDRESS"] = bus.stdout.readline().strip()
+        driver_port, api_port = free_port(), free_port()
+        stack.enter_context(running(["WebKitWebDriver", f"--port={driver_port}"], env))
+        yield App(env, driver_port, api_port, [*map(str, arguments), "--port", str(api_port)])
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class App:
+    def __init__(self, env, driver_port, api_port, arguments):
+        self.env, self.api_port, self.api = env, api_port, Api(f"http://127.0.0.1:{api_port}")
+        self.driver = httpx.Client(timeout=120, trust_env=False)
+        self.base = f"http://127.0.0.1:{driver_port}/session"
+        wait_for(lambda: is_listening(driver_port))
+        browser = {"webkitgtk:browserOptions": {"binary": str(BIN / "perch-app"), "args": arguments}}
+        self.base += "/" + self.command("", {"capabilities": {"alwaysMatch": browser}})["sessionId"]
+        self.wait("nav-chat")
+
+    def command(self, path, body=None):
+        response = self.driver.request("GET" if body is None else "POST", self.base + path, json=body)
+        assert response.is_success, response.text
+        return response.json()["value"]
+
+    def script(self, source, *arguments):
+        return self.command("/execute/sync", {"script": source, "args": arguments})
+
+    def texts(self, test_id, condition=""):
+        source = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.script(source, f'[data-testid="{test_id}"]{condition}')
+
+    def wait(self, test_id, condition=""):
+        return wait_for(lambda: self.texts(test_id, condition), 300)
+
+    def element(self, test_id):
+        self.wait(test_id, ":not(:disabled)")
+        found = self.command("/element", {"using": "css selector", "value": f'[data-testid="{test_id}"]'})
+        return "/element/" + next(iter(found.values()))
+
+    def click(self, test_id):
+        self.command(f"{self.element(test_id)}/click", {})
+
+    def type(self, test_id, text):
+        self.command(f"{self.element(test_id)}/value", {"text": text})
+
+    def send(self, text):
+        self.type("composer", text)
+        self.click("send")
+
+    def screenshot(self, name):
+        """Kept only if PERCH_SCREENSHOTS names a folder."""
+        if folder := os.environ.get("PERCH_SCREENSHOTS"):
+            settle = "setTimeout(() => requestAnimationFrame(arguments[0]), 400)"
+            self.command("/execute/async", {"script": settle, "args": []})
+            Path(folder, f"{name}.png").write_bytes(base64.b64decode(self.command("/screenshot")))
+
+    def output(self, *command):
+        return subprocess.run(command, env=self.env, capture_output=True, text=True).stdout
+
+    def tray(self):
+        """Each item by its labels, joined with ' > '."""
+        return json.loads(self.output(SYSTEM_PYTHON, HELPERS / "tray.py") or "{}")
+
+    def tray_item(self, label):
+        return wait_for(lambda: self.tray().get(label))
+
+    def click_tray(self, label):
+        self.output(SYSTEM_PYTHON, HELPERS / "tray.py", str(self.tray_item(label)["id"]))
+
+    def drop(self, *paths):
+        with running([SYSTEM_PYTHON, HELPERS / "drag_source.py", *paths], self.env) as source:
+            x, y = map(int, source.stdout.readline().split())
+            self.output("xdotool", "mousemove", str(x), str(y), "sleep", "0.3", "mousedown", "1")
+            for step in range(1, 13):
+                place = str(x + (600 - x) * step // 12), str(y + (350 - y) * step // 12)
+                self.output("xdotool", "mousemove", *place, "sleep", "0.1")
+            self.output("xdotool", "sleep", "0.5", "mouseup", "1")
+            source.wait(30)

@@ -1,0 +1,126 @@
+"""Runs the `perch` command, and talks to a server as a client would."""
+
+import json
+import os
+import re
+import subprocess
+import time
+
+import httpx
+
+from support.places import BIN
+
+
+def environment(home, extra=None):
+    """Nothing of the developer's own Perch or Hugging Face set-up gets through."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "PERCH_"))}
+    return inherited | {"PERCH_HOME": str(home), "HF_HOME": str(home / "hf")} | (extra or {})
+
+
+def run(home, *arguments, env=None, stdin=""):
+    command = [BIN / "perch", *arguments]
+    return subprocess.run(
+        command, env=environment(home, env), input=stdin, capture_output=True, text=True
+    )
+
+
+def wait_for(condition, seconds=60):
+    """The limit only ends a test that would hang; it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.03)
+    return value
+
+
+def refusal(response, status, code):
+    """Checks an error's envelope, and gives its message."""
+    assert response.status_code == status, response.text
+    assert response.json()["error"]["code"] == code, response.text
+    return response.json()["error"]["message"]
+
+
+class Api:
+    def __init__(self, url):
+        self.url = url
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=url, timeout=600, trust_env=False, limits=limits)
+
+    @staticmethod
+    def body(model, messages, **options):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return {"model": model, "messages": messages, "max_tokens": 8, "temperature": 0} | options
+
+    def ask(self, model, messages="Hello", **options):
+        return self.http.post("/v1/chat/completions", json=self.body(model, messages, **options))
+
+    def chat(self, model, messages="Hello", **options):
+        response = self.ask(model, messages, **{"logprobs": True, "top_logprobs": 5} | options)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, model, messages="Hello", **options):
+        """Closing the generator hangs up."""
+        body = self.body(model, messages, stream=True, **options)
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line[6:])
+
+    def tokens(self, model, messages, **options):
+        response = self.http.post("/tokenize", json=self.body(model, messages, **options))
+        return response.raise_for_status().json()["tokens"]
+
+    def prompt(self, model, messages, **options):
+        body = {"model": model, "tokens": self.tokens(model, messages, **options)}
+        return self.http.post("/detokenize", json=body).json()["prompt"]
+
+    def models(self):
+        return {model["id"]: model for model in self.http.get("/v1/models").json()["data"]}
+
+    def state(self, model):
+        return self.models().get(model, {}).get("state")
+
+    def load(self, model):
+        return self.http.post(f"/v1/models/{model}/load")
+
+    def unload(self, model):
+        return self.http.post(f"/v1/models/{model}/unload")
+
+    def patch(self, model, **settings):
+        return self.http.patch(f"/v1/models/{model}/settings", json=settings)
+
+    def settings(self, model):
+        return self.http.get(f"/v1/models/{model}/settings").json()
+
+    def status(self):
+        return self.http.get("/v1/status").json()
+
+    def active_bytes(self):
+        return self.status()["memory"]["mlx_active_bytes"]
+
+
+class Server(Api):
+    def __init__(self, home, *arguments, env=None):
+        self.home = home
+        command = [BIN / "perch", "serve", "--port", "0", *arguments]
+        self.process = subprocess.Popen(
+            command, env=environment(home, env), stdout=subprocess.PIPE, text=True
+        )
+        address = re.search(r"http://[^/]+", self.process.stdout.readline())
+        assert address, "the server did not start"
+        super().__init__(address[0])
+
+    def stop(self):
+        self.process.terminate()
+        self.process.communicate(timeout=120)
+        self.http.close()
+        return self.process.returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        assert self.stop() == 0

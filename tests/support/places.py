@@ -1,0 +1,25 @@
+"""Where the programs and the fixtures are."""
+
+import json
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("PERCH_BIN_DIR", ROOT / "target/debug"))
+CORPUS = Path(os.environ.get("PERCH_CORPUS", ROOT.parent / "shared/corpus"))
+FIXTURES = ROOT / "tests/fixtures"
+TINY, WIDE, REAL = FIXTURES / "tiny", FIXTURES / "wide", FIXTURES / "real"
+REAL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def checkpoints(root):
+    return sorted(path.parent.name for path in root.glob("*/config.json"))
+
+
+FAMILIES = checkpoints(TINY)
+VISION_FAMILIES = [
+    name
+    for name in FAMILIES
+    if "vision_config" in json.loads((TINY / name / "config.json").read_text())
+]

@@ -1,0 +1,91 @@
+"""The real app, on a display of its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.checkpoints import copy, editing
+from support.desktop import is_listening, launch
+from support.hub import Hub
+from support.perch import wait_for
+from support.places import BIN, REAL, REAL_VLM, TINY
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
+NAME = REAL_VLM.split("/")[1]
+DONE = '[data-done="true"]'
+
+
+def test_click_on_drop_a_picture_read_the_answer_and_toggle(real_models, tmp_path):
+    with launch(tmp_path, env=real_models) as app:
+        model = REAL_VLM.replace("/", "--")
+        app.api.patch(model, max_image_side=512).raise_for_status()
+        app.click_tray(f"{NAME} (VLM)")
+        wait_for(lambda: app.api.state(model) == "loaded")
+        wait_for(lambda: app.tray_item(f"{NAME} (VLM)")["checked"])
+        assert any(label.startswith("Memory: ") for label in app.tray())
+
+        app.drop(REAL / "images/hello.png", REAL / "expected.json")
+        app.wait("attachment")
+        assert "expected.json" in app.wait("attachment-problem")[0]
+        app.send("What does the text say?")
+        assert app.wait("reply", DONE) == ["Hello World"]
+        app.screenshot("chat")
+
+        app.click_tray(f"Treat As > {NAME} > Treat as LLM")
+        app.wait("chat-kind", '[data-kind="llm"]')
+        assert app.tray_item(f"{NAME} (LLM)")["checked"]
+        app.send("Which words do you see?")
+        assert "cannot see images" in app.wait("chat-error")[0]
+        assert app.texts("continue-without-images")
+        app.screenshot("refused")
+        app.click("treat-as-vlm")
+        wait_for(lambda: len(app.texts("reply", DONE)) == 2, 300)
+        assert "hello" in app.texts("reply")[1].lower()
+        assert app.tray_item(f"Treat As > {NAME} > Treat as VLM")["checked"]
+        for screen in ("models", "memory", "settings"):
+            app.click(f"nav-{screen}")
+            app.screenshot(screen)
+
+        app.click_tray("Quit")
+        wait_for(lambda: not is_listening(app.api_port))
+
+
+def test_the_first_run_offers_a_download(tmp_path):
+    with Hub(TINY / "idefics3") as hub, launch(tmp_path, env=hub.env) as app:
+        app.screenshot("first-run")
+        hub.flowing.clear()
+        app.click("download-starter")
+        app.wait("download-progress")
+        app.screenshot("downloading")
+        hub.flowing.set()
+        wait_for(lambda: app.tray().get(f"{NAME} (VLM)", {}).get("checked"))
+        app.wait("chat-kind", '[data-kind="vlm"]')
+
+
+def test_stop_settings_refusals_and_a_second_launch(models, tmp_path):
+    with editing(copy("llama", models) / "config.json") as config:
+        config["max_position_embeddings"] = 1 << 20
+    with launch(tmp_path, "--model-dir", models) as app:
+        app.send("Go on")
+        wait_for(lambda: any(app.texts("reply")))
+        app.click("stop")
+        app.wait("reply", DONE)
+        wait_for(lambda: app.api.status()["running"] == 0)
+
+        app.click("nav-models")
+        app.type("setting-top_k", "7")
+        app.type("setting-chat_template_kwargs", '{"a": 1}')
+        app.click("save-settings")
+        wait_for(lambda: app.api.settings("llama")["top_k"] == 7)
+        assert app.api.settings("llama")["chat_template_kwargs"] == {"a": 1}
+        app.click("model-switch")
+        wait_for(lambda: not app.tray_item("llama (LLM)")["checked"])
+
+        app.click_tray("Treat As > llama > Treat as VLM")
+        assert "cannot be treated as a VLM" in app.wait("notice")[0]
+        wait_for(lambda: not app.tray_item("Treat As > llama > Treat as VLM")["checked"])
+        app.screenshot("notice")
+
+        assert subprocess.run([BIN / "perch-app"], env=app.env, timeout=60).returncode == 0
+        assert list(app.api.models()) == ["llama"]
