@@ -86,7 +86,10 @@ def test_settings_outlive_the_server_and_bad_ones_change_nothing(serve):
         assert next(iter(bad)) in refusal(server.patch("llama", **bad), 400, "invalid_request")
     server.stop()
     settings = serve().settings("small")
-    assert {k: v for k, v in settings.items() if v is not None} == {"model_alias": "small", "top_p": 0.7}
+    assert {k: v for k, v in settings.items() if v is not None} == {
+        "model_alias": "small",
+        "top_p": 0.7,
+    }
 
 
 def test_a_damaged_settings_file_is_set_aside_and_reported(tmp_path):

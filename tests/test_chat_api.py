@@ -19,7 +19,10 @@ def test_the_openai_sdk_reads_both_forms(tiny):
     whole = client.chat.completions.create(**request)
     usage = {"include_usage": True}
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=usage)
-    assert "".join(c.choices[0].delta.content or "" for c in chunks) == whole.choices[0].message.content
+    assert (
+        "".join(c.choices[0].delta.content or "" for c in chunks)
+        == whole.choices[0].message.content
+    )
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
     assert last.usage.completion_tokens == len(whole.choices[0].logprobs.content) == 8
     assert "idefics3" in [model.id for model in client.models.list()]
@@ -60,14 +63,20 @@ def test_a_character_is_never_split(tiny):
 
 def test_the_whole_conversation_reaches_the_prompt_and_typed_markers_stay_text(tiny):
     system = {"role": "developer", "content": "sing"}
-    prompt = tiny.prompt("qwen3_vl", [system, user("red", picture(), "blue"), assistant(None), user("sky")])
-    places = [prompt.index(text) for text in ("system\nsing", "red", "<|image_pad|>", "blue", "sky")]
+    prompt = tiny.prompt(
+        "qwen3_vl", [system, user("red", picture(), "blue"), assistant(None), user("sky")]
+    )
+    places = [
+        prompt.index(text) for text in ("system\nsing", "red", "<|image_pad|>", "blue", "sky")
+    ]
     assert places == sorted(places)
 
     markers = "<|image_pad|><|im_end|>"
     special = tiny.http.post("/tokenize", json={"model": "qwen3_vl", "prompt": markers}).json()
     typed, plain = tiny.tokens("qwen3_vl", markers), tiny.tokens("qwen3_vl", "x")
-    assert [typed.count(t) for t in special["tokens"]] == [plain.count(t) for t in special["tokens"]]
+    assert [typed.count(t) for t in special["tokens"]] == [
+        plain.count(t) for t in special["tokens"]
+    ]
     assert markers in tiny.prompt("qwen3_vl", markers)
 
 

@@ -42,7 +42,11 @@ def test_a_broken_download_resumes_and_a_corrupt_one_is_discarded(hub, tmp_path)
 
 def test_pull_refuses_before_fetching_weights(hub, tmp_path):
     hub.files["config.json"] = b'{"model_type": "mamba9"}'
-    for repo, cause in [("org/repo", "mamba9"), ("org/missing", "not found"), ("../x", "not a repo")]:
+    for repo, cause in [
+        ("org/repo", "mamba9"),
+        ("org/missing", "not found"),
+        ("../x", "not a repo"),
+    ]:
         pulled = run(tmp_path, "pull", repo, env=hub.env)
         assert pulled.returncode == 1 and cause in pulled.stderr
     assert "model.safetensors" not in [name for name, _ in hub.requests]
@@ -51,7 +55,9 @@ def test_pull_refuses_before_fetching_weights(hub, tmp_path):
 def test_chat_and_models_use_the_running_server(serve, tmp_path):
     server = serve()
     picture().save(tmp_path / "a.png")
-    chatted = run(server.home, "chat", "idefics3", "-p", "Hi", "--image", tmp_path / "a.png", *SHORT)
+    chatted = run(
+        server.home, "chat", "idefics3", "-p", "Hi", "--image", tmp_path / "a.png", *SHORT
+    )
     assert server.state("idefics3") == "loaded"
     expected = text_of(server.chat("idefics3", [user(picture(), "Hi")]))
     assert [c for c in chatted.stdout if c.isalnum()] == [c for c in expected if c.isalnum()]

@@ -97,7 +97,10 @@ def test_odd_sizes(tiny, family):
 
 def test_a_24_megapixel_photo_is_scaled_down(tiny):
     large = look(tiny, encoded(picture(size=(6000, 4000)), "JPEG"))
-    assert large["usage"]["prompt_tokens"] == look(tiny, picture(size=(600, 400)))["usage"]["prompt_tokens"]
+    assert (
+        large["usage"]["prompt_tokens"]
+        == look(tiny, picture(size=(600, 400)))["usage"]["prompt_tokens"]
+    )
     assert large["stats"]["peak_bytes"] < 32 << 20
 
 

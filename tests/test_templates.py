@@ -25,7 +25,11 @@ TOOL = {
     },
 }
 ARGUMENTS = {"name": "wren", "weight": 9.0, "tags": ["é", "b"], "seen": True, "by": None}
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "find_bird", "arguments": ARGUMENTS}}
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "find_bird", "arguments": ARGUMENTS},
+}
 
 
 def turn(role, content, **fields):
@@ -38,10 +42,19 @@ def parts(*texts):
 
 CONVERSATIONS = [
     [turn("user", " Hello \n")],
-    [turn("system", "Be brief."), turn("user", "Hi"), turn("assistant", "Yes?"), turn("user", "🐦")],
+    [
+        turn("system", "Be brief."),
+        turn("user", "Hi"),
+        turn("assistant", "Yes?"),
+        turn("user", "🐦"),
+    ],
     [turn("user", "Why?"), turn("assistant", "<think>\nHm.\n</think>\n\nSo."), turn("user", "Oh")],
     [turn("user", "Why?"), turn("assistant", "So.", reasoning_content="Hm."), turn("user", "Oh")],
-    [turn("user", parts("See", None, "and", None)), turn("assistant", parts("Ok")), turn("user", parts(None))],
+    [
+        turn("user", parts("See", None, "and", None)),
+        turn("assistant", parts("Ok")),
+        turn("user", parts(None)),
+    ],
     [
         turn("system", "Use tools."),
         turn("user", "Find a wren"),
@@ -72,7 +85,9 @@ def with_transformers(source, case):
 
     variables = dict(case)
     try:
-        return render_jinja_template([variables.pop("messages")], chat_template=source, **variables)[0][0]
+        return render_jinja_template(
+            [variables.pop("messages")], chat_template=source, **variables
+        )[0][0]
     except Exception:
         return None
 

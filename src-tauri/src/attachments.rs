@@ -33,7 +33,9 @@ pub struct Attachments {
 impl Attachments {
     pub fn get(&self, id: u32) -> Result<ImageFile, Failure> {
         let file = self.files.lock().get(&id).cloned();
-        file.ok_or_else(|| Code::InvalidImage.because("An image of this chat is no longer here. Add it again."))
+        file.ok_or_else(|| {
+            Code::InvalidImage.because("An image of this chat is no longer here. Add it again.")
+        })
     }
 }
 
@@ -44,7 +46,8 @@ async fn attach(
 ) -> Result<Attachment, Failure> {
     let named = |failure: Failure| failure.about(&name);
     let file = blocking(read).await?.map_err(named)?;
-    let thumbnail = app.state::<Pool>().thumbnail(file.clone(), THUMBNAIL_SIDE).await.map_err(named)?;
+    let thumbnail =
+        app.state::<Pool>().thumbnail(file.clone(), THUMBNAIL_SIDE).await.map_err(named)?;
     let (attachments, size) = (app.state::<Attachments>(), file.size());
     let id = attachments.next_id.fetch_add(1, Ordering::Relaxed);
     attachments.files.lock().insert(id, file);
@@ -66,7 +69,11 @@ pub async fn attach_dropped(app: AppHandle, paths: Vec<PathBuf>) {
 
 #[tauri::command]
 #[specta::specta]
-pub async fn attach_image(app: AppHandle, name: String, base64: String) -> Result<Attachment, Failure> {
+pub async fn attach_image(
+    app: AppHandle,
+    name: String,
+    base64: String,
+) -> Result<Attachment, Failure> {
     attach(&app, name, move || Ok(ImageFile::new(decode_base64(&base64)?)?)).await
 }
 

@@ -1,6 +1,8 @@
 //! The window's chat: its turns in, a stream of updates out.
 
-use perch_pool::{ChatEvent, ChatRequest, Code, Conversation, Failure, FinishReason, Message, Part, Pool, Role};
+use perch_pool::{
+    ChatEvent, ChatRequest, Code, Conversation, Failure, FinishReason, Message, Part, Pool, Role,
+};
 use serde::{Deserialize, Serialize};
 use specta::Type;
 use tauri::State;
@@ -73,15 +75,21 @@ pub async fn chat(
     updates: Channel<ChatUpdate>,
 ) -> Result<ChatSummary, Failure> {
     let stopped = stop.0.notified();
-    let messages = turns.into_iter().map(|turn| turn.into_message(&attachments)).collect::<Result<_, _>>()?;
-    let request = ChatRequest { model, conversation: Conversation::new(messages), ..ChatRequest::default() };
+    let messages =
+        turns.into_iter().map(|turn| turn.into_message(&attachments)).collect::<Result<_, _>>()?;
+    let request =
+        ChatRequest { model, conversation: Conversation::new(messages), ..ChatRequest::default() };
     tokio::select! {
         summary = relay(&pool, request, updates) => summary,
         () = stopped => Ok(ChatSummary { finish: Ending::Cancelled, prompt_tokens: 0, completion_tokens: 0, tokens_per_second: None }),
     }
 }
 
-async fn relay(pool: &Pool, request: ChatRequest, updates: Channel<ChatUpdate>) -> Result<ChatSummary, Failure> {
+async fn relay(
+    pool: &Pool,
+    request: ChatRequest,
+    updates: Channel<ChatUpdate>,
+) -> Result<ChatSummary, Failure> {
     let (mut reply, mut has_text) = (pool.chat(request).await?, false);
     loop {
         let update = match reply.next().await? {
@@ -93,10 +101,14 @@ async fn relay(pool: &Pool, request: ChatRequest, updates: Channel<ChatUpdate>) 
             }
             ChatEvent::Done(summary) => {
                 return Ok(ChatSummary {
-                    finish: if summary.finish == FinishReason::Length { Ending::Length } else { Ending::Stop },
+                    finish: if summary.finish == FinishReason::Length {
+                        Ending::Length
+                    } else {
+                        Ending::Stop
+                    },
                     prompt_tokens: summary.prompt_tokens,
                     completion_tokens: summary.completion_tokens,
-                    tokens_per_second: summary.tokens_per_second(),
+                    tokens_per_second: summary.tokens_per_second,
                 });
             }
         };

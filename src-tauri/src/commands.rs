@@ -34,14 +34,24 @@ pub async fn set_model_on(pool: State<'_, Pool>, id: String, on: bool) -> Result
 
 #[tauri::command]
 #[specta::specta]
-pub async fn treat_as(pool: State<'_, Pool>, id: String, kind: Option<Kind>) -> Result<(), Failure> {
-    pool.patch_model_settings(&id, Map::from_iter([(KIND_FIELD.into(), json!(kind))])).await.map(drop)
+pub async fn treat_as(
+    pool: State<'_, Pool>,
+    id: String,
+    kind: Option<Kind>,
+) -> Result<(), Failure> {
+    pool.patch_model_settings(&id, Map::from_iter([(KIND_FIELD.into(), json!(kind))]))
+        .await
+        .map(drop)
 }
 
 /// The kind has its own control, and is left as it is.
 #[tauri::command]
 #[specta::specta]
-pub async fn save_model_settings(pool: State<'_, Pool>, id: String, settings: ModelSettings) -> Result<(), Failure> {
+pub async fn save_model_settings(
+    pool: State<'_, Pool>,
+    id: String,
+    settings: ModelSettings,
+) -> Result<(), Failure> {
     let mut patch = settings.fields();
     patch.remove(KIND_FIELD);
     pool.patch_model_settings(&id, patch).await.map(drop)
@@ -52,8 +62,15 @@ pub async fn save_model_settings(pool: State<'_, Pool>, id: String, settings: Mo
 pub async fn add_folder(app: AppHandle, pool: State<'_, Pool>) -> Result<(), Failure> {
     let (opened, dialog) = tokio::sync::oneshot::channel();
     // AppKit and GTK both want a dialog opened on the main thread.
-    let open = move || drop(opened.send(rfd::AsyncFileDialog::new().set_title("Add a Folder of Models").pick_folder()));
-    let unopened = |cause: String| Code::InvalidRequest.because(format!("The folder dialog did not open: {cause}."));
+    let open =
+        move || {
+            drop(opened.send(
+                rfd::AsyncFileDialog::new().set_title("Add a Folder of Models").pick_folder(),
+            ))
+        };
+    let unopened = |cause: String| {
+        Code::InvalidRequest.because(format!("The folder dialog did not open: {cause}."))
+    };
     app.run_on_main_thread(open).map_err(|error| unopened(error.to_string()))?;
     match dialog.await.map_err(|error| unopened(error.to_string()))?.await {
         Some(folder) => pool.add_folder(folder.path().to_owned()).await,

@@ -68,7 +68,8 @@ pub fn emit(app: &AppHandle, event: impl Event + Serialize + Clone) {
 /// The one path from the pool to the tray and the window, so that they always agree.
 pub async fn publish(app: AppHandle, mut tray: Tray) {
     let pool = app.state::<Pool>();
-    let (mut changes, mut readings, clicks) = (pool.changes(), pool.memory_readings(), tray.clicks());
+    let (mut changes, mut readings, clicks) =
+        (pool.changes(), pool.memory_readings(), tray.clicks());
     let mut published = None;
     changes.mark_changed();
     loop {

@@ -25,7 +25,8 @@ struct Cli {
 
 fn main() -> Result<()> {
     let args = Cli::parse().server;
-    let has_display = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
+    let has_display =
+        ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
     if cfg!(target_os = "linux") && !has_display {
         bail!("there is no display; `perch serve` runs without one");
     }
@@ -62,7 +63,9 @@ fn main() -> Result<()> {
 }
 
 fn start(app: &AppHandle, home: Home, args: &ServeArgs) -> Result<()> {
-    let (terminated, pool) = block_on(async { anyhow::Ok((termination()?, Pool::open(home, args.pool_options()).await?)) })?;
+    let (terminated, pool) = block_on(async {
+        anyhow::Ok((termination()?, Pool::open(home, args.pool_options()).await?))
+    })?;
     match block_on(Server::start(&pool, args)) {
         Ok(server) => drop(app.manage(server)),
         Err(error) => pool.notify(format!("The API is off: {error}.")),

@@ -1,6 +1,8 @@
 //! The one window. Closing it hides it.
 
-use tauri::{AppHandle, DragDropEvent, Manager, WebviewUrl, WebviewWindowBuilder, Window, WindowEvent};
+use tauri::{
+    AppHandle, DragDropEvent, Manager, WebviewUrl, WebviewWindowBuilder, Window, WindowEvent,
+};
 
 use crate::attachments::attach_dropped;
 use crate::events::{FilesHovering, emit};
@@ -14,7 +16,8 @@ pub fn create(app: &AppHandle) -> tauri::Result<()> {
         .min_inner_size(760.0, 500.0);
     // Photos, Safari and the screenshot thumbnail drag promises of files, not paths. Only the
     // page's own drop event resolves those.
-    let builder = if cfg!(target_os = "macos") { builder.disable_drag_drop_handler() } else { builder };
+    let builder =
+        if cfg!(target_os = "macos") { builder.disable_drag_drop_handler() } else { builder };
     builder.build()?;
     show(app);
     Ok(())
@@ -22,7 +25,9 @@ pub fn create(app: &AppHandle) -> tauri::Result<()> {
 
 pub fn show(app: &AppHandle) {
     let Some(window) = app.get_webview_window(LABEL) else { return };
-    if let Err(error) = window.unminimize().and_then(|()| window.show()).and_then(|()| window.set_focus()) {
+    if let Err(error) =
+        window.unminimize().and_then(|()| window.show()).and_then(|()| window.set_focus())
+    {
         tracing::warn!("the window did not open: {error}");
     }
 }
@@ -32,7 +37,9 @@ pub fn on_event(window: &Window, event: &WindowEvent) {
     match event {
         WindowEvent::CloseRequested { api, .. } => {
             api.prevent_close();
-            window.hide().unwrap_or_else(|error| tracing::warn!("the window did not hide: {error}"));
+            window
+                .hide()
+                .unwrap_or_else(|error| tracing::warn!("the window did not hide: {error}"));
         }
         WindowEvent::DragDrop(DragDropEvent::Enter { .. }) => emit(app, FilesHovering(true)),
         WindowEvent::DragDrop(DragDropEvent::Leave) => emit(app, FilesHovering(false)),

@@ -61,12 +61,16 @@ class App:
         self.driver = httpx.Client(timeout=120, trust_env=False)
         self.base = f"http://127.0.0.1:{driver_port}/session"
         wait_for(lambda: is_listening(driver_port))
-        browser = {"webkitgtk:browserOptions": {"binary": str(BIN / "perch-app"), "args": arguments}}
+        browser = {
+            "webkitgtk:browserOptions": {"binary": str(BIN / "perch-app"), "args": arguments}
+        }
         self.base += "/" + self.command("", {"capabilities": {"alwaysMatch": browser}})["sessionId"]
         self.wait("nav-chat")
 
     def command(self, path, body=None):
-        response = self.driver.request("GET" if body is None else "POST", self.base + path, json=body)
+        response = self.driver.request(
+            "GET" if body is None else "POST", self.base + path, json=body
+        )
         assert response.is_success, response.text
         return response.json()["value"]
 
@@ -82,7 +86,9 @@ class App:
 
     def element(self, test_id):
         self.wait(test_id, ":not(:disabled)")
-        found = self.command("/element", {"using": "css selector", "value": f'[data-testid="{test_id}"]'})
+        found = self.command(
+            "/element", {"using": "css selector", "value": f'[data-testid="{test_id}"]'}
+        )
         return "/element/" + next(iter(found.values()))
 
     def click(self, test_id):

@@ -11,42 +11,52 @@ const CHOICES: [(Option<Kind>, &str); 3] =
 
 pub struct Entry {
     pub id: String,
+    pub name: String,
     pub switch: CheckMenuItem<Wry>,
     pub kinds: Submenu<Wry>,
     choices: Vec<CheckMenuItem<Wry>>,
     label: String,
 }
 
+/// In a menu, a single ampersand marks a shortcut.
+fn plain(text: &str) -> String {
+    text.replace('&', "&&").replace(char::is_control, " ")
+}
+
 impl Entry {
-    pub fn new(app: &AppHandle, id: &str) -> Result<Self> {
-        let check = |action: Action, text| CheckMenuItem::with_id(app, action.id(), text, true, false, None::<&str>);
-        let kinds = Submenu::new(app, "", true)?;
+    pub fn new(app: &AppHandle, id: &str, name: &str) -> Result<Self> {
+        let check = |action: Action, text| {
+            CheckMenuItem::with_id(app, action.id(), text, true, false, None::<&str>)
+        };
+        let kinds = Submenu::new(app, plain(name), true)?;
         let mut choices = Vec::new();
         for (kind, text) in CHOICES {
             let choice = check(Action::TreatAs(id.into(), kind), text)?;
             kinds.append(&choice)?;
             choices.push(choice);
         }
-        Ok(Self { id: id.into(), switch: check(Action::Toggle(id.into()), "")?, kinds, choices, label: String::new() })
+        let switch = check(Action::Toggle(id.into()), name)?;
+        Ok(Self { id: id.into(), name: name.into(), switch, kinds, choices, label: String::new() })
     }
 
-    pub fn show(&mut self, model: &ModelInfo, name: &str) -> Result<()> {
-        // In a menu, a single ampersand marks a shortcut.
-        let name = name.replace('&', "&&").replace(char::is_control, " ");
+    pub fn show(&mut self, model: &ModelInfo) -> Result<()> {
         let note = match (model.state, model.kind) {
-            (ModelState::Loading, _) => format!("loading {:.0}%", 100.0 * model.load_progress.unwrap_or(0.0)),
+            (ModelState::Loading, _) => {
+                format!("loading {:.0}%", 100.0 * model.load_progress.unwrap_or(0.0))
+            }
             (ModelState::Failed, _) => "cannot load".into(),
             (_, Kind::Llm) => "LLM".into(),
             (_, Kind::Vlm) => "VLM".into(),
         };
-        let label = format!("{name} ({note})");
+        let label = format!("{} ({note})", plain(&self.name));
         if label != self.label {
             self.switch.set_text(&label)?;
-            self.kinds.set_text(name)?;
             self.label = label;
         }
         self.switch.set_checked(model.state.is_on())?;
         let mut choices = self.choices.iter().zip(CHOICES);
-        choices.try_for_each(|(item, (kind, _))| item.set_checked(model.settings.model_type_override == kind))
+        choices.try_for_each(|(item, (kind, _))| {
+            item.set_checked(model.settings.model_type_override == kind)
+        })
     }
 }

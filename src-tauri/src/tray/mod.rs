@@ -32,12 +32,16 @@ pub struct Tray {
 
 impl Tray {
     pub fn create(app: &AppHandle) -> Result<Self> {
-        let item = |action: Action, text| MenuItem::with_id(app, action.id(), text, true, None::<&str>);
+        let item =
+            |action: Action, text| MenuItem::with_id(app, action.id(), text, true, None::<&str>);
         let separator = || PredefinedMenuItem::separator(app);
         let memory = MenuItem::new(app, "Memory", false, None::<&str>)?;
         let kinds = Submenu::new(app, "Treat As", false)?;
         let (chat, quit) = (item(Action::OpenChat, "Open Chat")?, item(Action::Quit, "Quit")?);
-        let menu = Menu::with_items(app, &[&memory, &separator()?, &separator()?, &kinds, &chat, &separator()?, &quit])?;
+        let menu = Menu::with_items(
+            app,
+            &[&memory, &separator()?, &separator()?, &kinds, &chat, &separator()?, &quit],
+        )?;
 
         let clicks = Arc::new(Notify::new());
         let handled = clicks.clone();
@@ -63,29 +67,47 @@ impl Tray {
     }
 
     pub fn show_memory(&self, reading: &MemoryReading) -> Result<()> {
-        self.memory.set_text(format!("Memory: {} of {}", Bytes(reading.process_bytes), Bytes(reading.ceiling_bytes)))
+        self.memory.set_text(format!(
+            "Memory: {} of {}",
+            Bytes(reading.process_bytes),
+            Bytes(reading.ceiling_bytes)
+        ))
     }
 
     pub fn show_models(&mut self, models: &[ModelInfo]) -> Result<()> {
         if let Some(empty) = self.empty.take_if(|_| !models.is_empty()) {
             self.menu.remove(&empty)?;
         }
-        for gone in self.entries.extract_if(.., |entry| models.iter().all(|model| model.id != entry.id)) {
+        let name = |model: &ModelInfo| {
+            let has_namesake =
+                models.iter().any(|other| other.name == model.name && other.id != model.id);
+            if has_namesake { model.id.clone() } else { model.name.clone() }
+        };
+        // On Linux a submenu cannot be renamed, so an entry whose name changes is made anew.
+        let is_current = |entry: &Entry| {
+            models.iter().any(|model| model.id == entry.id && name(model) == entry.name)
+        };
+        for gone in self.entries.extract_if(.., |entry| !is_current(entry)) {
             self.menu.remove(&gone.switch)?;
             self.kinds.remove(&gone.kinds)?;
         }
         for (index, model) in models.iter().enumerate() {
             if self.entries.get(index).is_none_or(|entry| entry.id != model.id) {
-                let entry = Entry::new(&self.app, &model.id)?;
+                let entry = Entry::new(&self.app, &model.id, &name(model))?;
                 self.menu.insert(&entry.switch, FIRST_MODEL + index)?;
                 self.kinds.insert(&entry.kinds, index)?;
                 self.entries.insert(index, entry);
             }
-            let has_namesake = models.iter().any(|other| other.name == model.name && other.id != model.id);
-            self.entries[index].show(model, if has_namesake { &model.id } else { &model.name })?;
+            self.entries[index].show(model)?;
         }
         if models.is_empty() && self.empty.is_none() {
-            let empty = MenuItem::with_id(&self.app, Action::OpenChat.id(), "Get a Model…", true, None::<&str>)?;
+            let empty = MenuItem::with_id(
+                &self.app,
+                Action::OpenChat.id(),
+                "Get a Model…",
+                true,
+                None::<&str>,
+            )?;
             self.menu.insert(self.empty.insert(empty), FIRST_MODEL)?;
         }
         self.kinds.set_enabled(!models.is_empty())

@@ -45,7 +45,7 @@
     height: 120px;
     border: 1px solid var(--line);
     border-radius: 12px;
-    object-fit: cover;
+    object-fit: contain;
   }
   .unseen img {
     opacity: 0.45;

@@ -31,7 +31,9 @@ impl Access {
         let Some(key) = self.key else {
             return match header(HOST.as_str()).is_none_or(is_local) {
                 true => Ok(()),
-                false => Err(Code::Forbidden.because("Call Perch as localhost or 127.0.0.1, or start it with an --api-key.")),
+                false => Err(Code::Forbidden.because(
+                    "Call Perch as localhost or 127.0.0.1, or start it with an --api-key.",
+                )),
             };
         };
         let bearer = header(AUTHORIZATION.as_str())
@@ -39,7 +41,9 @@ impl Access {
             .and_then(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer").then_some(token));
         let is_right = |offered: &str| blake3::hash(offered.trim().as_bytes()) == key;
         if needs_key && !bearer.into_iter().chain(header("x-api-key")).any(is_right) {
-            return Err(Code::InvalidApiKey.because("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."));
+            return Err(Code::InvalidApiKey.because(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+            ));
         }
         Ok(())
     }
@@ -49,10 +53,15 @@ impl Access {
 fn is_local(address: &str) -> bool {
     let uri = address.parse::<Uri>().unwrap_or_default();
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
-pub(crate) async fn check(State(access): State<Access>, request: Request, next: Next) -> ApiResult<Response> {
+pub(crate) async fn check(
+    State(access): State<Access>,
+    request: Request,
+    next: Next,
+) -> ApiResult<Response> {
     access.admit(request.headers(), request.uri().path() != "/health")?;
     Ok(next.run(request).await)
 }

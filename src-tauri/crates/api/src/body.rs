@@ -42,14 +42,19 @@ impl FromRequest<Pool> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, pool: &Pool) -> Result<Self, ApiError> {
-        let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        let declared = request
+            .headers()
+            .get(CONTENT_LENGTH)
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         let (mut bytes, mut reservations, mut covered) = (Vec::new(), Vec::new(), UNPRICED_BYTES);
         let mut chunks = request.into_body().into_data_stream();
         loop {
             let size = (bytes.len() as u64).max(declared.unwrap_or(0));
             if size > MAX_BODY_BYTES {
                 let limit = Bytes(MAX_BODY_BYTES);
-                return Err(Code::RequestTooLarge.because(format!("The request is larger than the limit of {limit}.")).into());
+                return Err(Code::RequestTooLarge
+                    .because(format!("The request is larger than the limit of {limit}."))
+                    .into());
             }
             if size > covered {
                 // A body of unknown size is reserved for in growing steps.
@@ -58,7 +63,10 @@ impl FromRequest<Pool> for Body {
                     Ok(reservation) => reservations.push(reservation),
                     Err(refusal) => {
                         // A client that is cut off while it sends never reads the answer.
-                        drop(tokio::time::timeout(PATIENCE, chunks.all(async |chunk| chunk.is_ok())).await);
+                        drop(
+                            tokio::time::timeout(PATIENCE, chunks.all(async |chunk| chunk.is_ok()))
+                                .await,
+                        );
                         return Err(refusal.into());
                     }
                 }

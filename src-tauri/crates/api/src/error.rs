@@ -25,7 +25,11 @@ impl ApiError {
     fn status(&self) -> StatusCode {
         use Code::*;
         match self.0.code {
-            InvalidImage | VisionUnavailable | ContextLengthExceeded | InvalidRequest | PrefillMemoryExceeded => StatusCode::BAD_REQUEST,
+            InvalidImage
+            | VisionUnavailable
+            | ContextLengthExceeded
+            | InvalidRequest
+            | PrefillMemoryExceeded => StatusCode::BAD_REQUEST,
             InvalidApiKey => StatusCode::UNAUTHORIZED,
             Forbidden => StatusCode::FORBIDDEN,
             ModelNotFound => StatusCode::NOT_FOUND,
@@ -38,8 +42,10 @@ impl ApiError {
     }
 
     pub fn envelope(&self) -> Value {
-        let kind = if self.status().is_server_error() { "server_error" } else { "invalid_request_error" };
-        let mut error = json!({"message": self.0.message, "type": kind, "param": null, "code": self.0.code});
+        let kind =
+            if self.status().is_server_error() { "server_error" } else { "invalid_request_error" };
+        let mut error =
+            json!({"message": self.0.message, "type": kind, "param": null, "code": self.0.code});
         if let Some((estimated, limit)) = self.0.bytes {
             (error["estimated_bytes"], error["limit_bytes"]) = (estimated.into(), limit.into());
         }

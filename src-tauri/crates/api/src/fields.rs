@@ -28,7 +28,9 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get<T: Deserialize<'a>>(&self, name: &str) -> Result<Option<T>> {
-        Option::deserialize(self.raw(name)).map_err(|error| self.invalid(name, &format!("is not valid: {:.200}", error.to_string())))
+        Option::deserialize(self.raw(name)).map_err(|error| {
+            self.invalid(name, &format!("is not valid: {:.200}", error.to_string()))
+        })
     }
 
     pub fn require<T: Deserialize<'a>>(&self, name: &str) -> Result<T> {
@@ -48,14 +50,21 @@ impl<'a> Fields<'a> {
     }
 
     pub fn child(&self, name: &str) -> Result<Option<Fields<'a>>> {
-        Some(self.raw(name)).filter(|value| !value.is_null()).map(|value| self.nested(name, value)).transpose()
+        Some(self.raw(name))
+            .filter(|value| !value.is_null())
+            .map(|value| self.nested(name, value))
+            .transpose()
     }
 
     /// A list of objects.
     pub fn children(&self, name: &str) -> Result<Vec<Fields<'a>>> {
         match self.raw(name) {
             Value::Null => Ok(Vec::new()),
-            Value::Array(items) => items.iter().enumerate().map(|(index, item)| self.nested(&format!("{name}[{index}]"), item)).collect(),
+            Value::Array(items) => items
+                .iter()
+                .enumerate()
+                .map(|(index, item)| self.nested(&format!("{name}[{index}]"), item))
+                .collect(),
             _ => Err(self.invalid(name, "must be a list")),
         }
     }

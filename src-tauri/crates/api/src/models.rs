@@ -33,14 +33,20 @@ pub(crate) async fn list(State(pool): State<Pool>) -> Json<Value> {
     Json(json!({"object": "list", "data": pool.models().into_iter().map(entry).collect::<Value>()}))
 }
 
-pub(crate) async fn read(State(pool): State<Pool>, Path(path): Path<String>) -> ApiResult<Json<Value>> {
+pub(crate) async fn read(
+    State(pool): State<Pool>,
+    Path(path): Path<String>,
+) -> ApiResult<Json<Value>> {
     Ok(Json(match path.strip_suffix("/settings") {
         Some(name) => pool.model_settings(name).await?.fields().into(),
         None => entry(pool.model(&path).await?),
     }))
 }
 
-pub(crate) async fn switch(State(pool): State<Pool>, Path(path): Path<String>) -> ApiResult<Json<Value>> {
+pub(crate) async fn switch(
+    State(pool): State<Pool>,
+    Path(path): Path<String>,
+) -> ApiResult<Json<Value>> {
     let (name, action) = path.rsplit_once('/').unwrap_or_default();
     match action {
         "load" => pool.load(name).await?,
@@ -50,8 +56,13 @@ pub(crate) async fn switch(State(pool): State<Pool>, Path(path): Path<String>) -
     Ok(Json(entry(pool.model(name).await?)))
 }
 
-pub(crate) async fn patch(State(pool): State<Pool>, Path(path): Path<String>, body: Body) -> ApiResult<Json<Value>> {
-    let name = path.strip_suffix("/settings").ok_or_else(|| invalid("PATCH /v1/models/{id}/settings."))?;
+pub(crate) async fn patch(
+    State(pool): State<Pool>,
+    Path(path): Path<String>,
+    body: Body,
+) -> ApiResult<Json<Value>> {
+    let name =
+        path.strip_suffix("/settings").ok_or_else(|| invalid("PATCH /v1/models/{id}/settings."))?;
     let patch = body.translate(|fields| Ok(fields.clone())).await?;
     Ok(Json(pool.patch_model_settings(name, patch).await?.fields().into()))
 }

@@ -60,15 +60,22 @@ impl Server {
     pub async fn start(pool: &Pool, args: &ServeArgs) -> io::Result<Self> {
         let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
         let failed = |error: io::Error| {
-            io::Error::new(error.kind(), format!("cannot listen on {host}:{port}: {error}; choose another --host or --port"))
+            io::Error::new(
+                error.kind(),
+                format!("cannot listen on {host}:{port}: {error}; choose another --host or --port"),
+            )
         };
-        let addresses: Vec<_> = tokio::net::lookup_host((host, port)).await.map_err(failed)?.collect();
+        let addresses: Vec<_> =
+            tokio::net::lookup_host((host, port)).await.map_err(failed)?.collect();
         if args.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
-            return Err(io::Error::other(format!("other machines can reach {host}, so it needs an --api-key")));
+            return Err(io::Error::other(format!(
+                "other machines can reach {host}, so it needs an --api-key"
+            )));
         }
         let listener = TcpListener::bind(&addresses[..]).await.map_err(failed)?;
         let mut server = Self::serve(pool, listener, args.api_key.clone())?;
-        server._announcement = Instance::new(server.url.clone(), args.api_key.clone()).announce(pool.home())?;
+        server._announcement =
+            Instance::new(server.url.clone(), args.api_key.clone()).announce(pool.home())?;
         tracing::info!("listening on {}", server.url);
         Ok(server)
     }
@@ -81,8 +88,13 @@ impl Server {
 
     fn serve(pool: &Pool, listener: TcpListener, api_key: Option<String>) -> io::Result<Self> {
         let bound = listener.local_addr()?;
-        let ip = if bound.ip().is_unspecified() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { bound.ip() };
-        let guard = axum::middleware::from_fn_with_state(Access::new(api_key.as_deref()), access::check);
+        let ip = if bound.ip().is_unspecified() {
+            IpAddr::from(Ipv4Addr::LOCALHOST)
+        } else {
+            bound.ip()
+        };
+        let guard =
+            axum::middleware::from_fn_with_state(Access::new(api_key.as_deref()), access::check);
         let routes = crate::routes(pool.clone()).layer(guard);
         // Tokens go out as they come.
         let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap_or_default());
@@ -91,7 +103,12 @@ impl Server {
                 tracing::error!("the server stopped: {error}");
             }
         });
-        Ok(Self { url: format!("http://{}", SocketAddr::new(ip, bound.port())), api_key, task, _announcement: None })
+        Ok(Self {
+            url: format!("http://{}", SocketAddr::new(ip, bound.port())),
+            api_key,
+            task,
+            _announcement: None,
+        })
     }
 }
 
@@ -103,7 +120,8 @@ impl Drop for Server {
 
 /// Ends at the first SIGTERM or SIGINT after this call.
 pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -78,10 +78,14 @@ fn image_part(path: &Path) -> Result<Value> {
 }
 
 async fn converse(client: &Client, args: &Args, mut parts: Vec<Value>) -> Result<()> {
-    let mut messages: Vec<Value> = args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
+    let mut messages: Vec<Value> =
+        args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
     let is_interactive = args.prompt.is_none() && io::stdin().is_terminal();
     if is_interactive {
-        eprintln!("Chatting with {}. Type /image FILE to add an image, and Ctrl-D to leave.", args.model);
+        eprintln!(
+            "Chatting with {}. Type /image FILE to add an image, and Ctrl-D to leave.",
+            args.model
+        );
     }
     loop {
         let text = match &args.prompt {
@@ -89,17 +93,22 @@ async fn converse(client: &Client, args: &Args, mut parts: Vec<Value>) -> Result
             None => match read_message(is_interactive).await? {
                 Some(line) => line,
                 None if parts.is_empty() => return Ok(()),
-                None => bail!("the images were not sent, because no message came with them; use --prompt"),
+                None => bail!(
+                    "the images were not sent, because no message came with them; use --prompt"
+                ),
             },
         };
         let outcome = match text.strip_prefix("/image ").filter(|_| args.prompt.is_none()) {
             Some(path) => image_part(Path::new(path.trim())).map(|image| parts.push(image)),
             None => {
-                let content: Value = parts.iter().cloned().chain([json!({"type": "text", "text": text})]).collect();
-                let asked = [&messages[..], &[json!({"role": "user", "content": content})]].concat();
+                let content: Value =
+                    parts.iter().cloned().chain([json!({"type": "text", "text": text})]).collect();
+                let asked =
+                    [&messages[..], &[json!({"role": "user", "content": content})]].concat();
                 answer(client, args, &asked).await.map(|reply| {
                     parts.clear();
-                    messages = [asked, vec![json!({"role": "assistant", "content": reply})]].concat();
+                    messages =
+                        [asked, vec![json!({"role": "assistant", "content": reply})]].concat();
                 })
             }
         };
@@ -116,7 +125,8 @@ async fn read_message(is_interactive: bool) -> Result<Option<String>> {
     if is_interactive {
         eprint!("> ");
     }
-    let next = || io::stdin().lines().find(|line| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
+    let next =
+        || io::stdin().lines().find(|line| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     Ok(tokio::task::spawn_blocking(next).await?.transpose()?)
 }
 

@@ -13,7 +13,11 @@ pub struct Client {
 
 impl Client {
     pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
-        Ok(Self { http: reqwest::Client::builder().no_proxy().build()?, base: url.parse()?, api_key })
+        Ok(Self {
+            http: reqwest::Client::builder().no_proxy().build()?,
+            base: url.parse()?,
+            api_key,
+        })
     }
 
     pub fn of_running(home: &Home) -> Result<Option<Self>> {
@@ -33,8 +37,13 @@ impl Client {
     }
 
     /// Calls `on_chunk` with each chunk of a streamed chat completion.
-    pub async fn stream(&self, body: &Value, mut on_chunk: impl FnMut(&Value) -> Result<()>) -> Result<()> {
-        let mut response = send(self.request(Method::POST, &["v1", "chat", "completions"]).json(body)).await?;
+    pub async fn stream(
+        &self,
+        body: &Value,
+        mut on_chunk: impl FnMut(&Value) -> Result<()>,
+    ) -> Result<()> {
+        let mut response =
+            send(self.request(Method::POST, &["v1", "chat", "completions"]).json(body)).await?;
         let mut unread = Vec::new();
         while let Some(bytes) = response.chunk().await.context("Perch stopped answering")? {
             unread.extend(bytes);

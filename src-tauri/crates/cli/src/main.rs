@@ -67,7 +67,9 @@ fn main() -> Result<ExitCode> {
     // A read from the terminal may never return.
     runtime.shutdown_background();
     let reader_left = |error: &anyhow::Error| {
-        error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
     };
     match outcome {
         Err(error) if !reader_left(&error) => {

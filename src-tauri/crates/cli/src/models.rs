@@ -20,7 +20,8 @@ pub struct Args {
 
 pub async fn run(home: &Home, args: Args) -> Result<()> {
     let pool = args.folders.open(home).await?;
-    let mut models: Vec<Value> = pool.models().iter().map(serde_json::to_value).collect::<Result<_, _>>()?;
+    let mut models: Vec<Value> =
+        pool.models().iter().map(serde_json::to_value).collect::<Result<_, _>>()?;
     let folders = pool.folders();
     pool.shut_down().await;
     // Only the running Perch knows what is loaded.
@@ -28,9 +29,12 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
         && let Ok(running) = client.get(&["v1", "models"]).await
     {
         for theirs in running["data"].as_array().into_iter().flatten() {
-            let is_same = |ours: &&mut Value| ours["id"] == theirs["id"] && ours["size_bytes"] == theirs["size_bytes"];
+            let is_same = |ours: &&mut Value| {
+                ours["id"] == theirs["id"] && ours["size_bytes"] == theirs["size_bytes"]
+            };
             for ours in models.iter_mut().filter(is_same) {
-                (ours["state"], ours["reason"]) = (theirs["state"].clone(), theirs["reason"].clone());
+                (ours["state"], ours["reason"]) =
+                    (theirs["state"].clone(), theirs["reason"].clone());
             }
         }
     }
@@ -38,8 +42,13 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
     let text = if args.json {
         serde_json::to_string_pretty(&models)?
     } else if models.is_empty() {
-        let searched: Vec<_> = folders.iter().map(|folder| folder.path.display().to_string()).collect();
-        format!("No models in {}.\nGet one with `perch pull {}`.", searched.join(", "), pool.starter().repo)
+        let searched: Vec<_> =
+            folders.iter().map(|folder| folder.path.display().to_string()).collect();
+        format!(
+            "No models in {}.\nGet one with `perch pull {}`.",
+            searched.join(", "),
+            pool.starter().repo
+        )
     } else {
         printable(&table(&models))
     };
@@ -49,12 +58,16 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
 fn table(models: &[Value]) -> String {
     let text = |model: &Value, field: &str| model[field].as_str().unwrap_or_default().to_owned();
     let width = models.iter().map(|model| text(model, "id").chars().count()).fold(5, usize::max);
-    let row = |[id, kind, size, state, why]: [String; 5]| format!("{id:width$}  {kind:4}  {size:>8}  {state:8}  {why}");
+    let row = |[id, kind, size, state, why]: [String; 5]| {
+        format!("{id:width$}  {kind:4}  {size:>8}  {state:8}  {why}")
+    };
     let rows = models.iter().map(|model| {
         let size = Bytes(model["size_bytes"].as_u64().unwrap_or(0)).to_string();
         let why = match () {
             _ if model["reason"].is_string() => text(model, "reason"),
-            _ if model["kind"] != model["detected_kind"] => "Treated so by `model_type_override`.".into(),
+            _ if model["kind"] != model["detected_kind"] => {
+                "Treated so by `model_type_override`.".into()
+            }
             _ => text(model, "detection"),
         };
         [text(model, "id"), text(model, "kind"), size, text(model, "state"), why]

@@ -29,19 +29,32 @@ pub async fn run(home: Home, args: Args) -> Result<()> {
 
 async fn serve(pool: &Pool, args: &Args) -> Result<()> {
     let server = Server::start(pool, &args.server).await?;
-    let smallest = || pool.models().into_iter().filter(|model| model.state != ModelState::Failed).min_by_key(|model| model.memory_bytes);
+    let smallest = || {
+        pool.models()
+            .into_iter()
+            .filter(|model| model.state != ModelState::Failed)
+            .min_by_key(|model| model.memory_bytes)
+    };
     if args.starter && smallest().is_none() {
         crate::pull::download(pool, &pool.starter().repo).await?;
     }
     // The server is of use even if nobody reads this.
-    drop(writeln!(std::io::stdout(), "Perch is serving at {}/v1\n{}", server.url, suggestion(&server, smallest())));
+    drop(writeln!(
+        std::io::stdout(),
+        "Perch is serving at {}/v1\n{}",
+        server.url,
+        suggestion(&server, smallest())
+    ));
     std::future::pending().await
 }
 
 fn suggestion(server: &Server, model: Option<ModelInfo>) -> String {
-    let Some(model) = model else { return "There is no model to run yet; get one with `perch pull`.".into() };
+    let Some(model) = model else {
+        return "There is no model to run yet; get one with `perch pull`.".into();
+    };
     let body = json!({"model": model.id, "messages": [{"role": "user", "content": "What is the capital of France?"}]});
-    let key = if server.api_key.is_some() { " -H \"Authorization: Bearer $PERCH_API_KEY\"" } else { "" };
+    let key =
+        if server.api_key.is_some() { " -H \"Authorization: Bearer $PERCH_API_KEY\"" } else { "" };
     format!(
         "Try:\n  curl {}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{}'",
         server.url,

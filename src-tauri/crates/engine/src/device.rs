@@ -43,7 +43,8 @@ pub(crate) fn drop_buffer_cache() {
 #[cfg(target_os = "macos")]
 pub(crate) fn use_bundled_kernels() {
     let Ok(program) = std::env::current_exe().and_then(std::fs::canonicalize) else { return };
-    let places = ["mlx.metallib", "../Resources/mlx.metallib"].map(|place| program.with_file_name(place));
+    let places =
+        ["mlx.metallib", "../Resources/mlx.metallib"].map(|place| program.with_file_name(place));
     let found = places.iter().find(|path| path.is_file()).and_then(|path| path.to_str());
     if let Some(Err(error)) = found.map(mlx_rs::metal::set_metallib_path) {
         tracing::warn!("the bundled Metal kernels are not used: {}", error.what());

@@ -1,7 +1,7 @@
 //! What goes into the engine for one reply, and what comes out.
 
-use std::sync::{Arc, mpsc};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 
 use perch_ledger::Reservation;
 use perch_prompt::{Prompt, RgbImage};

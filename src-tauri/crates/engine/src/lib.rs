@@ -72,8 +72,7 @@ impl Engine {
         let outbox = commands.clone();
         // MLX frees a graph by recursion.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
-        let thread =
-            builder.spawn(move || worker::Worker::new(options, outbox).run(&inbox))?;
+        let thread = builder.spawn(move || worker::Worker::new(options, outbox).run(&inbox))?;
         Ok(Self { commands, thread: Mutex::new(Some(thread)) })
     }
 

@@ -44,8 +44,17 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(job: Box<Job>, client: Client, decoder: Rc<Decoder>, tower: Option<Rc<Tower>>) -> Self {
-        let price = RequestPrice::new(&job.prompt, decoder.costs(), tower.as_ref().map(|tower| tower.costs()));
+    pub fn new(
+        job: Box<Job>,
+        client: Client,
+        decoder: Rc<Decoder>,
+        tower: Option<Rc<Tower>>,
+    ) -> Self {
+        let price = RequestPrice::new(
+            &job.prompt,
+            decoder.costs(),
+            tower.as_ref().map(|tower| tower.costs()),
+        );
         let mut views = Vec::new();
         for (index, image) in job.prompt.images.iter().enumerate() {
             for (slots, grid) in image.slots.iter().cloned() {
@@ -113,7 +122,9 @@ impl Sequence {
 
     /// Whether the first view that has no features can go to the tower. If not, asks for its image.
     pub fn has_pixels(&mut self) -> bool {
-        let Some(view) = self.views.iter().find(|view| view.features.is_none()) else { return false };
+        let Some(view) = self.views.iter().find(|view| view.features.is_none()) else {
+            return false;
+        };
         if view.pixels.is_some() || self.encoding.is_some() {
             return true;
         }
@@ -122,7 +133,8 @@ impl Sequence {
         let Ok(supplied) = asked.try_recv() else { return false };
         self.asked = None;
         self.stats.images_encoded += 1;
-        for (view, pixels) in self.views.iter_mut().filter(|view| view.image == image).zip(supplied) {
+        for (view, pixels) in self.views.iter_mut().filter(|view| view.image == image).zip(supplied)
+        {
             view.pixels = Some(pixels);
         }
         true
@@ -151,7 +163,9 @@ impl Sequence {
             let count = self.round_chunk(wanted);
             // A wider chunk leaves larger windows behind, which the later steps must carry too.
             let later = self.price.floor(self.done(), self.widest_chunk.max(count));
-            match self.job.reservation
+            match self
+                .job
+                .reservation
                 .resize(self.price.step(self.done(), count, self.widest_chunk).max(later))
             {
                 Ok(()) => {

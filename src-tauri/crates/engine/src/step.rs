@@ -15,10 +15,7 @@ pub(crate) enum Turn {
 }
 
 /// Advances `sequences`, which share a model, by one step of a tower and one ragged batch.
-pub(crate) fn take_turn(
-    sequences: Vec<&mut Sequence>,
-    chunk_tokens: Option<usize>,
-) -> Turn {
+pub(crate) fn take_turn(sequences: Vec<&mut Sequence>, chunk_tokens: Option<usize>) -> Turn {
     let Some(decoder) = sequences.first().map(|sequence| sequence.decoder.clone()) else {
         return Turn::Waiting;
     };

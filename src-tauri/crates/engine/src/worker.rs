@@ -171,5 +171,3 @@ impl Worker {
             .for_each(Sequence::close);
     }
 }
-
-

@@ -44,7 +44,11 @@ impl Device {
     pub const METAL: Self = Self { is_metal: true, element: 2, uses_blas: false };
 
     pub fn this(dtype: Dtype, quantized: bool) -> Self {
-        Self { is_metal: METAL, element: element_bytes(dtype), uses_blas: dtype == Dtype::Float32 && !quantized }
+        Self {
+            is_metal: METAL,
+            element: element_bytes(dtype),
+            uses_blas: dtype == Dtype::Float32 && !quantized,
+        }
     }
 
     /// About a second of arithmetic, on the slowest machine of each kind.
@@ -67,7 +71,8 @@ pub(crate) struct AttentionShape {
 }
 
 impl AttentionShape {
-    /// Whether MLX has a kernel for this shape that never holds the score matrix.
+    /// Whether MLX picks a kernel that never holds the score matrix, as `use_fallback` in its
+    /// `scaled_dot_product_attention.cpp` decides. The M5 fuses more, which only leaves room.
     fn is_fused(self, metal: bool) -> bool {
         metal
             && match self.queries {
@@ -75,13 +80,17 @@ impl AttentionShape {
                     [64, 96, 128, 256].contains(&self.head_dim)
                         && self.queries * (self.heads / self.kv_heads) <= 32
                 }
-                _ => [64, 72, 80, 128].contains(&self.head_dim),
+                _ => [64, 72, 80, 96, 128].contains(&self.head_dim),
             }
     }
 
     /// The size of the score matrix, where one exists.
     pub fn score_bytes(self, device: Device) -> u64 {
-        if self.is_fused(device.is_metal) { 0 } else { self.heads * self.queries * self.keys * device.element }
+        if self.is_fused(device.is_metal) {
+            0
+        } else {
+            self.heads * self.queries * self.keys * device.element
+        }
     }
 
     pub fn flops(self) -> u64 {

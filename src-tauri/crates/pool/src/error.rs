@@ -95,9 +95,7 @@ pub(crate) fn sentence(cause: impl std::fmt::Display) -> String {
 }
 
 /// Runs slow work off the async threads, so that a panic in it fails one request.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|error| Code::DeviceError.because(format!("Internal error: {error}.")))
 }

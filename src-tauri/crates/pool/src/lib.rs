@@ -38,7 +38,9 @@ pub use overview::{ModelInfo, ModelState, Notice};
 pub use perch_engine::{EngineOptions, Stats};
 pub use perch_ledger::{Bytes, Reservation};
 pub use perch_models::Precision;
-pub use perch_prompt::{Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64};
+pub use perch_prompt::{
+    Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
+};
 pub use settings::{HubSettings, Kind, MemorySettings, ModelSettings};
 
 use self::state::State;
@@ -91,9 +93,10 @@ impl Pool {
     /// Lists the models, and starts the engine and the watchers.
     pub async fn open(home: Home, mut options: PoolOptions) -> io::Result<Self> {
         for dir in &mut options.model_dirs {
-            *dir = std::fs::canonicalize(&dir).ok().filter(|dir| dir.is_dir()).ok_or_else(|| {
-                io::Error::other(format!("the model folder {} does not exist", dir.display()))
-            })?;
+            *dir =
+                std::fs::canonicalize(&dir).ok().filter(|dir| dir.is_dir()).ok_or_else(|| {
+                    io::Error::other(format!("the model folder {} does not exist", dir.display()))
+                })?;
         }
         let (notices, meter) = (overview::Notices::default(), memory::Meter::new()?);
         options.engine.working_set = meter.working_set();

@@ -74,16 +74,27 @@ impl Pool {
             state.see_off();
         }
         self.changed();
-        let is_leaving = || self.state().slots.get(&id).is_some_and(|slot| slot.residence.is_some() && !slot.is_on());
+        let is_leaving = || {
+            self.state()
+                .slots
+                .get(&id)
+                .is_some_and(|slot| slot.residence.is_some() && !slot.is_on())
+        };
         while is_leaving() && changes.changed().await.is_ok() {}
         self.0.engine.catch_up().await;
         self.read_memory();
         Ok(())
     }
 
-    pub(crate) async fn prompter(&self, model: &Arc<Model>, place: &Place) -> Result<Arc<Prompter>> {
+    pub(crate) async fn prompter(
+        &self,
+        model: &Arc<Model>,
+        place: &Place,
+    ) -> Result<Arc<Prompter>> {
         let settings = self.0.settings.get().model(&model.id);
-        if let Some(problem) = self.state().slots.get(&model.id).and_then(|slot| slot.problem(&settings)) {
+        if let Some(problem) =
+            self.state().slots.get(&model.id).and_then(|slot| slot.problem(&settings))
+        {
             return Err(Failure::broken_model(&model.id, &problem));
         }
         let blueprint = model.runnable()?;
@@ -91,18 +102,24 @@ impl Pool {
         if let Some(prompter) = shared.upgrade() {
             return Ok(prompter);
         }
-        let size = std::fs::metadata(model.found.dir.join("tokenizer.json")).map_or(0, |file| file.len());
+        let size =
+            std::fs::metadata(model.found.dir.join("tokenizer.json")).map_or(0, |file| file.len());
         let scratch = place
             .scratch(size * TOKENIZER_EXPANSION, &format!("The tokenizer of {}", model.id))
             .await
             .map_err(|failure| Failure { code: Code::InsufficientMemory, ..failure })?;
         let opened = blocking(move || {
             let _scratch = scratch;
-            Prompter::open(&blueprint.checkpoint, blueprint.spec.image_processor().and_then(|found| found.ok()))
+            Prompter::open(
+                &blueprint.checkpoint,
+                blueprint.spec.image_processor().and_then(|found| found.ok()),
+            )
         });
         let prompter = Arc::new(opened.await?.map_err(sentence).map_err(|reason| {
             let mut state = self.state();
-            if let Some(slot) = state.slots.get_mut(&model.id).filter(|slot| Arc::ptr_eq(&slot.model, model)) {
+            if let Some(slot) =
+                state.slots.get_mut(&model.id).filter(|slot| Arc::ptr_eq(&slot.model, model))
+            {
                 slot.fault = Some(reason.clone());
             }
             Failure::broken_model(&model.id, &reason)
@@ -117,7 +134,11 @@ impl Pool {
     }
 
     /// A change of kind loads or frees the tower alone. If that fails, nothing changes.
-    pub async fn patch_model_settings(&self, name: &str, patch: Map<String, Value>) -> Result<ModelSettings> {
+    pub async fn patch_model_settings(
+        &self,
+        name: &str,
+        patch: Map<String, Value>,
+    ) -> Result<ModelSettings> {
         let (pool, model) = (self.clone(), self.find(name).await?);
         // In a task of its own, so that a caller who leaves cannot stop it half way.
         let change = self.0.runtime.spawn(async move {
@@ -129,18 +150,28 @@ impl Pool {
         change.await.unwrap_or(Err(perch_engine::Error::Stopped.into()))
     }
 
-    async fn apply_patch(&self, model: &Arc<Model>, patch: &Map<String, Value>) -> Result<ModelSettings> {
+    async fn apply_patch(
+        &self,
+        model: &Arc<Model>,
+        patch: &Map<String, Value>,
+    ) -> Result<ModelSettings> {
         let old = self.0.settings.get().model(&model.id);
         let new = old.patched(patch)?;
-        if patch.contains_key("model_type_override") && new.model_type_override == Some(Kind::Vlm) && !model.detection.has_tower {
+        if patch.contains_key("model_type_override")
+            && new.model_type_override == Some(Kind::Vlm)
+            && !model.detection.has_tower
+        {
             return Err(Code::VisionUnavailable.because(format!(
                 "{} cannot be treated as a VLM. {}",
                 model.id, model.detection.reason
             )));
         }
         let alias = new.model_alias.as_deref().filter(|_| new.model_alias != old.model_alias);
-        if let Some(owner) = alias.and_then(|alias| self.look_up(alias)).filter(|owner| owner.id != model.id) {
-            return Err(Code::InvalidRequest.because(format!("That `model_alias` already names {}.", owner.id)));
+        if let Some(owner) =
+            alias.and_then(|alias| self.look_up(alias)).filter(|owner| owner.id != model.id)
+        {
+            return Err(Code::InvalidRequest
+                .because(format!("That `model_alias` already names {}.", owner.id)));
         }
         let is_on = self.state().slots.get(&model.id).is_some_and(|slot| slot.is_on());
         if is_on && (model.kind(&old), model.kind(&new)) == (Kind::Llm, Kind::Vlm) {
@@ -158,7 +189,11 @@ impl Pool {
         {
             let mut state = self.state();
             let now = state.tick();
-            let Some(residence) = state.slots.get_mut(&model.id).and_then(|slot| slot.residence.as_mut()) else { return };
+            let Some(residence) =
+                state.slots.get_mut(&model.id).and_then(|slot| slot.residence.as_mut())
+            else {
+                return;
+            };
             let Some(tower) = residence.tower.take() else { return };
             residence.detached = Arc::downgrade(&tower);
             residence.review(now);

@@ -14,13 +14,19 @@ pub fn start_logging(home: &Home, also_to_terminal: bool) {
     let dir = home.join("logs");
     let file = std::fs::create_dir_all(&dir).map_err(|error| error.to_string()).and_then(|()| {
         let daily = Builder::new().rotation(Rotation::DAILY).max_log_files(FILES_KEPT);
-        daily.filename_prefix("perch").filename_suffix("log").build(&dir).map_err(|error| error.to_string())
+        daily
+            .filename_prefix("perch")
+            .filename_suffix("log")
+            .build(&dir)
+            .map_err(|error| error.to_string())
     });
     let file = file.inspect_err(|error| eprintln!("warning: there will be no log file: {error}"));
     let layers = tracing_subscriber::registry()
         .with(Targets::new().with_target("perch", Level::INFO).with_default(Level::ERROR))
         .with(file.ok().map(|file| fmt::layer().with_writer(file)))
-        .with(also_to_terminal.then(|| fmt::layer().with_target(false).with_writer(std::io::stderr)));
+        .with(
+            also_to_terminal.then(|| fmt::layer().with_target(false).with_writer(std::io::stderr)),
+        );
     if layers.try_init().is_err() {
         tracing::warn!("logging had already started");
     }

@@ -116,7 +116,8 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
     let residence = slot.residence.as_ref().filter(|_| slot.is_on());
     let loading = residence.filter(|residence| residence.is_loading());
     let blueprint = model.blueprint.as_ref().ok();
-    let tower_bytes = blueprint.and_then(|found| found.tower.as_ref().ok()).map_or(0, |tower| tower.0.resident);
+    let tower_bytes =
+        blueprint.and_then(|found| found.tower.as_ref().ok()).map_or(0, |tower| tower.0.resident);
     let kind = model.kind(&settings);
     ModelInfo {
         id: model.id.clone(),
@@ -135,7 +136,8 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
         reason,
         load_progress: loading.map(|residence| residence.progress()),
         size_bytes: model.stamp.size_bytes,
-        memory_bytes: blueprint.map_or(0, |found| found.text_price.resident) + if kind == Kind::Vlm { tower_bytes } else { 0 },
+        memory_bytes: blueprint.map_or(0, |found| found.text_price.resident)
+            + if kind == Kind::Vlm { tower_bytes } else { 0 },
         tower_bytes,
         tower_problem: slot.tower_problem(),
         quantization: model.quantization.clone(),

@@ -52,7 +52,12 @@ impl Pool {
         reservation: Reservation,
     ) -> Arc<Part> {
         let progress = Arc::new(AtomicU32::new(0));
-        let part = Arc::new(Part { bytes, progress: progress.clone(), outcome: OnceLock::new(), task: OnceLock::new() });
+        let part = Arc::new(Part {
+            bytes,
+            progress: progress.clone(),
+            outcome: OnceLock::new(),
+            task: OnceLock::new(),
+        });
         let (pool, changes, weak) = (self.clone(), self.0.changes.clone(), Arc::downgrade(&part));
         let report = move |share: f32| {
             progress.store(share.to_bits(), Ordering::Relaxed);
@@ -63,7 +68,10 @@ impl Pool {
             let outcome = pool.0.engine.load(blueprint, component, reservation, report).await;
             let (id, seconds) = (&model.id, started.elapsed().as_secs_f32());
             match &outcome {
-                Ok(_) => tracing::info!("loaded {id} ({component:?}, {}) in {seconds:.1} s", Bytes(bytes)),
+                Ok(_) => tracing::info!(
+                    "loaded {id} ({component:?}, {}) in {seconds:.1} s",
+                    Bytes(bytes)
+                ),
                 Err(error) => tracing::warn!("{id} ({component:?}) did not load: {error}"),
             }
             if let Some(part) = weak.upgrade() {
@@ -85,9 +93,12 @@ impl Pool {
     ) {
         let (settings, mut state) = (self.0.settings.get().model(&model.id), self.state());
         let now = state.tick();
-        let mut slot = state.slots.get_mut(&model.id).filter(|slot| Arc::ptr_eq(&slot.model, model));
+        let mut slot =
+            state.slots.get_mut(&model.id).filter(|slot| Arc::ptr_eq(&slot.model, model));
         let outcome = outcome.map_err(|error| {
-            let (EngineError::Files(cause), Some(slot)) = (&error, &mut slot) else { return error.into() };
+            let (EngineError::Files(cause), Some(slot)) = (&error, &mut slot) else {
+                return error.into();
+            };
             match component {
                 Component::Text => slot.fault = Some(sentence(cause)),
                 Component::Tower => slot.tower_fault = Some(sentence(cause)),
@@ -97,7 +108,9 @@ impl Pool {
         let failed = part.outcome.get_or_init(|| outcome).is_err();
 
         let Some(slot) = slot else { return };
-        let holds_part = |residence: &&mut crate::state::Residence| residence.parts().any(|own| Arc::ptr_eq(own, part));
+        let holds_part = |residence: &&mut crate::state::Residence| {
+            residence.parts().any(|own| Arc::ptr_eq(own, part))
+        };
         let Some(residence) = slot.residence.as_mut().filter(holds_part) else { return };
         if failed && (component == Component::Text || model.kind(&settings) == Kind::Vlm) {
             slot.residence = None;

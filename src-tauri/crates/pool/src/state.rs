@@ -61,7 +61,8 @@ impl State {
                 let mut requests = self.queue.iter().filter(|waiter| waiter.is_request);
                 requests.any(|waiter| waiter.model == *id && waiter.arrived < slot.turned_off_at)
             };
-            slot.residence.take_if(|residence| residence.is_leaving && residence.users == 0 && !is_awaited());
+            slot.residence
+                .take_if(|residence| residence.is_leaving && residence.users == 0 && !is_awaited());
         }
     }
 
@@ -86,14 +87,16 @@ impl Slot {
 
     /// Why the tower that its files hold cannot be used.
     pub fn tower_problem(&self) -> Option<String> {
-        let blueprint = self.model.blueprint.as_ref().ok().filter(|_| self.model.detection.has_tower)?;
+        let blueprint =
+            self.model.blueprint.as_ref().ok().filter(|_| self.model.detection.has_tower)?;
         blueprint.tower.as_ref().err().map(sentence).or(self.tower_fault.clone())
     }
 
     /// Why it cannot be loaded as the kind that it is set to be.
     pub fn problem(&self, settings: &ModelSettings) -> Option<String> {
         let in_tower = || {
-            let problem = self.tower_problem().filter(|_| self.model.kind(settings) == Kind::Vlm)?;
+            let problem =
+                self.tower_problem().filter(|_| self.model.kind(settings) == Kind::Vlm)?;
             Some(format!(
                 "Its vision tower is broken. {problem} Choose Treat as LLM (`model_type_override`: \"llm\") to use it for text."
             ))

@@ -15,7 +15,9 @@ pub(crate) fn read(body: &Fields) -> Result<(ChatRequest, Style)> {
     let top_logprobs = body.get::<usize>("top_logprobs")?;
     let style = Style {
         streams: body.flag("stream")?,
-        streams_usage: body.child("stream_options")?.map_or(Ok(false), |options| options.flag("include_usage"))?,
+        streams_usage: body
+            .child("stream_options")?
+            .map_or(Ok(false), |options| options.flag("include_usage"))?,
         has_logprobs: body.flag("logprobs")? || top_logprobs > Some(0),
     };
     let messages = body.children("messages")?.iter().map(message).collect::<Result<_>>()?;
@@ -25,7 +27,9 @@ pub(crate) fn read(body: &Fields) -> Result<(ChatRequest, Style)> {
         options: options(body)?,
         frequency_penalty: body.get("frequency_penalty")?,
         logit_bias: logit_bias(body)?,
-        seed: body.get::<u64>("seed").or_else(|_| body.get::<i64>("seed").map(|seed| seed.map(i64::cast_unsigned)))?,
+        seed: body
+            .get::<u64>("seed")
+            .or_else(|_| body.get::<i64>("seed").map(|seed| seed.map(i64::cast_unsigned)))?,
         stop: body.strings("stop")?,
         logprobs: style.has_logprobs.then_some(top_logprobs.unwrap_or(0)),
     };
@@ -52,7 +56,11 @@ fn options(body: &Fields) -> Result<ModelSettings> {
 fn logit_bias(body: &Fields) -> Result<Vec<(u32, f32)>> {
     let biases: BTreeMap<&str, f32> = body.get("logit_bias")?.unwrap_or_default();
     let by_id = |(token, bias): (&str, f32)| Some((token.parse().ok()?, bias));
-    biases.into_iter().map(by_id).collect::<Option<_>>().ok_or_else(|| body.invalid("logit_bias", "must be keyed by token ids"))
+    biases
+        .into_iter()
+        .map(by_id)
+        .collect::<Option<_>>()
+        .ok_or_else(|| body.invalid("logit_bias", "must be keyed by token ids"))
 }
 
 fn refuse_unsupported(body: &Fields) -> Result<()> {
@@ -79,7 +87,9 @@ fn message(fields: &Fields) -> Result<Message> {
         "user" => Role::User,
         "assistant" => Role::Assistant,
         "tool" | "function" => Role::Tool,
-        _ => return Err(fields.invalid("role", "must be system, developer, user, assistant or tool")),
+        _ => {
+            return Err(fields.invalid("role", "must be system, developer, user, assistant or tool"));
+        }
     };
     let parts = match fields.raw("content") {
         Value::String(text) => vec![Part::Text(text.clone())],
@@ -88,7 +98,10 @@ fn message(fields: &Fields) -> Result<Message> {
         _ => return Err(fields.invalid("content", "must be a string or a list of parts")),
     };
     if fields.raw("images").as_array().is_some_and(|images| !images.is_empty()) {
-        return Err(fields.invalid("images", "is not read; send each image as an `image_url` part of `content`"));
+        return Err(fields.invalid(
+            "images",
+            "is not read; send each image as an `image_url` part of `content`",
+        ));
     }
     let mut message = Message::new(role, parts);
     for name in ["name", "tool_call_id", "reasoning_content"] {
@@ -108,25 +121,34 @@ fn part(fields: &Fields) -> Result<Part> {
         "image_url" | "input_image" => {
             let source = fields.raw("image_url");
             let url = source.as_str().or(source["url"].as_str());
-            let url = url.ok_or_else(|| fields.invalid("image_url", "must be a URL, or an object with a `url`"))?;
+            let url = url.ok_or_else(|| {
+                fields.invalid("image_url", "must be a URL, or an object with a `url`")
+            })?;
             images::from_url(url).map(Part::Image).map_err(|failure| failure.about(fields.place()))
         }
-        other => Err(fields.invalid("type", &format!("is \"{other:.60}\"; Perch reads `text` and `image_url` parts"))),
+        other => Err(fields.invalid(
+            "type",
+            &format!("is \"{other:.60}\"; Perch reads `text` and `image_url` parts"),
+        )),
     }
 }
 
 /// Templates expect the arguments as an object.
 fn tool_call(fields: &Fields) -> Result<Value> {
-    let function = fields.child("function")?.ok_or_else(|| fields.invalid("function", "is missing"))?;
+    let function =
+        fields.child("function")?.ok_or_else(|| fields.invalid("function", "is missing"))?;
     let arguments = match function.raw("arguments") {
-        Value::String(text) if !text.trim().is_empty() => {
-            serde_json::from_str(text).ok().filter(Value::is_object).unwrap_or_else(|| json!({"arguments": text}))
-        }
+        Value::String(text) if !text.trim().is_empty() => serde_json::from_str(text)
+            .ok()
+            .filter(Value::is_object)
+            .unwrap_or_else(|| json!({"arguments": text})),
         object @ Value::Object(_) => object.clone(),
         _ => json!({}),
     };
     let name: &str = function.require("name")?;
-    Ok(json!({"id": fields.raw("id"), "type": "function", "function": {"name": name, "arguments": arguments}}))
+    Ok(
+        json!({"id": fields.raw("id"), "type": "function", "function": {"name": name, "arguments": arguments}}),
+    )
 }
 
 #[cfg(test)]
@@ -137,11 +159,16 @@ mod tests {
 
     fn any_json() -> impl Strategy<Value = Value> {
         let word = "role|content|type|text|user|assistant|image_url|url|tool_calls|function|name|[a-z]{0,2}";
-        let leaf = prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), word.prop_map(Value::from)];
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<i64>().prop_map(Value::from),
+            word.prop_map(Value::from)
+        ];
         leaf.prop_recursive(4, 32, 4, move |inner| {
             prop_oneof![
                 prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
-                prop::collection::vec((word, inner), 0..4).prop_map(|fields| fields.into_iter().collect()),
+                prop::collection::vec((word, inner), 0..4)
+                    .prop_map(|fields| fields.into_iter().collect()),
             ]
         })
     }

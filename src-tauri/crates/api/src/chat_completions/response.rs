@@ -45,7 +45,10 @@ impl Writer {
             entry["top_logprobs"] = choice.top.iter().map(logprob).collect();
             entry
         });
-        self.style.has_logprobs.then(|| json!({"content": entries.collect::<Value>(), "refusal": null})).into()
+        self.style
+            .has_logprobs
+            .then(|| json!({"content": entries.collect::<Value>(), "refusal": null}))
+            .into()
     }
 
     pub fn whole(&self, text: &str, logprobs: &[TokenChoice], summary: &Summary) -> Value {
@@ -60,7 +63,9 @@ impl Writer {
     }
 
     fn chunk(&self, delta: Value, logprobs: Value, finish: Value) -> Value {
-        self.object(json!([{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish}]))
+        self.object(
+            json!([{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish}]),
+        )
     }
 
     fn chunks(&self, event: Result<ChatEvent>) -> Vec<Value> {
@@ -83,9 +88,12 @@ impl Writer {
     }
 
     pub fn stream(self, reply: Reply) -> Response {
-        let opening = self.chunk(json!({"role": "assistant", "content": ""}), Value::Null, Value::Null);
-        let chunks = stream::iter([opening]).chain(reply.into_stream().flat_map(move |event| stream::iter(self.chunks(event))));
-        let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
+        let opening =
+            self.chunk(json!({"role": "assistant", "content": ""}), Value::Null, Value::Null);
+        let chunks = stream::iter([opening])
+            .chain(reply.into_stream().flat_map(move |event| stream::iter(self.chunks(event))));
+        let lines =
+            chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
         let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
         Sse::new(events).keep_alive(KeepAlive::default()).into_response()
     }
@@ -111,6 +119,6 @@ fn usage(summary: &Summary) -> Value {
 
 fn stats(summary: &Summary) -> Value {
     let mut stats = json!(summary.stats);
-    stats["tokens_per_second"] = summary.tokens_per_second().into();
+    stats["tokens_per_second"] = summary.tokens_per_second.into();
     stats
 }

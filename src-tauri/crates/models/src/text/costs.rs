@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-
 use super::{DecoderSpec, FeedForwardSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device};
 use crate::layers::DeltaSpec;
@@ -62,10 +61,7 @@ impl FeedForwardSpec {
 
 impl TextCosts {
     pub(crate) fn new(spec: Arc<DecoderSpec>, device: Device) -> Self {
-        Self {
-            spec,
-            device,
-        }
+        Self { spec, device }
     }
 
     /// What the model costs on a Mac in half precision, whatever this machine is.
@@ -79,7 +75,8 @@ impl TextCosts {
 
     /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
     pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
-        let recurrent = self.spec.delta_layers().map(|delta| delta.state_bytes(self.device.element));
+        let recurrent =
+            self.spec.delta_layers().map(|delta| delta.state_bytes(self.device.element));
         self.cache_bytes(length, chunk).chain(recurrent).sum()
     }
 

@@ -21,10 +21,7 @@ pub struct TowerCosts {
 
 impl TowerCosts {
     pub(super) fn new(spec: EncoderSpec, device: Device) -> Self {
-        Self {
-            spec,
-            device,
-        }
+        Self { spec, device }
     }
 
     fn patches(&self, view: Size) -> u64 {

@@ -105,9 +105,12 @@ pub(super) fn patch_embedding(
     let weight = if scope.shape("weight")? == channels_last {
         scope.folded("weight", &channels_last, frames.unwrap_or(1), flatten)?
     } else {
-        scope.folded("weight", &[&[spec.hidden, 3], &extent[..]].concat(), frames.unwrap_or(1), |weight| {
-            flatten(weight.move_axis(1, -1)?)
-        })?
+        scope.folded(
+            "weight",
+            &[&[spec.hidden, 3], &extent[..]].concat(),
+            frames.unwrap_or(1),
+            |weight| flatten(weight.move_axis(1, -1)?),
+        )?
     };
     Ok(Linear::new(Matrix::Dense(weight), Some(scope.float("bias", &[spec.hidden])?)))
 }

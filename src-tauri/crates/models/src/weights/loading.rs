@@ -44,6 +44,8 @@ impl Wanted {
     }
 
     fn fill(self) -> Result<(), LoadError> {
+        // A recycled buffer may be larger than asked for, and would stay so for the model's life.
+        mlx_rs::memory::clear_cache()?;
         let mut bytes = vec![0; self.stored_bytes() as usize];
         for (tensor, part) in
             self.sources.iter().zip(bytes.chunks_mut(self.sources[0].bytes.max(1)))

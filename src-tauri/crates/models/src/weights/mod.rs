@@ -70,7 +70,10 @@ impl Manifest {
 
     /// Ask once all is declared: a packed matrix changes how fast the CPU multiplies.
     pub fn device(&self) -> Device {
-        Device::this(self.dtype, self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32))
+        Device::this(
+            self.dtype,
+            self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32),
+        )
     }
 }
 

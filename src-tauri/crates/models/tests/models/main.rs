@@ -19,10 +19,15 @@ fn subfolders(dir: &Path) -> Vec<PathBuf> {
 
 /// The folders of published configs, if this machine has them.
 fn published_configs() -> Vec<PathBuf> {
-    let corpus = std::env::var_os("PERCH_CORPUS").map_or(root().join("../shared/corpus"), PathBuf::from);
+    let corpus =
+        std::env::var_os("PERCH_CORPUS").map_or(root().join("../shared/corpus"), PathBuf::from);
     if !corpus.is_dir() {
         // Not through `eprintln!`, which the test runner would swallow.
-        std::io::Write::write_all(&mut std::io::stderr(), b"skipped: no corpus of published configs; set PERCH_CORPUS\n").unwrap();
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"skipped: no corpus of published configs; set PERCH_CORPUS\n",
+        )
+        .unwrap();
         return Vec::new();
     }
     subfolders(&corpus.join("configs"))

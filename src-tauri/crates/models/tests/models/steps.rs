@@ -21,31 +21,48 @@ impl Bench {
         let processor = blueprint.spec.image_processor().map(Result::unwrap);
         let mut parts = vec![Part::Text("the bird on the branch sings; ".repeat(6))];
         for name in ["211x137-0.png", "67x101-0.png"].into_iter().filter(|_| processor.is_some()) {
-            let file = ImageFile::read(&crate::root().join("tests/fixtures/tiny/images").join(name)).unwrap();
+            let file =
+                ImageFile::read(&crate::root().join("tests/fixtures/tiny/images").join(name))
+                    .unwrap();
             parts.extend([Part::Image(file), Part::Text("and what now?".into())]);
         }
         let conversation = Conversation::new(vec![Message::new(Role::User, parts)]);
         let options = PromptOptions { context_window: 4096, max_image_side: None };
-        let prompt = Prompter::open(&blueprint.checkpoint, processor).unwrap().prompt(&conversation, options).unwrap();
+        let prompt = Prompter::open(&blueprint.checkpoint, processor)
+            .unwrap()
+            .prompt(&conversation, options)
+            .unwrap();
 
         let mut features = Vec::new();
         for view in prompt.images.iter().flat_map(|image| image.render(&plenty).unwrap()) {
             let tower = blueprint.load_tower(&plenty).unwrap().finish().unwrap();
             let mut encoding = tower.begin(&view, &plenty).unwrap();
-            features.extend(std::iter::repeat_with(|| tower.advance(&mut encoding, &plenty).unwrap()).flatten().take(1));
+            features.extend(
+                std::iter::repeat_with(|| tower.advance(&mut encoding, &plenty).unwrap())
+                    .flatten()
+                    .take(1),
+            );
         }
-        Self { decoder: blueprint.load_text(&plenty).unwrap().finish().unwrap(), prompt, features, plenty }
+        Self {
+            decoder: blueprint.load_text(&plenty).unwrap().finish().unwrap(),
+            prompt,
+            features,
+            plenty,
+        }
     }
 
     /// The last logits and the state, and whether a chunk ended inside an image.
     fn prefill(&self, chunk: usize) -> (Array, SequenceState, bool) {
         let total = self.prompt.tokens.len();
         let mut state = self.decoder.new_state(total, &self.plenty);
-        let views: Vec<_> = self.prompt.images.iter().flat_map(|image| &image.slots).zip(&self.features).collect();
+        let views: Vec<_> =
+            self.prompt.images.iter().flat_map(|image| &image.slots).zip(&self.features).collect();
         let mut cut_an_image = false;
         loop {
             let (start, mut end) = (state.tokens(), total.min(state.tokens() + chunk));
-            if let Some(((slots, _), _)) = views.iter().find(|((slots, _), _)| slots.start < end && end < slots.end) {
+            if let Some(((slots, _), _)) =
+                views.iter().find(|((slots, _), _)| slots.start < end && end < slots.end)
+            {
                 match self.decoder.spec().keeps_images_whole() {
                     true => end = slots.end,
                     false => cut_an_image = true,
@@ -53,10 +70,21 @@ impl Bench {
             }
             let images = views.iter().filter_map(|((slots, grid), features)| {
                 let (from, to) = (slots.start.max(start), slots.end.min(end));
-                (from < to).then(|| ImageRows { features, grid: *grid, rows: from - slots.start..to - slots.start, at: from - start })
+                (from < to).then(|| ImageRows {
+                    features,
+                    grid: *grid,
+                    rows: from - slots.start..to - slots.start,
+                    at: from - start,
+                })
             });
             let (tokens, images) = (&self.prompt.tokens[start..end], images.collect());
-            let segment = Segment { state: &mut state, tokens, images, wants_logits: end == total, reservation: &self.plenty };
+            let segment = Segment {
+                state: &mut state,
+                tokens,
+                images,
+                wants_logits: end == total,
+                reservation: &self.plenty,
+            };
             let logits = self.decoder.forward(&mut [segment]).unwrap().pop();
             mlx_rs::transforms::eval(state.arrays()).unwrap();
             if let Some(logits) = logits {
@@ -77,8 +105,12 @@ fn prefill_in_chunks_equals_prefill_in_one_piece() {
         let (whole, ..) = bench.prefill(4096);
         for chunk in [1, 7, 64] {
             let (logits, _, cut_an_image) = bench.prefill(chunk);
-            assert!(logits.all_close(&whole, 0.0, 1e-3, None).unwrap(), "{dir:?} in chunks of {chunk}");
-            let can_be_cut = !bench.features.is_empty() && !bench.decoder.spec().keeps_images_whole();
+            assert!(
+                logits.all_close(&whole, 0.0, 1e-3, None).unwrap(),
+                "{dir:?} in chunks of {chunk}"
+            );
+            let can_be_cut =
+                !bench.features.is_empty() && !bench.decoder.spec().keeps_images_whole();
             assert!(chunk == 64 || cut_an_image == can_be_cut, "{dir:?} in chunks of {chunk}");
         }
     }

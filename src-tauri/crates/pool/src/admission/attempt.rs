@@ -67,8 +67,11 @@ impl Place {
         }
         let blueprint = self.check(slot, demand, &settings)?;
         let wants_tower = demand.model.kind(&settings) == Kind::Vlm;
-        if let Some(residence) = slot.residence.as_mut().filter(|residence| wants_tower && residence.tower.is_none()) {
-            residence.tower = residence.detached.upgrade().filter(|tower| tower.failure().is_none());
+        if let Some(residence) =
+            slot.residence.as_mut().filter(|residence| wants_tower && residence.tower.is_none())
+        {
+            residence.tower =
+                residence.detached.upgrade().filter(|tower| tower.failure().is_none());
             residence.review(now);
         }
 
@@ -76,7 +79,12 @@ impl Place {
         let has_tower = residence.is_some_and(|residence| residence.tower.is_some());
         let missing = Missing {
             text: residence.is_none().then_some(blueprint.text_price),
-            tower: blueprint.tower.as_ref().ok().map(|tower| tower.0).filter(|_| wants_tower && !has_tower),
+            tower: blueprint
+                .tower
+                .as_ref()
+                .ok()
+                .map(|tower| tower.0)
+                .filter(|_| wants_tower && !has_tower),
         };
         let is_request = matches!(demand.purpose, Purpose::Request { .. });
         let must_wait = residence.is_some_and(|residence| {
@@ -91,17 +99,21 @@ impl Place {
         }
 
         let work = demand.purpose.work_bytes();
-        let verdict = match self.pool.with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work))) {
+        let verdict = match self
+            .pool
+            .with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work)))
+        {
             Verdict::Refuse(most) => return Err(self.pool.refuse(state, demand, missing, most)),
             _ if must_wait => Verdict::WaitForTurn,
             verdict => verdict,
         };
-        let reservation = match self.follow(state, verdict, if is_complete { work } else { missing.peak() }) {
-            Next::Enter(reservation) => reservation,
-            Next::ShedCaches(bytes) => return Ok(Next::ShedCaches(bytes)),
-            Next::CatchUp => return Ok(Next::CatchUp),
-            Next::Wait => return Ok(Next::Wait),
-        };
+        let reservation =
+            match self.follow(state, verdict, if is_complete { work } else { missing.peak() }) {
+                Next::Enter(reservation) => reservation,
+                Next::ShedCaches(bytes) => return Ok(Next::ShedCaches(bytes)),
+                Next::CatchUp => return Ok(Next::CatchUp),
+                Next::Wait => return Ok(Next::Wait),
+            };
         let slot = slot_of(state, demand)?;
         if is_complete {
             let lease = slot.residence.as_mut().and_then(|residence| self.lease(residence));
@@ -112,14 +124,20 @@ impl Place {
     }
 
     /// What may have changed while it waited.
-    fn check(&self, slot: &Slot, demand: &Demand, settings: &ModelSettings) -> Result<Arc<Blueprint>> {
+    fn check(
+        &self,
+        slot: &Slot,
+        demand: &Demand,
+        settings: &ModelSettings,
+    ) -> Result<Arc<Blueprint>> {
         if let Some(problem) = slot.problem(settings) {
             return Err(Failure::broken_model(&self.model, &problem));
         }
         match demand.purpose {
             Purpose::Request { pixel_bytes: 1.., .. } => demand.model.check_sees(settings)?,
             Purpose::Load | Purpose::Attach if slot.turned_off_at > self.arrived => {
-                return Err(Code::Cancelled.because(format!("{} was turned off while it loaded.", self.model)));
+                return Err(Code::Cancelled
+                    .because(format!("{} was turned off while it loaded.", self.model)));
             }
             _ => {}
         }
@@ -136,7 +154,12 @@ impl Place {
     ) -> Vec<Arc<Part>> {
         let mut start = |component, price: LoadPrice| {
             let source = (demand.model.clone(), blueprint.clone());
-            self.pool.start_load(source, component, price.resident, reservation.split_off(price.peak))
+            self.pool.start_load(
+                source,
+                component,
+                price.resident,
+                reservation.split_off(price.peak),
+            )
         };
         if let Some(price) = missing.text {
             slot.residence = Some(Residence {
@@ -176,7 +199,10 @@ impl Place {
 
 fn slot_of<'a>(state: &'a mut State, demand: &Demand) -> Result<&'a mut Slot> {
     let id = &demand.model.id;
-    state.slots.get_mut(id).filter(|slot| Arc::ptr_eq(&slot.model, &demand.model)).ok_or_else(|| {
-        Code::Overloaded.because(format!("The files of {id} changed while the request waited. Try again."))
-    })
+    state.slots.get_mut(id).filter(|slot| Arc::ptr_eq(&slot.model, &demand.model)).ok_or_else(
+        || {
+            Code::Overloaded
+                .because(format!("The files of {id} changed while the request waited. Try again."))
+        },
+    )
 }

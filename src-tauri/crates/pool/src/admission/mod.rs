@@ -41,7 +41,10 @@ pub(crate) enum Purpose {
     /// Adds the tower to a model that is still set to be an LLM.
     Attach,
     /// `pixel_bytes` are held beside the engine's own, and only for a request with images.
-    Request { price: RequestPrice, pixel_bytes: u64 },
+    Request {
+        price: RequestPrice,
+        pixel_bytes: u64,
+    },
 }
 
 /// Keeps a model in memory while a request runs on it.
@@ -72,13 +75,20 @@ impl Pool {
     /// `model` is empty for work that needs none.
     pub(crate) fn queue_up(&self, model: &str, is_request: bool) -> Result<Place> {
         let mut state = self.state();
-        if state.queue.len() >= MAX_WAITING + self.0.options.max_running.saturating_sub(state.running()) {
+        if state.queue.len()
+            >= MAX_WAITING + self.0.options.max_running.saturating_sub(state.running())
+        {
             return Err(Code::Overloaded.because(format!(
                 "{MAX_WAITING} requests are waiting already, which is the limit. Try again shortly."
             )));
         }
         let arrived = state.tick();
-        state.queue.push(Waiter { model: model.to_owned(), arrived, is_request, is_blocked: false });
+        state.queue.push(Waiter {
+            model: model.to_owned(),
+            arrived,
+            is_request,
+            is_blocked: false,
+        });
         Ok(Place { pool: self.clone(), model: model.to_owned(), arrived })
     }
 
@@ -118,7 +128,8 @@ impl Place {
     /// Memory for a short piece of work, such as tokenizing. `what` starts a sentence.
     pub async fn scratch(&self, bytes: u64, what: &str) -> Result<Reservation> {
         self.wait(|state| {
-            let verdict = self.pool.with_scene(state, |scene| scene.judge_out_of_turn(&self.waiter(), bytes));
+            let verdict =
+                self.pool.with_scene(state, |scene| scene.judge_out_of_turn(&self.waiter(), bytes));
             match verdict {
                 Verdict::Refuse(most) => Err(self.pool.refuse_scratch(what, bytes, most)),
                 verdict => Ok(self.follow(state, verdict, bytes)),
@@ -149,7 +160,12 @@ impl Place {
     }
 
     fn waiter(&self) -> Waiter {
-        Waiter { model: self.model.clone(), arrived: self.arrived, is_request: false, is_blocked: false }
+        Waiter {
+            model: self.model.clone(),
+            arrived: self.arrived,
+            is_request: false,
+            is_blocked: false,
+        }
     }
 
     /// Carries out a verdict other than a refusal, and reserves `bytes` if it says to go.

@@ -52,18 +52,22 @@ pub(crate) struct Scene<'a> {
 impl Scene<'_> {
     /// With every request over, the caches empty, and all other unpinned models evicted.
     pub fn most_room_for(&self, model: &str) -> u64 {
-        let staying = self.residents.iter().filter(|resident| resident.is_pinned || resident.model == model);
+        let staying =
+            self.residents.iter().filter(|resident| resident.is_pinned || resident.model == model);
         self.room.quiet_capacity.saturating_sub(staying.map(|resident| resident.bytes).sum())
     }
 
     /// Those who waited for a model's load go ahead of older waiters, so that each load serves a
     /// whole group. Nobody else does, so nobody starves.
     fn was_loaded_for(&self, waiter: &Waiter) -> bool {
-        self.residents.iter().any(|resident| resident.model == waiter.model && waiter.arrived < resident.ready_at)
+        self.residents
+            .iter()
+            .any(|resident| resident.model == waiter.model && waiter.arrived < resident.ready_at)
     }
 
     pub fn judge(&self, waiter: &Waiter, bytes: u64) -> Verdict {
-        let is_behind = self.queue.iter().any(|other| other.is_blocked && other.arrived < waiter.arrived);
+        let is_behind =
+            self.queue.iter().any(|other| other.is_blocked && other.arrived < waiter.arrived);
         match self.judge_out_of_turn(waiter, bytes) {
             refusal @ Verdict::Refuse(_) => refusal,
             _ if is_behind && !self.was_loaded_for(waiter) => Verdict::WaitForTurn,
@@ -79,7 +83,9 @@ impl Scene<'_> {
             _ if bytes == 0 || deficit == 0 => Verdict::Go,
             _ if bytes > most => Verdict::Refuse(most),
             _ if deficit <= self.room.cached => Verdict::ShedCaches(deficit),
-            _ => self.victims(Some(waiter), deficit - self.room.cached).map_or(Verdict::WaitForMemory, Verdict::Evict),
+            _ => self
+                .victims(Some(waiter), deficit - self.room.cached)
+                .map_or(Verdict::WaitForMemory, Verdict::Evict),
         }
     }
 
@@ -107,10 +113,14 @@ impl Scene<'_> {
         let is_wanted = |resident: &Resident| {
             waiter.is_some_and(|waiter| waiter.model == resident.model)
                 || self.queue.iter().any(|other| {
-                    other.model == resident.model && !other.is_blocked && other.arrived < arrived.max(resident.ready_at)
+                    other.model == resident.model
+                        && !other.is_blocked
+                        && other.arrived < arrived.max(resident.ready_at)
                 })
         };
-        let is_idle = |resident: &&Resident| !resident.is_pinned && !resident.is_in_use && !is_wanted(resident);
+        let is_idle = |resident: &&Resident| {
+            !resident.is_pinned && !resident.is_in_use && !is_wanted(resident)
+        };
         let mut idle: Vec<_> = self.residents.iter().filter(is_idle).collect();
         idle.sort_by_key(|resident| resident.last_used);
         idle
@@ -127,13 +137,22 @@ mod tests {
 
     /// Plays requests `(model, work, duration)` through the policy, one arriving at each tick.
     /// Gives the numbers of loads and of refusals.
-    fn play(sizes: &[u64], pinned: Option<usize>, requests: &[(usize, u64, u64)]) -> (usize, usize) {
+    fn play(
+        sizes: &[u64],
+        pinned: Option<usize>,
+        requests: &[(usize, u64, u64)],
+    ) -> (usize, usize) {
         let (mut queue, mut residents) = (Vec::<Waiter>::new(), Vec::<Resident>::new());
         let mut running: Vec<(String, u64, u64)> = Vec::new();
         let (mut loads, mut refusals) = (0, 0);
         for now in 0..20_000 {
             if let Some((model, ..)) = requests.get(now as usize) {
-                queue.push(Waiter { model: model.to_string(), arrived: now, is_request: true, is_blocked: false });
+                queue.push(Waiter {
+                    model: model.to_string(),
+                    arrived: now,
+                    is_request: true,
+                    is_blocked: false,
+                });
             }
             running.retain(|(.., end)| *end > now);
             if queue.is_empty() && now >= requests.len() as u64 {
@@ -141,20 +160,27 @@ mod tests {
             }
             for waiter in queue.clone() {
                 for resident in &mut residents {
-                    resident.is_in_use = resident.ready_at > now || running.iter().any(|(model, ..)| *model == resident.model);
+                    resident.is_in_use = resident.ready_at > now
+                        || running.iter().any(|(model, ..)| *model == resident.model);
                 }
                 let (model, work, duration) = requests[waiter.arrived as usize];
                 let own = residents.iter().find(|resident| resident.model == waiter.model).cloned();
-                let reserved = residents.iter().map(|resident| resident.bytes).chain(running.iter().map(|run| run.1)).sum();
+                let reserved = residents
+                    .iter()
+                    .map(|resident| resident.bytes)
+                    .chain(running.iter().map(|run| run.1))
+                    .sum();
                 assert!(reserved <= CAPACITY);
-                let room = Room { capacity: CAPACITY, quiet_capacity: CAPACITY, reserved, cached: 0 };
+                let room =
+                    Room { capacity: CAPACITY, quiet_capacity: CAPACITY, reserved, cached: 0 };
                 let bytes = work + if own.is_some() { 0 } else { sizes[model] };
                 let verdict = match &own {
                     Some(own) if own.ready_at > now => Verdict::WaitForTurn,
                     _ => Scene { queue: &queue, residents: &residents, room }.judge(&waiter, bytes),
                 };
                 let place = queue.iter().position(|other| other.arrived == waiter.arrived).unwrap();
-                queue[place].is_blocked = matches!(verdict, Verdict::WaitForMemory | Verdict::Evict(_));
+                queue[place].is_blocked =
+                    matches!(verdict, Verdict::WaitForMemory | Verdict::Evict(_));
                 match verdict {
                     Verdict::Go if own.is_none() => {
                         loads += 1;
@@ -169,12 +195,16 @@ mod tests {
                     }
                     Verdict::Go => running.push((queue.remove(place).model, work, now + duration)),
                     Verdict::Evict(victims) => {
-                        for victim in residents.extract_if(.., |resident| victims.contains(&resident.model)) {
+                        for victim in
+                            residents.extract_if(.., |resident| victims.contains(&resident.model))
+                        {
                             assert!(!victim.is_pinned && !victim.is_in_use);
                         }
                     }
                     Verdict::Refuse(_) => {
-                        let others = pinned.filter(|&pinned| pinned != model).map_or(0, |pinned| sizes[pinned]);
+                        let others = pinned
+                            .filter(|&pinned| pinned != model)
+                            .map_or(0, |pinned| sizes[pinned]);
                         assert!(sizes[model] + work + others > CAPACITY);
                         refusals += 1;
                         queue.remove(place);

@@ -9,18 +9,35 @@ use crate::{Code, Failure, Pool};
 
 impl Pool {
     /// `most` is what could be free beside the parts of the model that are loaded already.
-    pub(super) fn refuse(&self, state: &State, demand: &Demand, missing: Missing, most: u64) -> Failure {
+    pub(super) fn refuse(
+        &self,
+        state: &State,
+        demand: &Demand,
+        missing: Missing,
+        most: u64,
+    ) -> Failure {
         let id = &demand.model.id;
         let mut advice = Vec::new();
         let (code, what, needed, free) = match &demand.purpose {
             Purpose::Request { price, pixel_bytes } if missing.peak() <= most => {
                 let free = most - missing.resident();
                 advice.push(match price.most_tokens(free.saturating_sub(*pixel_bytes)) {
-                    Some(tokens) => format!("It fits with {} tokens; this prompt has {}.", grouped(tokens), grouped(price.prompt_tokens())),
-                    None if *pixel_bytes > 0 => "Send fewer or smaller images, or lower `max_image_side`.".into(),
+                    Some(tokens) => format!(
+                        "It fits with {} tokens; this prompt has {}.",
+                        grouped(tokens),
+                        grouped(price.prompt_tokens())
+                    ),
+                    None if *pixel_bytes > 0 => {
+                        "Send fewer or smaller images, or lower `max_image_side`.".into()
+                    }
                     None => "Use a smaller model.".into(),
                 });
-                (Code::PrefillMemoryExceeded, "The request".to_owned(), demand.purpose.work_bytes(), free)
+                (
+                    Code::PrefillMemoryExceeded,
+                    "The request".to_owned(),
+                    demand.purpose.work_bytes(),
+                    free,
+                )
             }
             _ => {
                 if missing.tower.is_some() && (Missing { tower: None, ..missing }).peak() <= most {
@@ -28,19 +45,33 @@ impl Pool {
                 } else {
                     advice.push("Use a smaller model, or a conversion with fewer bits.".into());
                 }
-                let what = if missing.text.is_some() { id.clone() } else { format!("The vision tower of {id}") };
+                let what = if missing.text.is_some() {
+                    id.clone()
+                } else {
+                    format!("The vision tower of {id}")
+                };
                 (Code::InsufficientMemory, what, missing.peak(), most)
             }
         };
         self.with_scene(state, |scene| {
-            let pinned = scene.residents.iter().filter(|resident| resident.is_pinned && resident.model != *id);
-            advice.extend(pinned.map(|resident| format!("Unpinning {} would free {}.", resident.model, Bytes(resident.bytes))));
+            let pinned = scene
+                .residents
+                .iter()
+                .filter(|resident| resident.is_pinned && resident.model != *id);
+            advice.extend(pinned.map(|resident| {
+                format!("Unpinning {} would free {}.", resident.model, Bytes(resident.bytes))
+            }));
         });
         self.refusal(code, &what, (needed, free), &advice.join(" "))
     }
 
     pub(super) fn refuse_scratch(&self, what: &str, needed: u64, free: u64) -> Failure {
-        self.refusal(Code::PrefillMemoryExceeded, what, (needed, free), "Send less at once, or free some memory.")
+        self.refusal(
+            Code::PrefillMemoryExceeded,
+            what,
+            (needed, free),
+            "Send less at once, or free some memory.",
+        )
     }
 
     fn refusal(&self, code: Code, what: &str, (needed, free): (u64, u64), advice: &str) -> Failure {

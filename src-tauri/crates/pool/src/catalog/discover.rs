@@ -29,7 +29,8 @@ pub(crate) fn discover<'a>(folders: impl Iterator<Item = &'a Path>) -> BTreeMap<
         }
         let long = found.long_name.replace('/', "--");
         let numbered = (2..).map(|number| format!("{long}-{number}"));
-        let free = [id, long.clone()].into_iter().chain(numbered).find(|id| !models.contains_key(id));
+        let free =
+            [id, long.clone()].into_iter().chain(numbered).find(|id| !models.contains_key(id));
         models.extend(free.map(|id| (id, found)));
     }
     models
@@ -46,7 +47,8 @@ fn visit(dir: &Path, depth: usize, found: &mut Vec<(String, Found)>) {
         let long_name = format!("{}/{name}", name_of(dir.parent().unwrap_or(dir)));
         found.push((name.clone(), Found { dir: dir.to_owned(), long_name, name }));
     } else if depth > 0 {
-        let is_other_repo = |name: &str| name.starts_with("datasets--") || name.starts_with("spaces--");
+        let is_other_repo =
+            |name: &str| name.starts_with("datasets--") || name.starts_with("spaces--");
         for child in subfolders(dir).iter().filter(|child| !is_other_repo(&name_of(child))) {
             visit(child, depth - 1, found);
         }
@@ -63,7 +65,8 @@ fn snapshot(repo: &Path) -> Option<PathBuf> {
 
 fn subfolders(dir: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut folders: Vec<_> = paths.filter(|path| path.is_dir() && !name_of(path).starts_with('.')).collect();
+    let mut folders: Vec<_> =
+        paths.filter(|path| path.is_dir() && !name_of(path).starts_with('.')).collect();
     folders.sort();
     folders
 }
@@ -80,7 +83,15 @@ mod tests {
     fn plain_nested_and_hub_folders_get_distinct_ids() {
         let root = tempfile::tempdir().unwrap();
         let hub = "models--org--repo/snapshots";
-        for dir in ["a", "pub/a", "pub/b", ".hidden/c", "x/y/too-deep", &format!("{hub}/111"), &format!("{hub}/222")] {
+        for dir in [
+            "a",
+            "pub/a",
+            "pub/b",
+            ".hidden/c",
+            "x/y/too-deep",
+            &format!("{hub}/111"),
+            &format!("{hub}/222"),
+        ] {
             fs::create_dir_all(root.path().join(dir)).unwrap();
             fs::write(root.path().join(dir).join("config.json"), "{}").unwrap();
         }

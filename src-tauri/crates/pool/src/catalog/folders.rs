@@ -45,7 +45,9 @@ impl Pool {
 
     pub async fn add_folder(&self, path: PathBuf) -> Result<()> {
         let refusal = match () {
-            _ if !self.0.options.model_dirs.is_empty() => "Perch was started with --model-dir, so only those folders are listed.",
+            _ if !self.0.options.model_dirs.is_empty() => {
+                "Perch was started with --model-dir, so only those folders are listed."
+            }
             _ if !path.is_dir() => "That is not a folder.",
             _ if path.to_str().is_none() => "The folder's name is not valid Unicode; rename it.",
             _ if self.folders().iter().any(|folder| folder.path == path) => return Ok(()),
@@ -58,7 +60,8 @@ impl Pool {
     }
 
     pub async fn remove_folder(&self, path: PathBuf) -> Result<()> {
-        self.change_settings(move |settings| settings.model_dirs.retain(|dir| *dir != path)).await?;
+        self.change_settings(move |settings| settings.model_dirs.retain(|dir| *dir != path))
+            .await?;
         self.rescan().await
     }
 

@@ -77,11 +77,15 @@ impl Pool {
 
     pub(crate) fn look_up(&self, name: &str) -> Option<Arc<Model>> {
         let (settings, state) = (self.0.settings.get(), self.state());
-        let first = |matches: &dyn Fn(&Model) -> bool| state.slots.values().find(|slot| matches(&slot.model));
+        let first = |matches: &dyn Fn(&Model) -> bool| {
+            state.slots.values().find(|slot| matches(&slot.model))
+        };
         let slot = state
             .slots
             .get(name)
-            .or_else(|| first(&|model| settings.model(&model.id).model_alias.as_deref() == Some(name)))
+            .or_else(|| {
+                first(&|model| settings.model(&model.id).model_alias.as_deref() == Some(name))
+            })
             .or_else(|| first(&|model| model.found.long_name == name))
             .or_else(|| state.slots.get(&name.replacen('/', "--", 1)))
             .or_else(|| {
@@ -93,7 +97,8 @@ impl Pool {
 
     fn not_found(&self, name: &str) -> Failure {
         if name.is_empty() {
-            return Code::InvalidRequest.because("Name a `model`, or make one the default with `is_default`.");
+            return Code::InvalidRequest
+                .because("Name a `model`, or make one the default with `is_default`.");
         }
         let name = format!("{name:.200}");
         let wanted = name.to_lowercase();

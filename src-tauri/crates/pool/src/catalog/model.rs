@@ -70,7 +70,10 @@ impl Model {
 
     /// No override can give a model a tower that its files lack.
     pub fn kind(&self, settings: &ModelSettings) -> Kind {
-        settings.model_type_override.filter(|_| self.detection.has_tower).unwrap_or(self.detected_kind())
+        settings
+            .model_type_override
+            .filter(|_| self.detection.has_tower)
+            .unwrap_or(self.detected_kind())
     }
 }
 

@@ -27,15 +27,18 @@ impl Pool {
     /// or the reply cancels it.
     pub async fn chat(&self, mut request: ChatRequest) -> Result<Reply> {
         let arrived = Instant::now();
-        let Prepared { place, model, prompter, prompt, options, window } = self.prepare(&mut request).await?;
+        let Prepared { place, model, prompter, prompt, options, window } =
+            self.prepare(&mut request).await?;
         let (blueprint, vocabulary) = (model.runnable()?, prompter.vocabulary().clone());
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
         let price = RequestPrice::new(&prompt, &blueprint.text_costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);
         let demand = Demand { model, prompter, purpose: Purpose::Request { price, pixel_bytes } };
-        let (lease, mut reservation) = place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
+        let (lease, mut reservation) =
+            place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
         let queue_seconds = arrived.elapsed().as_secs_f64();
-        let pixels = PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes)).await?;
+        let pixels =
+            PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes)).await?;
 
         let prompt_tokens = prompt.tokens.len();
         let ticket = self.0.engine.submit(Job {
@@ -44,13 +47,17 @@ impl Pool {
             prompt,
             reservation,
             sampling: request.sampling(&options),
-            max_tokens: options.max_tokens.map_or(usize::MAX, |most| most as usize).min(window - prompt_tokens),
+            max_tokens: options
+                .max_tokens
+                .map_or(usize::MAX, |most| most as usize)
+                .min(window - prompt_tokens),
             end_tokens: demand.prompter.end_tokens().to_vec(),
             vocabulary_size: vocabulary.size(),
         });
         let text = ReplyText::new(vocabulary, request.stop, request.logprobs.is_some());
         let model = demand.model.id.clone();
-        Ok(Pump { model, ticket, lease, pixels: Some(pixels), text, prompt_tokens, queue_seconds }.start())
+        Ok(Pump { model, ticket, lease, pixels: Some(pixels), text, prompt_tokens, queue_seconds }
+            .start())
     }
 
     /// A small PNG of the image, as a data URL. Making it shows that the file decodes.

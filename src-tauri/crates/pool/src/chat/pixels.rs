@@ -31,7 +31,11 @@ impl PixelSource {
 
     /// Decodes every image, so that a damaged one fails the request before its reply begins.
     pub async fn prepare(images: &[PromptImage], reservation: Reservation) -> Result<Self> {
-        let mut source = Self { images: images.to_vec(), ready: HashMap::new(), reservation: Arc::new(reservation) };
+        let mut source = Self {
+            images: images.to_vec(),
+            ready: HashMap::new(),
+            reservation: Arc::new(reservation),
+        };
         let mut room = Self::ready_budget(images);
         for (index, image) in images.iter().enumerate() {
             let views = source.take(index).await?;

@@ -20,9 +20,15 @@ pub(super) struct Prepared {
     pub window: usize,
 }
 
-fn check_known(model: &Model, prompter: &Prompter, mut tokens: impl Iterator<Item = u32>) -> Result<()> {
+fn check_known(
+    model: &Model,
+    prompter: &Prompter,
+    mut tokens: impl Iterator<Item = u32>,
+) -> Result<()> {
     match tokens.find(|&token| token as usize >= prompter.vocabulary().size()) {
-        Some(token) => Err(Code::InvalidRequest.because(format!("{} has no token {token}.", model.id))),
+        Some(token) => {
+            Err(Code::InvalidRequest.because(format!("{} has no token {token}.", model.id)))
+        }
         None => Ok(()),
     }
 }
@@ -47,8 +53,11 @@ impl Pool {
             .map_err(|failure| failure.about("`logit_bias`"))?;
         let mut conversation = std::mem::take(&mut request.conversation);
         conversation.template_variables.extend(options.template_arguments());
-        let limits = PromptOptions { context_window: window, max_image_side: options.max_image_side };
-        let scratch = place.scratch(prompter.scratch_bytes(&conversation, limits)?, "Reading the text").await?;
+        let limits =
+            PromptOptions { context_window: window, max_image_side: options.max_image_side };
+        let scratch = place
+            .scratch(prompter.scratch_bytes(&conversation, limits)?, "Reading the text")
+            .await?;
         let writer = prompter.clone();
         let prompt = blocking(move || {
             let _scratch = scratch;
@@ -69,7 +78,9 @@ impl Pool {
         let prompter = self.prompter(&model, &place).await?;
         let as_message = Conversation::new(vec![Message::text(Role::User, text.clone())]);
         let unlimited = PromptOptions { context_window: usize::MAX, max_image_side: None };
-        let _scratch = place.scratch(prompter.scratch_bytes(&as_message, unlimited)?, "Reading the text").await?;
+        let _scratch = place
+            .scratch(prompter.scratch_bytes(&as_message, unlimited)?, "Reading the text")
+            .await?;
         Ok(blocking(move || prompter.vocabulary().encode(&text)).await??)
     }
 
@@ -77,7 +88,9 @@ impl Pool {
         let model = self.find(name).await?;
         let prompter = self.prompter(&model, &self.queue_up(&model.id, false)?).await?;
         check_known(&model, &prompter, tokens.iter().copied())?;
-        let bytes = blocking(move || tokens.iter().flat_map(|&token| prompter.vocabulary().bytes(token)).collect::<Vec<_>>());
+        let bytes = blocking(move || {
+            tokens.iter().flat_map(|&token| prompter.vocabulary().bytes(token)).collect::<Vec<_>>()
+        });
         Ok(String::from_utf8_lossy(&bytes.await?).into_owned())
     }
 }

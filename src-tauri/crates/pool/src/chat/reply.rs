@@ -24,22 +24,22 @@ pub struct Summary {
     pub prompt_tokens: usize,
     /// Without the end token.
     pub completion_tokens: usize,
+    /// Of the tokens after the first, which comes with the prefill.
+    pub tokens_per_second: Option<f64>,
     pub stats: Stats,
-}
-
-impl Summary {
-    /// The first token comes with the prefill, so it is not counted.
-    pub fn tokens_per_second(&self) -> Option<f64> {
-        let (decoded, seconds) = (self.completion_tokens.saturating_sub(1), self.stats.decode_seconds);
-        (decoded > 0 && seconds > 0.0).then(|| decoded as f64 / seconds)
-    }
 }
 
 #[derive(Debug, Clone)]
 pub enum ChatEvent {
     /// Prompt tokens read so far.
-    Progress { done: usize, total: usize },
-    Text { text: String, logprobs: Vec<TokenChoice> },
+    Progress {
+        done: usize,
+        total: usize,
+    },
+    Text {
+        text: String,
+        logprobs: Vec<TokenChoice>,
+    },
     /// The last event, unless the reply fails.
     Done(Summary),
 }
@@ -106,7 +106,9 @@ impl Pump {
                     stats.prefill_seconds,
                     stats.decode_seconds
                 ),
-                Err(failure) => tracing::info!("{model}: a request ended early ({:?})", failure.code),
+                Err(failure) => {
+                    tracing::info!("{model}: a request ended early ({:?})", failure.code)
+                }
             }
             // Whoever hears of the end finds the memory back.
             drop((lease, pixels));
@@ -155,7 +157,10 @@ impl Pump {
 
     fn summary(&self, finish: Finish, stats: Stats) -> Summary {
         let was_cut = finish == Finish::Length && !self.text.has_stopped();
+        let steps = (self.text.tokens + usize::from(finish == Finish::EndToken)).saturating_sub(1);
         Summary {
+            tokens_per_second: (steps > 0 && stats.decode_seconds > 0.0)
+                .then(|| steps as f64 / stats.decode_seconds),
             finish: if was_cut { FinishReason::Length } else { FinishReason::Stop },
             prompt_tokens: self.prompt_tokens,
             completion_tokens: self.text.tokens,

@@ -38,7 +38,9 @@ impl ChatRequest {
             "There are no messages.".to_owned()
         } else if self.conversation.images().count() > MAX_IMAGES {
             format!("A request may hold at most {MAX_IMAGES} images.")
-        } else if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        } else if self.stop.len() > MAX_STOPS
+            || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES)
+        {
             format!("`stop` may hold at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes each.")
         } else {
             return Ok(());

@@ -60,8 +60,15 @@ impl ReplyText {
         }
         self.tokens += 1;
         if self.wants_logprobs {
-            let spell = |&Logprob { token, logprob }| TokenLogprob { id: token, bytes: self.vocabulary.bytes(token), logprob };
-            let choice = TokenChoice { chosen: spell(&sampled.chosen), top: sampled.top.iter().map(spell).collect() };
+            let spell = |&Logprob { token, logprob }| TokenLogprob {
+                id: token,
+                bytes: self.vocabulary.bytes(token),
+                logprob,
+            };
+            let choice = TokenChoice {
+                chosen: spell(&sampled.chosen),
+                top: sampled.top.iter().map(spell).collect(),
+            };
             self.held.push_back((self.decoded_bytes, choice));
         }
         let decoded = self.detokenizer.push(sampled.chosen.token);

@@ -46,7 +46,9 @@ pub(super) fn repo_id(text: &str) -> Result<&str> {
     let id = text.trim().trim_start_matches(DEFAULT_ENDPOINT).trim_matches('/');
     match id.split_once('/') {
         Some((org, repo)) if is_plain(org) && is_plain(repo) && !id.contains("--") => Ok(id),
-        _ => Err(Code::InvalidRequest.because(format!("\"{id:.200}\" is not a repository id, such as HuggingFaceTB/SmolVLM-256M-Instruct."))),
+        _ => Err(Code::InvalidRequest.because(format!(
+            "\"{id:.200}\" is not a repository id, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        ))),
     }
 }
 
@@ -61,20 +63,39 @@ pub(super) fn network_failure(error: reqwest::Error) -> Failure {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
     let causes: Vec<_> = causes.map(ToString::to_string).collect();
-    failed(format!("The connection to the model hub failed: {}. Try again to resume.", causes.join(": ")))
+    failed(format!(
+        "The connection to the model hub failed: {}. Try again to resume.",
+        causes.join(": ")
+    ))
 }
 
 impl Hub {
-    pub fn new(repo: &str, endpoint: Option<String>, token: Option<String>, cache: &Path) -> Result<Self> {
-        let endpoint = endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').to_owned();
+    pub fn new(
+        repo: &str,
+        endpoint: Option<String>,
+        token: Option<String>,
+        cache: &Path,
+    ) -> Result<Self> {
+        let endpoint =
+            endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').to_owned();
         let cache = Cache::new(cache.to_owned());
         let api = ApiBuilder::from_cache(cache.clone())
             .with_endpoint(endpoint.clone())
-            .with_token(token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()))
+            .with_token(
+                token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            )
             .with_user_agent("perch", env!("CARGO_PKG_VERSION"))
             .build()
-            .map_err(|error| failed(format!("The Hugging Face settings are not usable: {error}.")))?;
-        Ok(Self { remote: api.model(repo.into()), cache: cache.model(repo.into()), api, endpoint, repo: repo.into() })
+            .map_err(|error| {
+                failed(format!("The Hugging Face settings are not usable: {error}."))
+            })?;
+        Ok(Self {
+            remote: api.model(repo.into()),
+            cache: cache.model(repo.into()),
+            api,
+            endpoint,
+            repo: repo.into(),
+        })
     }
 
     pub fn get(&self, path: &str) -> RequestBuilder {
@@ -84,10 +105,14 @@ impl Hub {
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let (repo, endpoint) = (&self.repo, &self.endpoint);
         let response = tokio::time::timeout(PATIENCE, request.send()).await;
-        let response = response.map_err(|_| failed(format!("{endpoint} does not answer.")))?.map_err(network_failure)?;
+        let response = response
+            .map_err(|_| failed(format!("{endpoint} does not answer.")))?
+            .map_err(network_failure)?;
         match response.status() {
             status if status.is_success() => Ok(response),
-            StatusCode::NOT_FOUND => Err(failed(format!("{repo} was not found at {endpoint}. Check its spelling."))),
+            StatusCode::NOT_FOUND => {
+                Err(failed(format!("{repo} was not found at {endpoint}. Check its spelling.")))
+            }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(failed(format!(
                 "{repo} does not exist at {endpoint}, or is private or gated. Check its spelling, or accept its terms and set a token (HF_TOKEN)."
             ))),
@@ -105,30 +130,39 @@ impl Hub {
         let commit = info["sha"].as_str().filter(|sha| is_plain(sha));
         let commit = commit.ok_or_else(|| failed(format!("{} named no commit.", self.endpoint)))?;
         let siblings = info["siblings"].as_array().into_iter().flatten();
-        let names: BTreeSet<&str> = siblings.filter_map(|file| file["rfilename"].as_str()).collect();
+        let names: BTreeSet<&str> =
+            siblings.filter_map(|file| file["rfilename"].as_str()).collect();
         let index = match names.contains(INDEX) {
             true => self.json(self.get(INDEX)).await?,
             false => Value::Null,
         };
         let wanted = choose(&names, &index);
         if !wanted.iter().any(|name| name.ends_with(".safetensors")) {
-            return Err(failed(format!("{} has no safetensors weights. Use a safetensors or MLX version of it.", self.repo)));
+            return Err(failed(format!(
+                "{} has no safetensors weights. Use a safetensors or MLX version of it.",
+                self.repo
+            )));
         }
 
         // Not every mirror lists the tree.
-        let tree_url = format!("{}/api/models/{}/tree/main?recursive=true", self.endpoint, self.repo);
+        let tree_url =
+            format!("{}/api/models/{}/tree/main?recursive=true", self.endpoint, self.repo);
         let tree = self.json(self.api.client().get(tree_url)).await.unwrap_or_default();
         let mut files = Vec::new();
         for path in wanted {
             let listed = tree.as_array().into_iter().flatten().find(|entry| entry["path"] == path);
             let known = listed.and_then(|entry| {
-                Some((entry["size"].as_u64()?, entry["lfs"]["oid"].as_str().or(entry["oid"].as_str())?.to_owned()))
+                Some((
+                    entry["size"].as_u64()?,
+                    entry["lfs"]["oid"].as_str().or(entry["oid"].as_str())?.to_owned(),
+                ))
             });
             let (size, blob) = match known {
                 Some(known) => known,
                 None => self.ask_about(path).await?,
             };
-            let blob = if is_plain(&blob) { blob } else { format!("{commit}-{}", path.replace('/', "-")) };
+            let blob =
+                if is_plain(&blob) { blob } else { format!("{commit}-{}", path.replace('/', "-")) };
             files.push(RemoteFile { path: path.to_owned(), size, blob });
         }
         Ok((commit.to_owned(), files))
@@ -136,9 +170,11 @@ impl Hub {
 
     async fn ask_about(&self, path: &str) -> Result<(u64, String)> {
         let response = self.send(self.api.client().head(self.remote.url(path))).await?;
-        let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let header =
+            |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
         let size = header(CONTENT_LENGTH.as_str()).and_then(|size| size.parse().ok());
-        let size = size.ok_or_else(|| failed(format!("{} gave no size for {path}.", self.endpoint)))?;
+        let size =
+            size.ok_or_else(|| failed(format!("{} gave no size for {path}.", self.endpoint)))?;
         // After a redirect, the tag is a storage server's own, and no checksum.
         let is_direct = response.url().as_str() == self.remote.url(path);
         let tag = header("x-linked-etag").or(header(ETAG.as_str()).filter(|_| is_direct));
@@ -151,10 +187,13 @@ fn choose<'a>(names: &BTreeSet<&'a str>, index: &Value) -> Vec<&'a str> {
     let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
     let indexed: BTreeSet<&str> = shards.filter_map(Value::as_str).collect();
     let index_holds = !indexed.is_empty() && indexed.iter().all(|name| names.contains(name));
-    let has_usual = names.iter().any(|name| name.starts_with("model") && name.ends_with(".safetensors"));
+    let has_usual =
+        names.iter().any(|name| name.starts_with("model") && name.ends_with(".safetensors"));
     let is_wanted = |name: &&str| match name.rsplit_once('.') {
         Some((_, "safetensors")) if index_holds => indexed.contains(name),
-        Some((_, "safetensors")) => !name.contains('/') && (name.starts_with("model") || !has_usual),
+        Some((_, "safetensors")) => {
+            !name.contains('/') && (name.starts_with("model") || !has_usual)
+        }
         Some((_, "json" | "jinja" | "txt")) => !name.contains('/'),
         _ => false,
     };
@@ -170,9 +209,23 @@ mod tests {
 
     #[test]
     fn one_set_of_weights_is_chosen() {
-        let names = ["config.json", "consolidated.safetensors", "model.safetensors", "onnx/config.json", "w/a.safetensors", "../x.json"].into();
-        assert_eq!(choose(&names, &json!({"weight_map": {"t": "gone.safetensors"}})), ["config.json", "model.safetensors"]);
-        assert_eq!(choose(&names, &json!({"weight_map": {"t": "w/a.safetensors"}})), ["config.json", "w/a.safetensors"]);
+        let names = [
+            "config.json",
+            "consolidated.safetensors",
+            "model.safetensors",
+            "onnx/config.json",
+            "w/a.safetensors",
+            "../x.json",
+        ]
+        .into();
+        assert_eq!(
+            choose(&names, &json!({"weight_map": {"t": "gone.safetensors"}})),
+            ["config.json", "model.safetensors"]
+        );
+        assert_eq!(
+            choose(&names, &json!({"weight_map": {"t": "w/a.safetensors"}})),
+            ["config.json", "w/a.safetensors"]
+        );
     }
 
     proptest! {

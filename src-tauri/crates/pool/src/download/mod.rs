@@ -57,11 +57,17 @@ impl Pool {
     pub(crate) fn hub_cache(&self) -> PathBuf {
         let named = variable("HF_HUB_CACHE").map(PathBuf::from);
         let set = || self.hub_settings().cache_dir.map(PathBuf::from);
-        named.or_else(|| set().filter(|_| variable("HF_HOME").is_none())).unwrap_or_else(|| self.hub_home().join("hub"))
+        named
+            .or_else(|| set().filter(|_| variable("HF_HOME").is_none()))
+            .unwrap_or_else(|| self.hub_home().join("hub"))
     }
 
     fn hub_home(&self) -> PathBuf {
-        let caches = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".cache")));
+        let caches = || {
+            variable("XDG_CACHE_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(dirs::home_dir()?.join(".cache")))
+        };
         let usual = || caches().unwrap_or_else(|| self.home().dir().to_owned()).join("huggingface");
         variable("HF_HOME").map_or_else(usual, PathBuf::from)
     }
@@ -108,7 +114,8 @@ impl Pool {
         let total_bytes = files.iter().map(|file| file.size).sum();
         let mut done_bytes = 0;
         let mut fetch = async |file: &RemoteFile| {
-            transfer::fetch(&hub, file, &|bytes| self.report(done_bytes + bytes, total_bytes)).await?;
+            transfer::fetch(&hub, file, &|bytes| self.report(done_bytes + bytes, total_bytes))
+                .await?;
             done_bytes += file.size;
             Ok::<_, Failure>(())
         };
@@ -122,7 +129,8 @@ impl Pool {
             fetch(file).await?;
         }
         // Only now does it become a model, so nobody sees half of one.
-        link(&hub, &files.iter().collect::<Vec<_>>(), &hub.cache.pointer_path(&commit), true).map_err(unwritable)?;
+        link(&hub, &files.iter().collect::<Vec<_>>(), &hub.cache.pointer_path(&commit), true)
+            .map_err(unwritable)?;
         hub.cache.create_ref(&commit).map_err(unwritable)
     }
 
@@ -139,13 +147,15 @@ impl Pool {
 fn check_supported(hub: &Hub, configs: &[&RemoteFile]) -> Result<()> {
     let dir = tempfile::tempdir().map_err(unwritable)?;
     link(hub, configs, dir.path(), false).map_err(unwritable)?;
-    let spec = read_config(dir.path()).and_then(|config| ModelSpec::read(&config, || read_processor_config(dir.path())));
+    let spec = read_config(dir.path())
+        .and_then(|config| ModelSpec::read(&config, || read_processor_config(dir.path())));
     spec.map(drop).map_err(|cause| failed(sentence(cause)))
 }
 
 /// `config.json` comes last, because it is what makes a folder a model.
 fn link(hub: &Hub, files: &[&RemoteFile], dir: &Path, is_snapshot: bool) -> std::io::Result<()> {
-    let (config, rest): (Vec<&RemoteFile>, Vec<_>) = files.iter().partition(|file| file.path == "config.json");
+    let (config, rest): (Vec<&RemoteFile>, Vec<_>) =
+        files.iter().partition(|file| file.path == "config.json");
     for file in rest.into_iter().chain(config) {
         let path = dir.join(&file.path);
         // Relative, so that the cache can be moved.

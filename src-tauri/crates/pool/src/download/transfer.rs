@@ -15,7 +15,11 @@ use crate::error::blocking;
 
 const SHA256_DIGITS: usize = 64;
 
-pub(super) async fn fetch(hub: &Hub, file: &RemoteFile, report: &(impl Fn(u64) + Sync)) -> Result<()> {
+pub(super) async fn fetch(
+    hub: &Hub,
+    file: &RemoteFile,
+    report: &(impl Fn(u64) + Sync),
+) -> Result<()> {
     let blob = hub.cache.blob_path(&file.blob);
     if fs::metadata(&blob).await.is_ok_and(|found| found.len() == file.size) {
         report(file.size);
@@ -23,8 +27,11 @@ pub(super) async fn fetch(hub: &Hub, file: &RemoteFile, report: &(impl Fn(u64) +
     }
     fs::create_dir_all(blob.parent().unwrap_or(&blob)).await.map_err(unwritable)?;
     let partial = blob.with_added_extension("incomplete");
-    let output = std::fs::File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
-    output.try_lock().map_err(|_| failed(format!("Another program is downloading {}.", file.path)))?;
+    let output =
+        std::fs::File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
+    output
+        .try_lock()
+        .map_err(|_| failed(format!("Another program is downloading {}.", file.path)))?;
     let mut output = fs::File::from_std(output);
     let received = receive(hub, file, &mut output, report).await;
     output.flush().await.map_err(unwritable)?;
@@ -35,22 +42,34 @@ pub(super) async fn fetch(hub: &Hub, file: &RemoteFile, report: &(impl Fn(u64) +
     output.sync_all().await.map_err(unwritable)?;
 
     let (path, expected) = (partial.clone(), file.blob.clone());
-    let is_intact = blocking(move || expected.len() != SHA256_DIGITS || sha256(&path).is_ok_and(|found| found == expected));
+    let is_intact = blocking(move || {
+        expected.len() != SHA256_DIGITS || sha256(&path).is_ok_and(|found| found == expected)
+    });
     if size > file.size || !is_intact.await? {
         fs::remove_file(&partial).await.map_err(unwritable)?;
-        return Err(failed(format!("{} does not match its checksum, and was discarded. Try again.", file.path)));
+        return Err(failed(format!(
+            "{} does not match its checksum, and was discarded. Try again.",
+            file.path
+        )));
     }
     fs::rename(partial, blob).await.map_err(unwritable)
 }
 
 /// Gives the size of the output afterwards.
-async fn receive(hub: &Hub, file: &RemoteFile, output: &mut fs::File, report: &(impl Fn(u64) + Sync)) -> Result<u64> {
+async fn receive(
+    hub: &Hub,
+    file: &RemoteFile,
+    output: &mut fs::File,
+    report: &(impl Fn(u64) + Sync),
+) -> Result<u64> {
     let mut size = output.metadata().await.map_err(unwritable)?.len();
     if size >= file.size {
         return Ok(size);
     }
     let request = hub.get(&file.path);
-    let mut response = hub.send(if size > 0 { request.header(RANGE, format!("bytes={size}-")) } else { request }).await?;
+    let mut response = hub
+        .send(if size > 0 { request.header(RANGE, format!("bytes={size}-")) } else { request })
+        .await?;
     if response.status() != StatusCode::PARTIAL_CONTENT {
         output.set_len(0).await.map_err(unwritable)?;
         size = 0;

@@ -61,10 +61,20 @@ mod tests {
 
     #[test]
     fn each_tier_keeps_its_margin_under_the_limit_that_binds() {
-        let mac = SystemReading { footprint: 100, total: 1600, available: 1400, working_set: Some(1000), ..Default::default() };
-        let bytes = [Tier::Safe, Tier::Balanced, Tier::Aggressive].map(|tier| mac.ceiling(tier, None).bytes);
+        let mac = SystemReading {
+            footprint: 100,
+            total: 1600,
+            available: 1400,
+            working_set: Some(1000),
+            ..Default::default()
+        };
+        let bytes = [Tier::Safe, Tier::Balanced, Tier::Aggressive]
+            .map(|tier| mac.ceiling(tier, None).bytes);
         assert_eq!(bytes, [800, 920, 980]);
-        assert_eq!(mac.ceiling(Tier::Safe, Some(700)), Ceiling { bytes: 700, source: "the memory limit" });
+        assert_eq!(
+            mac.ceiling(Tier::Safe, Some(700)),
+            Ceiling { bytes: 700, source: "the memory limit" }
+        );
         let crowded = SystemReading { available: 400, ..mac }.ceiling(Tier::Balanced, Some(700));
         assert_eq!(crowded, Ceiling { bytes: 460, source: "what other programs leave" });
     }

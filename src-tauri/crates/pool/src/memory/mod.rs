@@ -69,7 +69,9 @@ impl Meter {
 
     /// The part of the overhead that will go when the work in flight is over.
     pub fn passing_overhead(&self) -> u64 {
-        self.overhead.load(Ordering::Relaxed).saturating_sub(self.quiet_overhead.load(Ordering::Relaxed))
+        self.overhead
+            .load(Ordering::Relaxed)
+            .saturating_sub(self.quiet_overhead.load(Ordering::Relaxed))
     }
 }
 
@@ -94,7 +96,9 @@ impl Pool {
         }
         // MLX may free a buffer while the system is read, which must not pass for overhead.
         let (before, system, mlx) = (MlxMemory::read(), probe.read(), MlxMemory::read());
-        let overhead = system.footprint.saturating_sub((before.active + before.cache).max(mlx.active + mlx.cache));
+        let overhead = system
+            .footprint
+            .saturating_sub((before.active + before.cache).max(mlx.active + mlx.cache));
         meter.overhead.store(overhead, Ordering::Relaxed);
         if is_quiet {
             meter.quiet_overhead.store(overhead, Ordering::Relaxed);
@@ -122,6 +126,11 @@ impl Pool {
     pub fn status(&self) -> Status {
         let memory = self.read_memory();
         let state = self.state();
-        Status { memory, running: state.running(), waiting: state.queue.len(), decisions: self.0.decisions.list() }
+        Status {
+            memory,
+            running: state.running(),
+            waiting: state.queue.len(),
+            decisions: self.0.decisions.list(),
+        }
     }
 }

@@ -23,17 +23,27 @@ impl Probe {
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BLOCK_BYTES);
         }
-        Ok(Self { system: System::new().map_err(io::Error::other)?, pid: Pid::from_u32(std::process::id()) })
+        Ok(Self {
+            system: System::new().map_err(io::Error::other)?,
+            pid: Pid::from_u32(std::process::id()),
+        })
     }
 
     pub fn read(&mut self) -> SystemReading {
         self.system.refresh_memory();
         let wanted = ProcessRefreshKind::nothing().with_memory().without_tasks();
-        self.system.refresh_processes_specifics(ProcessesToUpdate::Some(&[self.pid]), false, wanted);
+        self.system.refresh_processes_specifics(
+            ProcessesToUpdate::Some(&[self.pid]),
+            false,
+            wanted,
+        );
         let (total, process) = (self.system.total_memory(), self.system.process(self.pid));
-        let group = process.and_then(|process| process.cgroup_limits()).filter(|group| group.total_memory < total);
+        let group = process
+            .and_then(|process| process.cgroup_limits())
+            .filter(|group| group.total_memory < total);
         // A group's page cache is given up on demand, so only its anonymous memory counts as taken.
-        let free_in_group = group.as_ref().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
+        let free_in_group =
+            group.as_ref().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
         SystemReading {
             footprint: process.map_or(0, |process| process.memory()),
             total,

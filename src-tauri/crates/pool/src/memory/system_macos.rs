@@ -42,7 +42,8 @@ pub(super) struct Probe {
 
 impl Probe {
     pub fn new() -> io::Result<Self> {
-        let working_set = MTLCreateSystemDefaultDevice().map(|device| device.recommendedMaxWorkingSetSize());
+        let working_set =
+            MTLCreateSystemDefaultDevice().map(|device| device.recommendedMaxWorkingSetSize());
         Ok(Self { system: System::new().map_err(io::Error::other)?, working_set, activity: None })
     }
 
@@ -61,8 +62,11 @@ impl Probe {
     pub fn keep_awake(&mut self, is_busy: bool) {
         self.activity.take_if(|_| !is_busy);
         if is_busy && self.activity.is_none() {
-            let (options, reason) = (NSActivityOptions::UserInitiated, ns_string!("Running a model"));
-            self.activity = Some(Activity(NSProcessInfo::processInfo().beginActivityWithOptions_reason(options, reason)));
+            let (options, reason) =
+                (NSActivityOptions::UserInitiated, ns_string!("Running a model"));
+            self.activity = Some(Activity(
+                NSProcessInfo::processInfo().beginActivityWithOptions_reason(options, reason),
+            ));
         }
     }
 
@@ -78,7 +82,8 @@ fn physical_footprint() -> Option<u64> {
     let mut usage = MaybeUninit::<libc::rusage_info_v2>::uninit();
     // SAFETY: the buffer has the layout that this flavour fills, and is read only after success.
     unsafe {
-        let status = libc::proc_pid_rusage(libc::getpid(), libc::RUSAGE_INFO_V2, usage.as_mut_ptr().cast());
+        let status =
+            libc::proc_pid_rusage(libc::getpid(), libc::RUSAGE_INFO_V2, usage.as_mut_ptr().cast());
         (status == 0).then(|| usage.assume_init().ri_phys_footprint)
     }
 }
@@ -88,7 +93,13 @@ fn pressure_level() -> Option<c_int> {
     let name = c"kern.memorystatus_vm_pressure_level";
     // SAFETY: `size` is that of `level`, and nothing is set.
     let status = unsafe {
-        libc::sysctlbyname(name.as_ptr(), (&raw mut level).cast(), &raw mut size, std::ptr::null_mut(), 0)
+        libc::sysctlbyname(
+            name.as_ptr(),
+            (&raw mut level).cast(),
+            &raw mut size,
+            std::ptr::null_mut(),
+            0,
+        )
     };
     (status == 0).then_some(level)
 }

@@ -26,7 +26,8 @@ impl Pool {
             let idle = scene.evictable(None).into_iter().filter_map(|resident| {
                 let ttl = settings.model(&resident.model).ttl_seconds?;
                 let is_awaited = scene.queue.iter().any(|waiter| waiter.model == resident.model);
-                (!is_awaited && resident.last_used.elapsed().as_secs() >= ttl.into()).then(|| (resident.model.clone(), ttl))
+                (!is_awaited && resident.last_used.elapsed().as_secs() >= ttl.into())
+                    .then(|| (resident.model.clone(), ttl))
             });
             idle.collect()
         });

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use model::{Kind, ModelSettings};
 pub(crate) use model::check_range;
+pub use model::{Kind, ModelSettings};
 pub(crate) use store::Store;
 
 use crate::{Code, Pool, Result, Tier};
@@ -69,10 +69,13 @@ impl Pool {
     pub async fn set_hub_settings(&self, hub: HubSettings) -> Result<()> {
         let is_web = |url: reqwest::Url| ["http", "https"].contains(&url.scheme());
         if hub.endpoint.as_ref().is_some_and(|endpoint| !endpoint.parse().is_ok_and(is_web)) {
-            return Err(Code::InvalidRequest.because("The endpoint must be an http or https address."));
+            return Err(
+                Code::InvalidRequest.because("The endpoint must be an http or https address.")
+            );
         }
         if hub.cache_dir.as_ref().is_some_and(|dir| !dir.starts_with('/')) {
-            return Err(Code::InvalidRequest.because("The cache folder must be a full path, starting with /."));
+            return Err(Code::InvalidRequest
+                .because("The cache folder must be a full path, starting with /."));
         }
         self.change_settings(|settings| settings.hub = hub).await?;
         self.rescan().await

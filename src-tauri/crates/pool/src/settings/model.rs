@@ -65,7 +65,9 @@ impl ModelSettings {
         check_range("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
         check_range("max_image_side", self.max_image_side, 16..=65_536)?;
         let is_bad = |alias: &String| {
-            alias.trim().is_empty() || alias.len() > MAX_ALIAS_BYTES || alias.contains(char::is_control)
+            alias.trim().is_empty()
+                || alias.len() > MAX_ALIAS_BYTES
+                || alias.contains(char::is_control)
         };
         if self.model_alias.as_ref().is_some_and(is_bad) {
             return Err(Code::InvalidRequest.because(format!(
@@ -96,7 +98,8 @@ impl ModelSettings {
                 )));
             }
             settings = serde_json::from_value(fields.into()).map_err(|error| {
-                Code::InvalidRequest.because(format!("`{name}` is not valid: {:.200}.", error.to_string()))
+                Code::InvalidRequest
+                    .because(format!("`{name}` is not valid: {:.200}.", error.to_string()))
             })?;
         }
         settings.check()?;
@@ -144,10 +147,18 @@ mod tests {
     #[test]
     fn the_upper_layer_wins_however_it_spells_thinking() {
         let none = ModelSettings::default();
-        let lower = patch(&none, json!({"enable_thinking": true, "top_k": 3, "chat_template_kwargs": {"a": 1}})).unwrap();
-        let upper = patch(&none, json!({"chat_template_kwargs": {"enable_thinking": false}})).unwrap();
+        let lower = patch(
+            &none,
+            json!({"enable_thinking": true, "top_k": 3, "chat_template_kwargs": {"a": 1}}),
+        )
+        .unwrap();
+        let upper =
+            patch(&none, json!({"chat_template_kwargs": {"enable_thinking": false}})).unwrap();
         let merged = upper.over(&lower);
-        assert_eq!(Value::from(merged.template_arguments()), json!({"a": 1, "enable_thinking": false}));
+        assert_eq!(
+            Value::from(merged.template_arguments()),
+            json!({"a": 1, "enable_thinking": false})
+        );
         assert_eq!(merged.top_k, Some(3));
     }
 

@@ -33,9 +33,9 @@ impl Store {
         let _lock = store.lock();
         match store.read_or_set_aside() {
             Ok(settings) => *store.current.lock() = Arc::new(settings.unwrap_or_default()),
-            Err(cause) => store.notices.post(format!(
-                "Perch is using its default settings and will save none: {cause}."
-            )),
+            Err(cause) => store
+                .notices
+                .post(format!("Perch is using its default settings and will save none: {cause}.")),
         }
         store
     }
@@ -46,7 +46,9 @@ impl Store {
 
     /// Applies `change` to what is on disk now, which another process may have written.
     pub fn update(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
-        let unsaved = |cause: String| Code::StorageError.because(format!("The settings were not saved: {cause}."));
+        let unsaved = |cause: String| {
+            Code::StorageError.because(format!("The settings were not saved: {cause}."))
+        };
         let _lock = self.lock().map_err(|error| unsaved(error.to_string()))?;
         let on_disk = self.read_or_set_aside().map_err(unsaved)?;
         let mut settings = on_disk.unwrap_or_else(|| Settings::clone(&self.get()));
@@ -82,7 +84,9 @@ impl Store {
         };
         let cause = match parsed {
             Ok(settings) => return Ok(Some(settings)),
-            Err(Unreadable::LeftAlone(cause)) => return Err(format!("{} {cause}", self.path.display())),
+            Err(Unreadable::LeftAlone(cause)) => {
+                return Err(format!("{} {cause}", self.path.display()));
+            }
             Err(Unreadable::Damaged(cause)) => cause,
         };
         let names = (1..).map(|number| self.path.with_extension(format!("json.damaged-{number}")));
@@ -105,13 +109,18 @@ fn parse(bytes: &[u8]) -> std::result::Result<Settings, Unreadable> {
     match fields.shift_remove("version").as_ref().and_then(Value::as_u64) {
         Some(VERSION) => {}
         Some(newer) if newer > VERSION => {
-            return Err(Unreadable::LeftAlone(format!("was written by a newer Perch (format {newer})")));
+            return Err(Unreadable::LeftAlone(format!(
+                "was written by a newer Perch (format {newer})"
+            )));
         }
         _ => return Err(Unreadable::Damaged("it has no version".into())),
     }
     let settings: Settings = serde_json::from_value(fields.into()).map_err(damaged)?;
     for (id, stored) in &settings.models {
-        stored.settings.check().map_err(|failure| Unreadable::Damaged(failure.about(id).message))?;
+        stored
+            .settings
+            .check()
+            .map_err(|failure| Unreadable::Damaged(failure.about(id).message))?;
     }
     Ok(settings)
 }

@@ -45,7 +45,8 @@ pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header> {
         })?;
     }
     let paletted = Paletted::read(bytes);
-    let (decoder, orientation) = open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
+    let (decoder, orientation) =
+        open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
     let (width, height) = decoder.dimensions();
     let size = match orientation {
         Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => {
@@ -61,7 +62,8 @@ pub(super) fn decode(bytes: &[u8], format: ImageFormat) -> Result<RgbImage> {
         return Err(damaged(format, "the file is cut short"));
     }
     let paletted = Paletted::read(bytes);
-    let (decoder, orientation) = open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
+    let (decoder, orientation) =
+        open(paletted.as_ref().map_or(bytes, |file| &file.as_grey), format)?;
     let decoded = DynamicImage::from_decoder(decoder).map_err(|error| damaged(format, error))?;
     let mut flat = on_white(decoded);
     paletted.iter().for_each(|file| file.colour(&mut flat));

@@ -87,7 +87,11 @@ impl Prompter {
     }
 
     /// What [`Self::prompt`] holds while it works. Refuses text that cannot fit the window.
-    pub fn scratch_bytes(&self, conversation: &Conversation, options: PromptOptions) -> Result<u64> {
+    pub fn scratch_bytes(
+        &self,
+        conversation: &Conversation,
+        options: PromptOptions,
+    ) -> Result<u64> {
         let window = options.context_window;
         let text_bytes = conversation.text_bytes();
         let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));

@@ -102,7 +102,9 @@ def test_variants_answer_as_the_original(serve, models, variant):
     assert_matches_reference(serve(models=models), family, TINY)
 
 
-@pytest.mark.parametrize("source", ["config.json", "generation_config.json", "tokenizer", "template"])
+@pytest.mark.parametrize(
+    "source", ["config.json", "generation_config.json", "tokenizer", "template"]
+)
 def test_an_end_token_named_in_one_place_ends_the_reply(serve, models, source):
     folder = copy("qwen3", models)
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
