@@ -22,8 +22,13 @@ impl Model {
     pub(crate) fn check_sees(&self, settings: &ModelSettings) -> Result<()> {
         let why = match (self.kind(settings), self.detection.has_tower) {
             (Kind::Vlm, _) => return Ok(()),
-            (Kind::Llm, true) => "It is treated as an LLM. Treat it as a VLM (`model_type_override`: \"vlm\"), or leave the images out.".to_owned(),
-            (Kind::Llm, false) => format!("{} Use a vision model, or leave the images out.", self.detection.reason),
+            (Kind::Llm, true) => {
+                "It is set to be treated as an LLM. Treat it as a VLM, or leave the images out."
+                    .to_owned()
+            }
+            (Kind::Llm, false) => {
+                format!("{} Use a vision model, or leave the images out.", self.detection.reason)
+            }
         };
         Err(Code::VisionUnavailable.because(format!("{} cannot see images. {why}", self.id)))
     }

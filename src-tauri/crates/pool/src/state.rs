@@ -98,7 +98,7 @@ impl Slot {
             let problem =
                 self.tower_problem().filter(|_| self.model.kind(settings) == Kind::Vlm)?;
             Some(format!(
-                "Its vision tower is broken. {problem} Choose Treat as LLM (`model_type_override`: \"llm\") to use it for text."
+                "Its vision tower is broken. {problem} Choose Treat as LLM to use it for text."
             ))
         };
         self.model.blueprint.as_ref().err().or(self.fault.as_ref()).cloned().or_else(in_tower)

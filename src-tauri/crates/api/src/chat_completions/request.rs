@@ -88,7 +88,9 @@ fn message(fields: &Fields) -> Result<Message> {
         "assistant" => Role::Assistant,
         "tool" | "function" => Role::Tool,
         _ => {
-            return Err(fields.invalid("role", "must be system, developer, user, assistant or tool"));
+            return Err(
+                fields.invalid("role", "must be system, developer, user, assistant or tool")
+            );
         }
     };
     let parts = match fields.raw("content") {

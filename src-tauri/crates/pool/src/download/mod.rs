@@ -136,8 +136,9 @@ impl Pool {
 
     fn report(&self, done_bytes: u64, total_bytes: u64) {
         let Some(running) = &mut *self.0.download.lock() else { return };
+        let is_first = running.progress.total_bytes == 0;
         (running.progress.done_bytes, running.progress.total_bytes) = (done_bytes, total_bytes);
-        if running.reported.elapsed() >= REPORT_EVERY {
+        if is_first || running.reported.elapsed() >= REPORT_EVERY {
             running.reported = Instant::now();
             self.changed();
         }
