@@ -17,6 +17,8 @@ pub fn builder() -> Builder<tauri::Wry> {
             commands::download,
             commands::cancel_download,
             commands::save_hub_settings,
+            commands::save_resource_settings,
+            commands::clear_caches,
             commands::dismiss_notice,
             attachments::attach_image,
             attachments::release_attachments,

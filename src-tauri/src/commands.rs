@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use perch_pool::{Code, Failure, HubSettings, Kind, MemoryReading, ModelSettings, Pool};
+use perch_pool::{
+    Code, Failure, HubSettings, Kind, MemoryReading, ModelSettings, Pool, ResourceSettings,
+};
 use serde_json::{Map, json};
 use tauri::{AppHandle, State};
 
@@ -101,6 +103,21 @@ pub fn cancel_download(pool: State<'_, Pool>) {
 #[specta::specta]
 pub async fn save_hub_settings(pool: State<'_, Pool>, hub: HubSettings) -> Result<(), Failure> {
     pool.set_hub_settings(hub).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn save_resource_settings(
+    pool: State<'_, Pool>,
+    resources: ResourceSettings,
+) -> Result<(), Failure> {
+    pool.set_resource_settings(resources).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn clear_caches(pool: State<'_, Pool>) -> Result<(), Failure> {
+    pool.clear_caches().await
 }
 
 #[tauri::command]

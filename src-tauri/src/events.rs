@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use perch_api::Server;
-use perch_pool::{Download, Folder, HubSettings, MemoryReading, ModelInfo, Notice, Pool, Starter};
+use perch_pool::{
+    Decision, Download, Folder, HubSettings, MemoryReading, ModelInfo, Notice, Pool,
+    ResourceSettings, Starter,
+};
 use serde::Serialize;
 use specta::Type;
 use tauri::{AppHandle, Manager};
@@ -23,6 +26,8 @@ pub struct Overview {
     download: Option<Download>,
     starter: Starter,
     hub: HubSettings,
+    resources: ResourceSettings,
+    decisions: Vec<Decision>,
     api_address: Option<String>,
 }
 
@@ -36,6 +41,8 @@ impl Overview {
             download: pool.download_progress(),
             starter: pool.starter(),
             hub: pool.hub_settings(),
+            resources: pool.resource_settings(),
+            decisions: pool.decisions(),
             api_address: app.try_state::<Server>().map(|server| format!("{}/v1", server.url)),
         }
     }

@@ -70,6 +70,7 @@ fn start(app: &AppHandle, home: Home, args: &ServeArgs) -> Result<()> {
         Ok(server) => drop(app.manage(server)),
         Err(error) => pool.notify(format!("The API is off: {error}.")),
     }
+    pool.resume();
     app.manage(pool);
     window::create(app)?;
     let tray = tray::Tray::create(app)?;

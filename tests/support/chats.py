@@ -74,6 +74,14 @@ def ids_of(completion):
     return [step["id"] for step in steps_of(completion)]
 
 
+def cached(completion):
+    return completion["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def encoded_images(completion):
+    return completion["stats"]["images_encoded"]
+
+
 def distance(first, second):
     """The largest difference between the ranked log-probabilities; infinite for other tokens."""
     if ids_of(first) != ids_of(second):

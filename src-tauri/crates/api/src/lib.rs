@@ -13,7 +13,7 @@ mod tokenize;
 use axum::extract::State;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use perch_pool::{Pool, Status};
+use perch_pool::{CacheStatus, Pool, Status};
 use serde_json::{Value, json};
 
 pub use server::{ServeArgs, Server, termination};
@@ -22,6 +22,7 @@ fn routes(pool: Pool) -> Router {
     Router::new()
         .route("/health", get(health))
         .route("/v1/status", get(status))
+        .route("/v1/cache", get(caches).delete(clear_caches))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*path}", get(models::read).post(models::switch).patch(models::patch))
         .route("/v1/chat/completions", post(chat_completions::create))
@@ -38,4 +39,13 @@ async fn health() -> Json<Value> {
 
 async fn status(State(pool): State<Pool>) -> Json<Status> {
     Json(pool.status())
+}
+
+async fn caches(State(pool): State<Pool>) -> Json<CacheStatus> {
+    Json(pool.cache_status())
+}
+
+async fn clear_caches(State(pool): State<Pool>) -> error::ApiResult<Json<CacheStatus>> {
+    pool.clear_caches().await?;
+    Ok(Json(pool.cache_status()))
 }

@@ -5,7 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use axum::serve::ListenerExt;
-use perch_pool::{Announcement, Bytes, Instance, Pool, PoolOptions};
+use perch_pool::{
+    Announcement, Bytes, CacheSettings, Instance, MemorySettings, Pool, PoolOptions,
+    ResourceSettings, Tier,
+};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
@@ -29,6 +32,15 @@ pub struct ServeArgs {
     /// The most memory that the whole process may use, such as 12GB
     #[arg(long, value_name = "SIZE")]
     pub memory_limit: Option<Bytes>,
+    /// The margin kept free: safe (20%), balanced (8%) or aggressive (2%)
+    #[arg(long, value_name = "TIER")]
+    pub memory_guard: Option<Tier>,
+    /// The disk space for all caches; 0 keeps them in RAM alone [default: 10GB]
+    #[arg(long, value_name = "SIZE")]
+    pub disk_cache: Option<Bytes>,
+    /// Cache no prompts and no images
+    #[arg(long, conflicts_with = "disk_cache")]
+    pub no_cache: bool,
     /// Requests that run at once on one model
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub max_concurrent_requests: u16,
@@ -36,9 +48,20 @@ pub struct ServeArgs {
 
 impl ServeArgs {
     pub fn pool_options(&self) -> PoolOptions {
+        let memory = MemorySettings {
+            tier: self.memory_guard,
+            limit_bytes: self.memory_limit.map(|size| size.0),
+        };
+        let cache = CacheSettings {
+            disk_bytes: self.disk_cache.map(|size| size.0),
+            ..CacheSettings::default()
+        };
         PoolOptions {
             model_dirs: self.model_dirs.clone(),
-            memory_limit: self.memory_limit.map(|Bytes(bytes)| bytes),
+            resources: ResourceSettings {
+                memory,
+                cache: if self.no_cache { CacheSettings::OFF } else { cache },
+            },
             max_running: self.max_concurrent_requests.into(),
             ..PoolOptions::default()
         }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use perch_api::{Server, termination};
-use perch_pool::{Code, Home, ImageFile, Pool};
+use perch_pool::{CacheSettings, Code, Home, ImageFile, Pool};
 use serde_json::{Value, json};
 
 use crate::client::Client;
@@ -44,7 +44,8 @@ pub async fn run(home: &Home, mut args: Args) -> Result<()> {
     if let Some(client) = running_with_model(home, &args).await? {
         return converse(&client, &args, images).await;
     }
-    let (terminated, pool) = (termination()?, args.folders.open(home).await?);
+    let (terminated, pool) =
+        (termination()?, args.folders.open_with(home, CacheSettings::default()).await?);
     let outcome = tokio::select! {
         outcome = run_here(&pool, &args, images) => outcome,
         () = terminated => Err(anyhow::anyhow!("interrupted")),

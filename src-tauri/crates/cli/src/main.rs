@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use perch_pool::{Home, Pool, PoolOptions, start_logging};
+use perch_pool::{CacheSettings, Home, Pool, PoolOptions, ResourceSettings, start_logging};
 
 /// Runs language and vision models on this machine
 #[derive(Parser)]
@@ -41,8 +41,18 @@ struct Folders {
 }
 
 impl Folders {
+    /// For work that runs no model, and so leaves the caches alone.
     async fn open(&self, home: &Home) -> Result<Pool> {
-        let options = PoolOptions { model_dirs: self.model_dirs.clone(), ..PoolOptions::default() };
+        self.open_with(home, CacheSettings::OFF).await
+    }
+
+    async fn open_with(&self, home: &Home, cache: CacheSettings) -> Result<Pool> {
+        let resources = ResourceSettings { cache, ..ResourceSettings::default() };
+        let options = PoolOptions {
+            model_dirs: self.model_dirs.clone(),
+            resources,
+            ..PoolOptions::default()
+        };
         let pool = Pool::open(home.clone(), options).await?;
         pool.notices().iter().for_each(|notice| eprintln!("warning: {}", notice.text));
         Ok(pool)

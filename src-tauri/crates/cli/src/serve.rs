@@ -29,6 +29,7 @@ pub async fn run(home: Home, args: Args) -> Result<()> {
 
 async fn serve(pool: &Pool, args: &Args) -> Result<()> {
     let server = Server::start(pool, &args.server).await?;
+    pool.resume();
     let smallest = || {
         pool.models()
             .into_iter()

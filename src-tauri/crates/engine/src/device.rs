@@ -1,10 +1,6 @@
 //! MLX's allocator: its limits and its counters.
 
 use mlx_rs::memory;
-use perch_ledger::MIB;
-
-/// Freed buffers that MLX may keep for reuse.
-const BUFFER_CACHE_BYTES: u64 = 128 * MIB;
 
 /// The counters of MLX's allocator, which any thread may read.
 #[derive(Debug, Clone, Copy, Default)]
@@ -24,12 +20,18 @@ impl MlxMemory {
     }
 }
 
-pub(crate) fn set_limits(working_set: Option<u64>) {
-    if let Err(error) = memory::set_cache_limit(BUFFER_CACHE_BYTES as usize) {
-        tracing::warn!("MLX's buffer cache has no limit: {}", error.what());
-    }
+pub(crate) fn wire(working_set: Option<u64>) {
     if let Some(Err(error)) = working_set.map(|bytes| memory::set_wired_limit(bytes as usize)) {
         tracing::warn!("MLX's memory is not wired: {}", error.what());
+    }
+}
+
+pub(crate) fn limit_buffer_cache(bytes: u64) {
+    if let Err(error) = memory::set_cache_limit(bytes as usize) {
+        tracing::warn!("MLX's buffer cache has no limit: {}", error.what());
+    }
+    if MlxMemory::read().cache > bytes {
+        drop_buffer_cache();
     }
 }
 

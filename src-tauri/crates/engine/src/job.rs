@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
+use perch_cache::Key;
 use perch_ledger::Reservation;
 use perch_prompt::{Prompt, RgbImage};
 use serde::Serialize;
@@ -18,7 +19,11 @@ pub struct Job {
     pub text: Weights,
     /// Needed if the prompt has images.
     pub tower: Option<Weights>,
+    /// Stands for the weights in the caches.
+    pub model_key: Key,
     pub prompt: Prompt,
+    /// The hash of the upright pixels of each image of the prompt.
+    pub image_keys: Vec<Key>,
     /// Covers [`crate::RequestPrice::admission`].
     pub reservation: Reservation,
     pub sampling: Sampling,
@@ -46,6 +51,27 @@ pub struct Sampling {
     pub seed: Option<u64>,
     /// How many of the likeliest tokens to report at each step.
     pub top_logprobs: usize,
+}
+
+impl Sampling {
+    /// How many arrays the size of the logits it takes to choose a token.
+    pub(crate) fn logit_copies(&self) -> u64 {
+        let is_penalised = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
+            != (1.0, 0.0, 0.0);
+        let draws = self.temperature > 0.0;
+        let extras = [
+            (!self.logit_bias.is_empty(), 1),
+            (is_penalised, 1),
+            (self.top_logprobs > 0, 2),
+            (draws, 4),
+            (draws && self.top_p < 1.0, 6),
+        ];
+        3 + extras
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, copies)| copies)
+            .sum::<u64>()
+    }
 }
 
 impl Default for Sampling {
@@ -93,7 +119,7 @@ pub struct Stats {
     pub images_encoded: usize,
     /// Prompt tokens that did not have to be computed.
     pub cached_tokens: usize,
-    /// The most that was reserved for it.
+    /// How high its steps were priced to take MLX's memory, above the level at admission.
     pub predicted_bytes: u64,
     /// The most that MLX held during its steps, above the level at admission.
     pub peak_bytes: u64,

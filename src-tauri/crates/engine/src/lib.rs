@@ -1,8 +1,10 @@
 //! The one thread that owns MLX. Everything else talks to it in plain data, through [`Engine`].
 
 mod device;
+mod headroom;
 mod job;
 mod load;
+mod options;
 mod price;
 mod sampler;
 mod schedule;
@@ -11,18 +13,22 @@ mod step;
 mod weights;
 mod worker;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use perch_ledger::{Reservation, Shortfall};
+use perch_cache::Cache;
+use perch_ledger::{Ledger, Reservation, Shortfall};
 use perch_models::Blueprint;
 use tokio::sync::oneshot;
 
 pub use device::MlxMemory;
+pub use headroom::Relief;
 pub use job::{Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, Ticket};
 pub use load::Component;
+pub use options::{EngineOptions, Probe, Stage};
+pub use perch_models::working_bytes;
 pub use price::RequestPrice;
 pub use weights::Weights;
 
@@ -49,31 +55,31 @@ impl From<mlx_rs::error::Exception> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Clone, Default)]
-pub struct EngineOptions {
-    /// Overrides the prefill chunk that is worked out from a model's shapes.
-    pub chunk_tokens: Option<usize>,
-    /// Metal's recommended working set. MLX may keep that much out of swap.
-    pub working_set: Option<u64>,
-}
-
 #[derive(Debug)]
 pub struct Engine {
     commands: mpsc::Sender<Command>,
+    buffer_bytes: Arc<AtomicU64>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Engine {
-    pub fn start(options: EngineOptions) -> std::io::Result<Self> {
+    pub fn start(
+        options: EngineOptions,
+        ledger: Ledger,
+        cache: Cache,
+        relief: Relief,
+    ) -> std::io::Result<Self> {
         // Before anything reads MLX's counters, since that starts Metal.
         #[cfg(target_os = "macos")]
         device::use_bundled_kernels();
         let (commands, inbox) = mpsc::channel();
-        let outbox = commands.clone();
+        let (outbox, buffer_bytes) = (commands.clone(), Arc::<AtomicU64>::default());
+        let headroom = headroom::Headroom::new(ledger, cache, relief, buffer_bytes.clone());
         // MLX frees a graph by recursion.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
-        let thread = builder.spawn(move || worker::Worker::new(options, outbox).run(&inbox))?;
-        Ok(Self { commands, thread: Mutex::new(Some(thread)) })
+        let thread =
+            builder.spawn(move || worker::Worker::new(options, outbox, headroom).run(&inbox))?;
+        Ok(Self { commands, buffer_bytes, thread: Mutex::new(Some(thread)) })
     }
 
     /// `reservation` covers the peak of the load. Dropping the future cancels it.
@@ -104,16 +110,20 @@ impl Engine {
         Ticket { events: receiver, stop }
     }
 
-    /// Waits until all weights that were let go before this call have been freed.
+    /// Waits until all weights that were let go before this call, and MLX's spare buffers, are freed.
     pub async fn catch_up(&self) {
         let (reply, answer) = oneshot::channel();
         self.send(Command::CatchUp(reply));
         answer.await.unwrap_or_default();
     }
 
-    /// What the caches in RAM would give up.
-    pub fn cached_bytes(&self) -> u64 {
-        0
+    /// What is set aside for MLX's spare buffers.
+    pub fn buffer_bytes(&self) -> u64 {
+        self.buffer_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn abort_newest(&self, shortfall: Shortfall) {
+        self.send(Command::AbortNewest(shortfall));
     }
 
     /// Ends all jobs, frees all weights, and waits for the thread.
@@ -136,15 +146,4 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.shut_down();
     }
-}
-
-/// Runs one step of work, so that a panic in it fails that step alone.
-fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Err(Error::Device(format!("internal error: {}", message.unwrap_or("unknown"))))
-    })
 }

@@ -1,7 +1,10 @@
 //! What a request needs reserved at each point of its life. No MLX, and no weights.
 
+use perch_cache::BLOCK_TOKENS;
 use perch_models::{TextCosts, TowerCosts};
 use perch_prompt::Prompt;
+
+use crate::Sampling;
 
 /// Chunks shrink to this before a request waits or is refused.
 const SMALLEST_CHUNK: usize = 16;
@@ -14,30 +17,33 @@ pub struct RequestPrice {
     smallest_chunk: usize,
     features_bytes: u64,
     encode_bytes: u64,
+    sampling_bytes: u64,
 }
 
 impl RequestPrice {
-    pub fn new(prompt: &Prompt, costs: &TextCosts, tower: Option<&TowerCosts>) -> Self {
-        let (mut features_bytes, mut encode_bytes, mut smallest_chunk) = (0, 0, SMALLEST_CHUNK);
-        for (image, tower) in prompt.images.iter().zip(tower.into_iter().cycle()) {
-            let view = image.layout.view_size();
-            features_bytes += tower.features_bytes(view) * image.slots.len() as u64;
-            encode_bytes = tower.encode_bytes(view).max(encode_bytes);
-            if costs.spec().keeps_images_whole() {
-                smallest_chunk = image
-                    .slots
-                    .iter()
-                    .map(|(slots, _)| slots.len())
-                    .fold(smallest_chunk, usize::max);
-            }
-        }
-        let prompt_tokens = prompt.tokens.len();
+    pub fn new(
+        prompt: &Prompt,
+        sampling: &Sampling,
+        costs: &TextCosts,
+        tower: Option<&TowerCosts>,
+    ) -> Self {
+        let views =
+            || prompt.images.iter().flat_map(|image| &image.slots).map(|(slots, _)| slots.len());
+        let largest = views().max().unwrap_or(0);
+        // Only the views that one chunk touches are held.
+        let held = views().sum::<usize>().min(TextCosts::MAX_CHUNK + 2 * largest);
+        let encodings = prompt
+            .images
+            .iter()
+            .filter_map(|image| Some(tower?.encode_bytes(image.layout.view_size())));
+        let whole = if costs.spec().keeps_images_whole() { largest } else { 0 };
         Self {
             costs: costs.clone(),
-            prompt_tokens,
-            smallest_chunk: smallest_chunk.min(prompt_tokens),
-            features_bytes,
-            encode_bytes,
+            prompt_tokens: prompt.tokens.len(),
+            smallest_chunk: SMALLEST_CHUNK.max(whole).min(prompt.tokens.len()),
+            features_bytes: held as u64 * tower.map_or(0, TowerCosts::bytes_per_token),
+            encode_bytes: encodings.max().unwrap_or(0),
+            sampling_bytes: sampling.logit_copies() * costs.logits_bytes(),
         }
     }
 
@@ -64,22 +70,37 @@ impl RequestPrice {
         (fits >= self.smallest_chunk).then_some(fits)
     }
 
-    /// What a sequence keeps between steps. `widest` is the largest chunk that it has run.
+    /// What a sequence keeps between steps: enough for its smallest next one. `widest` is the
+    /// largest chunk that it has run.
     pub(crate) fn floor(&self, done: usize, widest: usize) -> u64 {
         if done >= self.prompt_tokens {
-            return self.costs.state_bytes(done, widest);
+            return self.step(done - 1, 1, widest);
         }
         self.step(self.prompt_tokens - self.smallest_chunk, self.smallest_chunk, widest)
     }
 
     /// What it needs while `tokens` run after `done` earlier ones.
     pub(crate) fn step(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        let (length, widest) = (self.prompt_tokens.max(done + tokens), widest.max(tokens));
-        let scratch = self.costs.step_bytes(tokens, done) + self.costs.growth_bytes(length, widest);
-        let beside_state = match done < self.prompt_tokens {
-            true => self.features_bytes + scratch.max(self.encode_bytes),
-            false => scratch,
-        };
-        self.costs.state_bytes(length, widest) + beside_state
+        let running = self.with_state(done, tokens, widest);
+        if done >= self.prompt_tokens {
+            return running;
+        }
+        let state = self.costs.state_bytes(self.prompt_tokens, widest.max(tokens));
+        self.features_bytes + running.max(state + self.encode_bytes).max(self.restoring())
+    }
+
+    /// The state after a step of the language model, and what the step holds beside it.
+    pub(crate) fn with_state(&self, done: usize, tokens: usize, widest: usize) -> u64 {
+        let (room, widest) = (|tokens: usize| self.prompt_tokens.max(tokens), widest.max(tokens));
+        self.costs.state_bytes(room(done + tokens), widest)
+            + self.costs.growth_bytes(room(done), room(done + tokens), widest)
+            + self.costs.step_bytes(tokens, done)
+            + self.sampling_bytes
+    }
+
+    /// The state, and what a step of a restore holds beside it.
+    pub(crate) fn restoring(&self) -> u64 {
+        self.costs.state_bytes(self.prompt_tokens, 1)
+            + self.costs.restore_bytes(BLOCK_TOKENS, self.prompt_tokens)
     }
 }

@@ -32,6 +32,37 @@ pub(crate) fn chunk_end(
     }
 }
 
+/// Fewer tokens than this are not worth a wait or a checkpoint.
+pub(crate) const WORTH_SHARING: usize = 8;
+
+/// Which older sequence a new one should wait for, and up to where. `older` gives how far each
+/// has come, and how much of its prompt the two share; `cached` is what needs no waiting.
+pub(crate) fn leader(
+    cached: usize,
+    older: impl Iterator<Item = (usize, usize)>,
+) -> Option<(usize, usize)> {
+    let useful = older
+        .enumerate()
+        .filter(|(_, (done, shared))| done < shared && *shared >= cached + WORTH_SHARING);
+    useful
+        .max_by_key(|&(_, (done, shared))| (shared, done))
+        .map(|(index, (_, shared))| (index, shared))
+}
+
+/// Where a prompt gets its `count` checkpoints: before the generation prompt, after the first
+/// message, and after the latest ones.
+pub(crate) fn checkpoint_marks(
+    turn_ends: &[usize],
+    reply_start: usize,
+    count: usize,
+) -> Vec<usize> {
+    let earlier = turn_ends[..turn_ends.partition_point(|&end| end < reply_start)].iter().copied();
+    let mut marks = vec![reply_start];
+    marks
+        .extend(earlier.clone().take(1).chain(earlier.skip(1).rev()).take(count.saturating_sub(1)));
+    marks
+}
+
 /// The next of `candidates` after `last`, going round.
 pub(crate) fn next_turn(last: u64, candidates: impl Iterator<Item = u64>) -> Option<u64> {
     candidates.min_by_key(|&candidate| (candidate <= last, candidate))
@@ -77,6 +108,28 @@ mod tests {
                 prop_assert!(spans.iter().all(|span| end <= span.start || end >= span.end));
                 done = end;
             }
+        }
+
+        #[test]
+        fn a_sequence_waits_only_for_work_that_is_coming_and_spares_it_some(
+            cached in 0..60usize,
+            older in prop::collection::vec((0..60usize, 0..60usize), 0..6),
+        ) {
+            match leader(cached, older.iter().copied()) {
+                Some((index, goal)) => prop_assert!(older[index].0 < goal && goal == older[index].1 && goal > cached),
+                None => prop_assert!(older.iter().all(|&(done, shared)| done >= shared || shared < cached + WORTH_SHARING)),
+            }
+        }
+
+        #[test]
+        fn marks_hold_the_first_and_last_turns_and_no_more_than_asked(
+            ends in prop::collection::btree_set(1..100usize, 1..20),
+            count in 3..8usize,
+        ) {
+            let ends: Vec<_> = ends.into_iter().collect();
+            let marks = checkpoint_marks(&ends, 100, count);
+            prop_assert_eq!(marks.len(), count.min(ends.len() + 1));
+            prop_assert!([100, ends[0], ends[ends.len() - 1]].iter().all(|mark| marks.contains(mark)));
         }
 
         #[test]

@@ -1,10 +1,11 @@
-//! One turn of one model: schedule, run, record.
+//! One turn of one model: restore, encode, run a batch, record.
 
 use mlx_rs::memory::reset_peak_memory;
 use perch_ledger::Shortfall;
 
-use crate::sequence::Sequence;
-use crate::{MlxMemory, Result, Sampled, contained, schedule};
+use crate::headroom::Headroom;
+use crate::sequence::{Lack, Sequence};
+use crate::{EngineOptions, MlxMemory, Result, Sampled, Stage, schedule, working_bytes};
 
 pub(crate) enum Turn {
     Worked,
@@ -14,71 +15,153 @@ pub(crate) enum Turn {
     Stalled(Shortfall),
 }
 
-/// Advances `sequences`, which share a model, by one step of a tower and one ragged batch.
-pub(crate) fn take_turn(sequences: Vec<&mut Sequence>, chunk_tokens: Option<usize>) -> Turn {
+/// Advances `sequences`, which share a model and come oldest first.
+pub(crate) fn take_turn(
+    mut sequences: Vec<&mut Sequence>,
+    options: &EngineOptions,
+    headroom: &mut Headroom,
+) -> Turn {
+    let mut worked = false;
+    for index in 0..sequences.len() {
+        let (older, rest) = sequences.split_at_mut(index);
+        let sequence = &mut *rest[0];
+        sequence.plan(older);
+        if sequence.can_restore() {
+            worked = true;
+            let price = sequence.restoring_price();
+            alone(sequence, price, |sequence| {
+                options.guarded(Stage::Restore, || sequence.restore())
+            });
+        }
+    }
+    sequences.retain(|sequence| sequence.is_computing() && sequence.outcome.is_none());
     let Some(decoder) = sequences.first().map(|sequence| sequence.decoder.clone()) else {
-        return Turn::Waiting;
+        return if worked { Turn::Worked } else { Turn::Waiting };
     };
     let longest = sequences
         .iter()
         .filter(|sequence| !sequence.is_streaming())
         .map(|sequence| sequence.done())
         .max();
-    let chunk = chunk_tokens.unwrap_or_else(|| decoder.costs().chunk_tokens(longest.unwrap_or(0)));
+    let chunk =
+        options.chunk_tokens.unwrap_or_else(|| decoder.costs().chunk_tokens(longest.unwrap_or(0)));
 
-    let (mut encoders, ready): (Vec<_>, Vec<_>) = sequences.into_iter().partition(|sequence| {
-        sequence.must_encode(sequence.round_chunk(chunk.min(sequence.pending())))
-    });
-    let is_waiting = !encoders.is_empty();
-    encoders.retain_mut(|sequence| sequence.has_pixels());
-    if let Some(oldest) = encoders.first_mut() {
-        let (encoded, peak) = measured(|| oldest.encode());
-        oldest.measure(1, peak);
-        oldest.outcome = encoded.err().map(Err);
+    let (ready, encoders) = sort_by_lack(sequences, chunk);
+    if let Some(sequence) = encoders.into_iter().min_by_key(|sequence| sequence.last_encoded) {
+        worked = true;
+        let price = sequence.encoding_price();
+        alone(sequence, price, |sequence| options.guarded(Stage::Encode, || sequence.encode()));
     }
 
-    let demands: Vec<usize> = ready.iter().map(|sequence| sequence.pending()).collect();
+    let demands: Vec<usize> = ready.iter().map(|sequence| sequence.demand()).collect();
     let grants =
         schedule::share(chunk, &demands, ready.iter().any(|sequence| sequence.is_streaming()));
     let (mut batch, mut shortfall) = (Vec::new(), None);
     for (sequence, grant) in ready.into_iter().zip(grants) {
-        match sequence.reserve_chunk(grant) {
+        match reserve(sequence, grant, headroom) {
             Ok(count) => batch.push((sequence, count)),
             Err(lack) => shortfall = Some(lack),
         }
     }
-    if batch.is_empty() {
-        return match shortfall {
-            _ if !encoders.is_empty() => Turn::Worked,
-            Some(shortfall) if !is_waiting => Turn::Stalled(shortfall),
-            _ => Turn::Waiting,
-        };
+    if batch.is_empty() && !worked {
+        return shortfall.map_or(Turn::Waiting, Turn::Stalled);
     }
-
-    let (results, peak) = measured(|| run(&mut batch));
-    let size = batch.len();
-    for (index, (sequence, _)) in batch.into_iter().enumerate() {
-        sequence.measure(size, peak);
-        match results.as_ref().map(|results| results[index].clone()) {
-            Ok(Ok(sampled)) => sequence.record(sampled),
-            Ok(Err(error)) => sequence.outcome = Some(Err(error)),
-            Err(error) => sequence.outcome = Some(Err(error.clone())),
-        }
+    if !batch.is_empty() {
+        run_batch(batch, options);
     }
     Turn::Worked
 }
 
-/// The result, and the most that MLX held meanwhile.
-fn measured<T>(work: impl FnOnce() -> Result<T>) -> (Result<T>, u64) {
-    let result = contained(|| {
-        reset_peak_memory()?;
-        work()
-    });
-    (result, MlxMemory::read().peak)
+/// Those that can run their next chunk, and those that have work for the tower first.
+fn sort_by_lack(
+    mut sequences: Vec<&mut Sequence>,
+    chunk: usize,
+) -> (Vec<&mut Sequence>, Vec<&mut Sequence>) {
+    let mut lacks = Vec::new();
+    for index in 0..sequences.len() {
+        let sequence = sequences.remove(index);
+        let count = sequence.round_chunk(chunk.min(sequence.demand()));
+        lacks.push(sequence.lack(count, |view| {
+            sequences.iter().flat_map(|other| other.claims()).any(|claim| claim == view)
+        }));
+        sequences.insert(index, sequence);
+    }
+    let (mut ready, mut encoders) = (Vec::new(), Vec::new());
+    for (sequence, lack) in sequences.into_iter().zip(lacks) {
+        match lack {
+            Lack::Nothing => ready.push(sequence),
+            Lack::Work => encoders.push(sequence),
+            Lack::Delivery => {}
+        }
+    }
+    (ready, encoders)
 }
 
-/// Waits on the device once. A sequence that is still reading its prompt samples nothing.
-fn run(batch: &mut [(&mut Sequence, usize)]) -> Result<Vec<Result<Option<Sampled>>>> {
+/// The caches give way first, and then the chunk shrinks.
+fn reserve(
+    sequence: &mut Sequence,
+    mut wanted: usize,
+    headroom: &mut Headroom,
+) -> std::result::Result<usize, Shortfall> {
+    loop {
+        let attempt = sequence.reserve_chunk(wanted).or_else(|shortfall| {
+            headroom.shed_for(shortfall);
+            sequence.reserve_chunk(wanted)
+        });
+        if attempt.is_ok() || wanted == 1 {
+            return attempt;
+        }
+        wanted /= 2;
+    }
+}
+
+/// The result, how high MLX's memory should go if `work` adds at most `price`, and how high it went.
+fn measured<T>(price: u64, work: impl FnOnce() -> Result<T>) -> (Result<T>, u64, u64) {
+    let predicted = MlxMemory::read().active + price + working_bytes();
+    let result = reset_peak_memory().map_err(Into::into).and_then(|()| work());
+    (result, predicted, MlxMemory::read().peak)
+}
+
+fn alone(sequence: &mut Sequence, price: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {
+    let (result, predicted, peak) = measured(price, || work(sequence));
+    sequence.measure(predicted, peak);
+    sequence.outcome = result.err().map(Err);
+}
+
+fn run_batch(mut batch: Vec<(&mut Sequence, usize)>, options: &EngineOptions) {
+    let price = batch.iter().map(|(sequence, count)| sequence.chunk_price(*count)).sum();
+    let stage = if batch.iter().all(|(sequence, _)| sequence.is_streaming()) {
+        Stage::Decode
+    } else {
+        Stage::Prefill
+    };
+    let (results, predicted, peak) =
+        measured(price, || options.guarded(stage, || forward(&mut batch)));
+    let size = batch.len();
+    for (index, (sequence, _)) in batch.into_iter().enumerate() {
+        sequence.measure(predicted, peak);
+        sequence.stats.max_batch = sequence.stats.max_batch.max(size);
+        match results.as_ref().map_err(Clone::clone).and_then(|results| results[index].clone()) {
+            Ok(sampled) => {
+                sequence.record(sampled);
+                save(sequence, false, options);
+            }
+            Err(error) => sequence.outcome = Some(Err(error)),
+        }
+    }
+}
+
+/// A failure here costs a later miss, and not the request.
+pub(crate) fn save(sequence: &mut Sequence, is_ending: bool, options: &EngineOptions) {
+    let outcome = options.guarded(Stage::Save, || {
+        sequence.save(is_ending);
+        Ok(())
+    });
+    outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
+}
+
+/// A sequence that is still reading its prompt samples nothing.
+fn forward(batch: &mut [(&mut Sequence, usize)]) -> Result<Vec<Result<Option<Sampled>>>> {
     let decoder = batch[0].0.decoder.clone();
     let mut segments: Vec<_> =
         batch.iter_mut().map(|(sequence, count)| sequence.segment(*count)).collect();

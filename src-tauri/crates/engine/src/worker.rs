@@ -4,17 +4,17 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use perch_ledger::Reservation;
+use perch_ledger::{Reservation, Shortfall};
 use tokio::sync::oneshot;
 
-use crate::device::{self, drop_buffer_cache};
+use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::sequence::Sequence;
 use crate::step::Turn;
-use crate::{EngineOptions, Error, Event, Job, Weights, contained, schedule, step};
+use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
 
-/// How often a job that waits on another thread is checked for having been cancelled.
+/// How often a job that waits is checked for having been cancelled.
 const POLL: Duration = Duration::from_millis(20);
 
 pub(crate) enum Command {
@@ -22,6 +22,7 @@ pub(crate) enum Command {
     Generate(Box<Job>, Client),
     Free(u64),
     CatchUp(oneshot::Sender<()>),
+    AbortNewest(Shortfall),
     /// Another thread has delivered something.
     Wake,
     ShutDown,
@@ -39,21 +40,23 @@ pub(crate) struct Worker {
     /// Oldest first.
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
+    headroom: Headroom,
     last_id: u64,
     last_turn: u64,
-    /// The models that could not move at their last turn, and why.
-    stuck: HashMap<u64, Turn>,
+    /// The models that could not move at their last turn, with what they lacked if it was memory.
+    stuck: HashMap<u64, Option<Shortfall>>,
 }
 
 impl Worker {
-    pub fn new(options: EngineOptions, outbox: mpsc::Sender<Command>) -> Self {
-        device::set_limits(options.working_set);
+    pub fn new(options: EngineOptions, outbox: mpsc::Sender<Command>, headroom: Headroom) -> Self {
+        device::wire(options.working_set);
         Self {
             options,
             outbox,
             loads: VecDeque::new(),
             running: Vec::new(),
             residents: HashMap::new(),
+            headroom,
             last_id: 0,
             last_turn: 0,
             stuck: HashMap::new(),
@@ -66,14 +69,24 @@ impl Worker {
                 match command {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
-                    Command::Free(id) => drop(self.residents.remove(&id)),
+                    Command::Free(id) => {
+                        self.residents.remove(&id);
+                        device::drop_buffer_cache();
+                    }
                     Command::CatchUp(reply) => {
                         self.forget_cancelled_loads();
-                        drop_buffer_cache();
+                        self.close_finished();
+                        self.headroom.give_up_buffers();
                         reply.send(()).unwrap_or_default();
                     }
+                    Command::AbortNewest(shortfall) => self.abort_newest(shortfall),
                     Command::Wake => {}
-                    Command::ShutDown => return,
+                    Command::ShutDown => {
+                        self.running
+                            .iter_mut()
+                            .for_each(|sequence| sequence.outcome = Some(Err(Error::Stopped)));
+                        return self.close_finished();
+                    }
                 }
             }
             self.advance_load();
@@ -88,21 +101,27 @@ impl Worker {
         if !self.loads.is_empty() || !self.all_are_stuck() {
             return None;
         }
-        self.stuck.clear();
-        if !self.running.is_empty() {
-            return inbox.recv_timeout(POLL).ok();
+        let shortfall = self.stuck.drain().find_map(|(_, shortfall)| shortfall);
+        if self.running.is_empty() {
+            self.headroom.moved();
+            return Some(inbox.recv().unwrap_or(Command::ShutDown));
         }
-        drop_buffer_cache();
-        Some(inbox.recv().unwrap_or(Command::ShutDown))
+        // Once nobody can move, nobody will free anything: the newest request makes way.
+        if let Some(shortfall) = shortfall.filter(|&shortfall| !self.headroom.endure(shortfall)) {
+            self.abort_newest(shortfall);
+            self.headroom.moved();
+        }
+        inbox.recv_timeout(POLL).ok()
+    }
+
+    fn abort_newest(&mut self, shortfall: Shortfall) {
+        if let Some(newest) = self.running.last_mut() {
+            newest.outcome = Some(Err(Error::OutOfMemory(shortfall)));
+        }
     }
 
     fn all_are_stuck(&self) -> bool {
         self.running.iter().all(|sequence| self.stuck.contains_key(&sequence.model()))
-    }
-
-    fn new_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
     }
 
     fn forget_cancelled_loads(&mut self) {
@@ -112,14 +131,14 @@ impl Worker {
     fn advance_load(&mut self) {
         self.forget_cancelled_loads();
         let Some(mut load) = self.loads.pop_front() else { return };
-        let Some(result) = contained(|| load.advance()).transpose() else {
+        let Some(result) = self.options.guarded(Stage::Load, || load.advance()).transpose() else {
             return self.loads.push_back(load);
         };
         let load::Request { reservation, reply, .. } = load.request;
         let handle = result.map(|weights| {
-            let id = self.new_id();
-            self.residents.insert(id, Resident { weights, _reservation: reservation });
-            Weights::new(id, self.outbox.clone())
+            self.last_id += 1;
+            self.residents.insert(self.last_id, Resident { weights, _reservation: reservation });
+            Weights::new(self.last_id, self.outbox.clone())
         });
         drop(reply.send(handle));
     }
@@ -131,12 +150,22 @@ impl Worker {
             Some(Loaded::Tower(tower)) => Some(tower.clone()),
             _ => None,
         };
+        let is_whole =
+            !job.prompt.tokens.is_empty() && job.image_keys.len() == job.prompt.images.len();
         match find(&job.text) {
-            Some(Loaded::Text(decoder)) if !job.prompt.tokens.is_empty() => {
-                self.running.push(Sequence::new(job, client, decoder.clone(), tower));
+            Some(Loaded::Text(decoder)) if is_whole => {
+                self.headroom.cache.set_busy(true);
+                self.stuck.remove(&job.text.id());
+                self.running.push(Sequence::new(
+                    job,
+                    client,
+                    decoder.clone(),
+                    tower,
+                    self.headroom.cache.clone(),
+                ));
             }
             _ => client.send(Event::Failed(Error::Device(
-                "the job lacks a language model or a prompt".into(),
+                "the job lacks a language model, a prompt or an image's key".into(),
             ))),
         }
     }
@@ -148,26 +177,35 @@ impl Worker {
             return;
         };
         self.last_turn = model;
+        self.headroom.tend();
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
-        match step::take_turn(sequences, self.options.chunk_tokens) {
-            Turn::Worked => return self.stuck.clear(),
-            stuck => self.stuck.insert(model, stuck),
-        };
-        // Once nobody can move, nobody will free anything: the newest request makes way.
-        if self.all_are_stuck()
-            && self.stuck.values().all(|turn| matches!(turn, Turn::Stalled(_)))
-            && let Some(Turn::Stalled(shortfall)) = self.stuck.get(&model)
-            && let Some(newest) = self.running.last_mut()
-        {
-            newest.outcome = Some(Err(Error::OutOfMemory(*shortfall)));
-            self.stuck.clear();
+        match step::take_turn(sequences, &self.options, &mut self.headroom) {
+            Turn::Worked => {
+                self.stuck.clear();
+                self.headroom.moved();
+            }
+            Turn::Waiting => drop(self.stuck.insert(model, None)),
+            Turn::Stalled(shortfall) => drop(self.stuck.insert(model, Some(shortfall))),
         }
     }
 
     fn close_finished(&mut self) {
-        self.running
+        let mut finished: Vec<_> = self
+            .running
             .extract_if(.., |sequence| sequence.outcome.is_some() || sequence.has_left())
-            .for_each(Sequence::close);
+            .collect();
+        if finished.is_empty() {
+            return;
+        }
+        for sequence in finished.iter_mut().filter(|sequence| sequence.is_worth_saving()) {
+            step::save(sequence, true, &self.options);
+        }
+        if self.running.is_empty() {
+            self.headroom.set_buffers(0);
+            self.headroom.cache.set_busy(false);
+        }
+        self.stuck.clear();
+        finished.into_iter().for_each(Sequence::close);
     }
 }

@@ -3,10 +3,18 @@
 use std::sync::LazyLock;
 
 use mlx_rs::Dtype;
+use perch_ledger::MIB;
 
 use crate::weights::element_bytes;
 
 pub(crate) const METAL: bool = cfg!(target_os = "macos");
+const MIN_QUERIES: u64 = 32;
+
+/// What any step may hold beside the prices of its sequences: the work that MLX has scheduled
+/// ahead, and small arrays. It is set aside once, because steps run one at a time.
+pub fn working_bytes() -> u64 {
+    Device::this(Dtype::Float32, false).run_ahead_bytes() + 2 * MIB
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Precision {
@@ -51,6 +59,17 @@ impl Device {
         }
     }
 
+    /// How many bytes of temporaries may pile up before the engine waits for the device. A wait
+    /// costs more on Metal.
+    pub fn run_ahead_bytes(self) -> u64 {
+        if self.is_metal { 256 * MIB } else { 16 * MIB }
+    }
+
+    /// Below this many tokens, a prefill mostly waits for the weights to be read.
+    pub fn efficient_chunk(self) -> usize {
+        if self.is_metal { 128 } else { 4 }
+    }
+
     /// About a second of arithmetic, on the slowest machine of each kind.
     pub fn flops_per_step(self) -> u64 {
         match (self.is_metal, self.uses_blas) {
@@ -84,13 +103,26 @@ impl AttentionShape {
             }
     }
 
-    /// The size of the score matrix, where one exists.
+    /// The score matrix and its masked copy, where they exist.
     pub fn score_bytes(self, device: Device) -> u64 {
         if self.is_fused(device.is_metal) {
             0
         } else {
-            self.heads * self.queries * self.keys * device.element
+            2 * self.heads * self.queries * self.keys * device.element
         }
+    }
+
+    /// As many as keep the scores within the device's run-ahead, and no fewer than it runs well.
+    pub fn queries_at_once(self, device: Device) -> u64 {
+        let per_query = self.score_bytes(device).div_ceil(self.queries.max(1));
+        let fitting = device.run_ahead_bytes().checked_div(per_query).unwrap_or(u64::MAX);
+        fitting.max(MIN_QUERIES).min(self.queries).max(1)
+    }
+
+    /// What even the shortest run of queries holds beyond the device's run-ahead.
+    pub fn excess_score_bytes(self, device: Device) -> u64 {
+        let run = Self { queries: self.queries_at_once(device), ..self };
+        run.score_bytes(device).saturating_sub(device.run_ahead_bytes())
     }
 
     pub fn flops(self) -> u64 {

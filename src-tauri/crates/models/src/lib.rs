@@ -8,13 +8,14 @@ mod device;
 mod families;
 mod layers;
 mod ops;
+mod pacer;
 mod state;
 mod text;
 mod vision;
 mod weights;
 
 pub use blueprint::{Blueprint, ModelSpec};
-pub use device::{Precision, kernels_enabled};
+pub use device::{Precision, kernels_enabled, working_bytes};
 pub use ops::{ArrayExt, list};
 pub use state::SequenceState;
 pub use text::{Decoder, DecoderSpec, ImageRows, Segment, TextCosts};

@@ -46,12 +46,14 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 }
 
 /// Readers see the old file or the new one, whole. Only the user can read it.
-pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+pub(crate) fn write_atomically(path: &Path, bytes: &[u8], syncs: bool) -> io::Result<()> {
     // A link stays a link.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(bytes)?;
-    file.as_file().sync_all()?;
+    if syncs {
+        file.as_file().sync_all()?;
+    }
     file.persist(path)?;
     Ok(())
 }

@@ -44,7 +44,7 @@ impl Instance {
         if lock.try_lock().is_err() {
             return Ok(None);
         }
-        write_atomically(&home.join(FILE), &serde_json::to_vec(self)?)?;
+        write_atomically(&home.join(FILE), &serde_json::to_vec(self)?, false)?;
         Ok(Some(Announcement { _lock: lock }))
     }
 }

@@ -13,14 +13,16 @@ mod logging;
 mod memory;
 mod overview;
 mod part;
+mod recall;
 mod settings;
 mod state;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
+use perch_cache::Cache;
 use perch_engine::Engine;
 use perch_ledger::Ledger;
 use tokio::sync::watch;
@@ -33,7 +35,7 @@ pub use error::{Code, Failure, Result, blocking};
 pub use home::Home;
 pub use instance::{Announcement, Instance};
 pub use logging::start_logging;
-pub use memory::{Decision, MemoryReading, Status, Tier};
+pub use memory::{CacheSettings, CacheStatus, Decision, MemoryReading, Status, Tier};
 pub use overview::{ModelInfo, ModelState, Notice};
 pub use perch_engine::{EngineOptions, Stats};
 pub use perch_ledger::{Bytes, Reservation};
@@ -41,15 +43,16 @@ pub use perch_models::Precision;
 pub use perch_prompt::{
     Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
 };
-pub use settings::{HubSettings, Kind, MemorySettings, ModelSettings};
+pub use settings::{HubSettings, Kind, MemorySettings, ModelSettings, ResourceSettings};
 
 use self::state::State;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct PoolOptions {
     /// If there are any, no other folder is searched.
     pub model_dirs: Vec<PathBuf>,
-    pub memory_limit: Option<u64>,
+    /// What is set here beats the stored settings.
+    pub resources: ResourceSettings,
     /// Requests that run at once on one model.
     pub max_running: usize,
     pub precision: Precision,
@@ -60,7 +63,7 @@ impl Default for PoolOptions {
     fn default() -> Self {
         Self {
             model_dirs: Vec::new(),
-            memory_limit: None,
+            resources: ResourceSettings::default(),
             max_running: 8,
             precision: Precision::default(),
             engine: EngineOptions::default(),
@@ -80,6 +83,9 @@ struct Shared {
     scanning: Mutex<()>,
     ledger: Ledger,
     engine: Engine,
+    cache: Cache,
+    tally: memory::Tally,
+    recall: Mutex<Option<recall::Recall>>,
     meter: memory::Meter,
     decisions: memory::Decisions,
     notices: overview::Notices,
@@ -100,22 +106,41 @@ impl Pool {
         }
         let (notices, meter) = (overview::Notices::default(), memory::Meter::new()?);
         options.engine.working_set = meter.working_set();
+        let (settings, ledger) =
+            (settings::Store::open(&home, notices.clone()), Ledger::unlimited());
+        let budgets = options.resources.cache.budgets(settings.get().resources.cache, 0);
+        let cache = Cache::open(home.join("cache"), budgets, ledger.clone())?;
+        let changes = watch::Sender::new(());
+        let handle = Arc::new(OnceLock::<Weak<Shared>>::new());
+        let owner = handle.clone();
+        let relief = move |bytes| {
+            owner.get().and_then(Weak::upgrade).is_some_and(|pool| Self(pool).relieve(bytes))
+        };
         let pool = Self(Arc::new(Shared {
-            settings: settings::Store::open(&home, notices.clone()),
+            settings,
             state: Mutex::default(),
             scanning: Mutex::default(),
-            ledger: Ledger::unlimited(),
-            engine: Engine::start(options.engine.clone())?,
+            engine: Engine::start(
+                options.engine.clone(),
+                ledger.clone(),
+                cache.clone(),
+                Box::new(relief),
+            )?,
+            ledger,
+            cache,
+            tally: memory::Tally::default(),
+            recall: Mutex::default(),
             meter,
-            decisions: memory::Decisions::default(),
+            decisions: memory::Decisions::new(changes.clone()),
             download: Mutex::default(),
-            changes: watch::Sender::new(()),
+            changes,
             runtime: tokio::runtime::Handle::current(),
             tasks: Mutex::default(),
             notices,
             home,
             options,
         }));
+        handle.get_or_init(|| Arc::downgrade(&pool.0));
         pool.read_memory();
         pool.rescan().await.map_err(io::Error::other)?;
         let mut tasks = pool.0.tasks.lock();
@@ -125,12 +150,17 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Ends all requests and frees all models.
+    /// Ends all requests, frees all models, and writes the caches out.
     pub async fn shut_down(&self) {
+        self.remember_clean_exit();
         self.cancel_download();
         self.0.tasks.lock().abort_all();
         let pool = self.clone();
-        if let Err(failure) = error::blocking(move || pool.0.engine.shut_down()).await {
+        let stop = move || {
+            pool.0.engine.shut_down();
+            pool.0.cache.flush();
+        };
+        if let Err(failure) = error::blocking(stop).await {
             tracing::error!("the engine did not stop cleanly: {failure}");
         }
     }

@@ -86,6 +86,7 @@ impl Pool {
                 .is_some_and(|slot| slot.residence.is_some() && !slot.is_on())
         };
         while is_leaving() && changes.changed().await.is_ok() {}
+        self.remember();
         self.0.engine.catch_up().await;
         self.read_memory();
         Ok(())

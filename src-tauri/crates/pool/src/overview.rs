@@ -37,7 +37,7 @@ pub struct ModelInfo {
     /// Why it was detected as that.
     pub detection: String,
     pub state: ModelState,
-    /// Why it failed.
+    /// Why it failed, or was left off at launch.
     pub reason: Option<String>,
     pub load_progress: Option<f32>,
     /// On disk.
@@ -133,7 +133,7 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
             (_, Some(_), _) => ModelState::Loaded,
             _ => ModelState::Unloaded,
         },
-        reason,
+        reason: reason.or(slot.left_off.clone()),
         load_progress: loading.map(|residence| residence.progress()),
         size_bytes: model.stamp.size_bytes,
         memory_bytes: blueprint.map_or(0, |found| found.text_price.resident)

@@ -64,6 +64,7 @@ impl Pool {
             changes.send_replace(());
         };
         let task = self.0.runtime.spawn(async move {
+            pool.remember();
             let started = Instant::now();
             let outcome = pool.0.engine.load(blueprint, component, reservation, report).await;
             let (id, seconds) = (&model.id, started.elapsed().as_secs_f32());
@@ -77,6 +78,7 @@ impl Pool {
             if let Some(part) = weak.upgrade() {
                 pool.finish_load(&model, component, &part, outcome);
             }
+            pool.remember();
             pool.changed();
         });
         part.task.get_or_init(|| task.abort_handle());

@@ -27,6 +27,8 @@ pub(crate) struct Slot {
     /// Faults in the files that only loading showed.
     pub fault: Option<String>,
     pub tower_fault: Option<String>,
+    /// Why it did not come back at launch.
+    pub left_off: Option<String>,
     /// When the user last turned it off.
     pub turned_off_at: u64,
 }
@@ -66,19 +68,33 @@ impl State {
         }
     }
 
+    fn residences(&self) -> impl Iterator<Item = &Residence> {
+        self.slots.values().filter_map(|slot| slot.residence.as_ref())
+    }
+
     pub fn running(&self) -> usize {
-        self.slots.values().filter_map(|slot| Some(slot.residence.as_ref()?.users)).sum()
+        self.residences().map(|residence| residence.users).sum()
+    }
+
+    pub fn model_bytes(&self) -> u64 {
+        self.residences().map(Residence::bytes).sum()
     }
 
     pub fn is_busy(&self) -> bool {
-        let mut residences = self.slots.values().filter_map(|slot| slot.residence.as_ref());
-        residences.any(|residence| residence.users > 0 || residence.is_loading())
+        self.residences().any(Residence::is_busy)
     }
 }
 
 impl Slot {
     pub fn new(model: Arc<Model>) -> Self {
-        Self { model, residence: None, fault: None, tower_fault: None, turned_off_at: 0 }
+        Self {
+            model,
+            residence: None,
+            fault: None,
+            tower_fault: None,
+            left_off: None,
+            turned_off_at: 0,
+        }
     }
 
     pub fn is_on(&self) -> bool {
@@ -116,6 +132,10 @@ impl Residence {
 
     pub fn is_loading(&self) -> bool {
         self.ready_at == u64::MAX
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.users > 0 || self.is_loading()
     }
 
     pub fn progress(&self) -> f32 {

@@ -164,6 +164,8 @@ pub(super) fn vision(
     )?;
     let encoder = EncoderSpec {
         depth: tower.size("num_hidden_layers", 16)?,
+        inner_copies: 3,
+        has_rope: true,
         hidden: tower.size("hidden_size", 768)?,
         inner: tower.size("intermediate_size", 3072)?,
         attention: normed(heads),

@@ -20,6 +20,8 @@ pub(super) fn vision(
         (tower.size("hidden_size", 1152)?, tower.size("num_attention_heads", 16)?);
     let encoder = EncoderSpec {
         depth: tower.size("num_hidden_layers", 12)?,
+        inner_copies: 2,
+        has_rope: false,
         hidden,
         inner: tower.size("intermediate_size", 3072)?,
         attention: AttentionSpec::new(heads, heads, hidden / heads)?,

@@ -69,6 +69,8 @@ pub(super) fn tower(
     let (hidden, heads) = (tower.size("hidden_size", 1152)?, tower.size("num_heads", 16)?);
     let encoder = EncoderSpec {
         depth: tower.size("depth", 27)?,
+        inner_copies: 2,
+        has_rope: true,
         hidden,
         inner: tower.size("intermediate_size", 4304)?,
         attention: AttentionSpec {

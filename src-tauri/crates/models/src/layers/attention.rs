@@ -8,6 +8,7 @@ use perch_checkpoint::{Error, Result as Declared};
 use super::{Linear, Norm, RmsStyle};
 use crate::device::AttentionShape;
 use crate::ops::ArrayExt;
+use crate::pacer::Pacer;
 use crate::weights::Scope;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -58,12 +59,26 @@ impl AttentionSpec {
         AttentionShape { heads, kv_heads, head_dim, queries, keys }
     }
 
+    /// What one token takes on its way through the layer, without the scores. A rope that turns
+    /// by a table does so in float32.
+    pub fn temporary_bytes(&self, element: u64, turns_by_table: bool) -> u64 {
+        let (queries, keys) =
+            ((self.heads * self.head_dim) as u64, (self.kv_heads * self.head_dim) as u64);
+        let normed = 2
+            * (u64::from(self.norms_queries_and_keys) * (queries + keys)
+                + u64::from(self.norms_values) * keys);
+        let mixed = (3 + u64::from(self.gated)) * queries;
+        (self.width() + normed + mixed) * element
+            + 3 * (queries + keys) * if turns_by_table { 4 } else { element }
+    }
+
     /// Of queries, keys, values and the output together.
     pub fn width(&self) -> u64 {
         (((2 + i32::from(self.gated)) * self.heads + 2 * self.kv_heads) * self.head_dim) as u64
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) enum Mask<'a> {
     None,
     Causal,
@@ -161,18 +176,46 @@ impl Attention {
         self.output.apply(&mixed.reshape(&[tokens, -1])?)
     }
 
+    /// Where MLX would hold the whole score matrix, the queries go in runs that bound it.
     pub fn attend(
         &self,
         queries: &Array,
-        keys: &Array,
-        values: &Array,
+        (keys, values): (&Array, &Array),
         mask: Mask,
+        pacer: &mut Pacer,
     ) -> Result<Array> {
-        let mask = match mask {
-            Mask::None => None,
-            Mask::Causal => Some(ScaledDotProductAttentionMask::Causal),
-            Mask::Allowed(allowed) => Some(ScaledDotProductAttentionMask::Array(allowed)),
-        };
-        fast::scaled_dot_product_attention(queries, keys, values, self.spec.scale, mask, None)
+        let (count, key_count) = (queries.dim(2), keys.dim(2));
+        let at_once =
+            self.spec.shape(count as u64, key_count as u64).queries_at_once(pacer.device) as i32;
+        let mut outputs = Vec::new();
+        for start in (0..count).step_by(at_once as usize) {
+            let run = start..count.min(start + at_once);
+            let rows;
+            // A causal mask lines the last query up with the last key.
+            let (mask, visible) = match mask {
+                Mask::None => (None, key_count),
+                Mask::Causal => {
+                    (Some(ScaledDotProductAttentionMask::Causal), key_count - (count - run.end))
+                }
+                Mask::Allowed(allowed) => {
+                    rows = allowed.narrow(0, run.clone())?;
+                    (Some(ScaledDotProductAttentionMask::Array(&rows)), key_count)
+                }
+            };
+            pacer.spend(
+                self.spec.shape(run.len() as u64, visible as u64).score_bytes(pacer.device),
+            )?;
+            let (keys, values) = (keys.narrow(2, 0..visible)?, values.narrow(2, 0..visible)?);
+            let output = fast::scaled_dot_product_attention(
+                queries.narrow(2, run)?,
+                keys,
+                values,
+                self.spec.scale,
+                mask,
+                None,
+            )?;
+            outputs.push(pacer.note(output));
+        }
+        ops::concatenate(&outputs, 2)
     }
 }

@@ -35,6 +35,22 @@ impl DeltaSpec {
         Ok(self)
     }
 
+    pub fn memory_elements(&self) -> u64 {
+        self.value_heads as u64 * self.value_dim as u64 * self.key_dim as u64
+    }
+
+    pub fn state_bytes(&self, element: u64) -> u64 {
+        4 * self.memory_elements() + element * (self.kernel - 1) as u64 * self.channels() as u64
+    }
+
+    /// What `tokens` of one sequence take on their way through the layer.
+    pub fn temporary_bytes(&self, tokens: u64, element: u64) -> u64 {
+        let (channels, values) =
+            (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
+        let around = tokens * ((4 * channels + 3 * values) * element + 4 * (channels + 3 * values));
+        around + delta_rule::temporary_bytes(self, tokens)
+    }
+
     /// Queries, keys and values side by side.
     pub fn channels(&self) -> i32 {
         2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim

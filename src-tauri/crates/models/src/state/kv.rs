@@ -36,10 +36,19 @@ impl KvCache {
         self.buffers.iter().flatten()
     }
 
+    pub fn is_windowed(&self) -> bool {
+        self.window.is_some()
+    }
+
+    /// The slots that the next token may see.
+    pub fn visible(&self) -> std::ops::Range<usize> {
+        self.window.map_or(0, |window| self.filled.saturating_sub(window - 1))..self.filled
+    }
+
     /// Stores the new tokens, and gives the keys and values that any of them may see.
     pub fn append(&mut self, keys: &Array, values: &Array) -> Result<(Array, Array)> {
         let added = keys.dim(TOKEN_AXIS) as usize;
-        let visible = self.window.map_or(self.filled, |window| self.filled.min(window - 1));
+        let visible = self.visible().len();
         let [old_keys, old_values] = match self.buffers.take() {
             Some(buffers) if self.filled + added <= buffers[0].dim(TOKEN_AXIS) as usize => buffers,
             outgrown => {

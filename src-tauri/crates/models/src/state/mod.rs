@@ -1,9 +1,12 @@
 //! All that a sequence remembers. Models hold only weights.
 
+mod bytes;
 mod kv;
+mod snapshot;
 
 use mlx_rs::Array;
 
+pub(crate) use bytes::{take_array, with_bytes};
 pub(crate) use kv::KvCache;
 
 /// The state of a delta-net layer, whose size does not depend on the length.
@@ -30,6 +33,10 @@ impl SequenceState {
     /// How many tokens have gone through the model.
     pub fn tokens(&self) -> usize {
         self.tokens
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.arrays().map(|array| array.nbytes() as u64).sum()
     }
 
     pub fn keys_and_values(&self) -> impl Iterator<Item = &Array> {

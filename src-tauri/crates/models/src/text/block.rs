@@ -7,9 +7,10 @@ use perch_checkpoint::Result as Declared;
 use super::feed_forward::FeedForward;
 use super::per_layer::PerLayerGate;
 use super::segment::Running;
-use super::{DecoderSpec, MixerSpec, SelfAttention};
+use super::{DecoderSpec, MixerSpec, SelfAttention, TextCosts};
 use crate::layers::{Attention, DeltaNet, Linear, Residual, RmsStyle};
 use crate::ops::ArrayExt;
+use crate::pacer::Pacer;
 use crate::weights::{Param, Scope};
 
 #[derive(Debug)]
@@ -80,20 +81,30 @@ impl Block {
         x: &Array,
         sequences: &mut [Running],
         per_layer_input: Option<&Array>,
+        costs: &TextCosts,
+        pacer: &mut Pacer,
     ) -> Result<Array> {
-        let x = self.residuals[0].around(x, |normed| self.mix(normed, sequences))?;
+        let pieces = sequences.iter().map(|sequence| {
+            costs.piece_bytes(&costs.spec().layers[self.index], sequence.rows.len())
+        });
+        let [mixing, feeding] =
+            pieces.fold([0, 0], |sum, piece| [sum[0] + piece[0], sum[1] + piece[1]]);
+        pacer.begin(mixing)?;
+        let x = self.residuals[0].around(x, |normed| self.mix(normed, sequences, pacer))?;
+        let x = pacer.note(x);
+        pacer.begin(feeding)?;
         let mut x = self.residuals[1].around(&x, |normed| self.feed_forward.apply(normed, &x))?;
         if let Some((gate, input)) = self.per_layer.as_ref().zip(per_layer_input) {
             x = gate.apply(&x, input)?;
         }
-        match &self.scalar {
-            Some(scalar) => x.multiply(&**scalar),
-            None => Ok(x),
+        if let Some(scalar) = &self.scalar {
+            x = x.multiply(&**scalar)?;
         }
+        Ok(pacer.note(x))
     }
 
     /// The projections see the whole batch; each sequence then mixes over its own state.
-    fn mix(&self, x: &Array, sequences: &mut [Running]) -> Result<Array> {
+    fn mix(&self, x: &Array, sequences: &mut [Running], pacer: &mut Pacer) -> Result<Array> {
         match &self.mixer {
             Mixer::Attention(attention, spec) => attention.apply(x, |heads| {
                 let mut outputs = Vec::new();
@@ -108,8 +119,8 @@ impl Block {
                         attention,
                         spec,
                         (self.index, self.slot),
-                        &own(&heads.queries)?,
-                        fresh,
+                        (&own(&heads.queries)?, fresh),
+                        pacer,
                     )?);
                 }
                 ops::concatenate(&outputs, 2)
@@ -118,7 +129,16 @@ impl Block {
                 let states = sequences.iter_mut().map(|sequence| {
                     (sequence.rows.len() as i32, &mut sequence.segment.state.recurrent[self.slot])
                 });
-                delta.apply(x, states)
+                let mixed = delta.apply(x, states)?;
+                // The output does not depend on the new state, which would keep its inputs alive.
+                for state in sequences
+                    .iter()
+                    .filter_map(|sequence| sequence.segment.state.recurrent[self.slot].clone())
+                {
+                    pacer.note(state.recent);
+                    pacer.note(state.memory);
+                }
+                Ok(mixed)
             }
         }
     }

@@ -2,23 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{DecoderSpec, FeedForwardSpec, MixerSpec, SelfAttention};
+use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device};
 use crate::layers::DeltaSpec;
 use crate::state::KvCache;
 
-/// How many arrays of a kind MLX has alive at once, while it runs ahead of the device.
-const LIVE_ACTIVATIONS: u64 = 6;
-const LIVE_SCORES: u64 = 3;
-/// The logits in float32, and the sampler's copies.
-const LIVE_LOGITS: u64 = 8;
-const MAX_CHUNK: usize = 2048;
-const MIN_CHUNK: usize = 4;
-
 #[derive(Debug, Clone)]
 pub struct TextCosts {
     spec: Arc<DecoderSpec>,
-    device: Device,
+    pub(crate) device: Device,
 }
 
 impl SelfAttention {
@@ -30,16 +22,6 @@ impl SelfAttention {
     /// Of a key and a value.
     pub(crate) fn elements_per_token(&self) -> u64 {
         2 * self.heads.kv_heads as u64 * self.heads.head_dim as u64
-    }
-}
-
-impl DeltaSpec {
-    fn memory_elements(&self) -> u64 {
-        self.value_heads as u64 * self.value_dim as u64 * self.key_dim as u64
-    }
-
-    pub(crate) fn state_bytes(&self, element: u64) -> u64 {
-        4 * self.memory_elements() + element * (self.kernel - 1) as u64 * self.channels() as u64
     }
 }
 
@@ -60,6 +42,9 @@ impl FeedForwardSpec {
 }
 
 impl TextCosts {
+    /// The most tokens in one step.
+    pub const MAX_CHUNK: usize = 2048;
+
     pub(crate) fn new(spec: Arc<DecoderSpec>, device: Device) -> Self {
         Self { spec, device }
     }
@@ -73,52 +58,115 @@ impl TextCosts {
         &self.spec
     }
 
-    /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
-    pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
-        let recurrent =
-            self.spec.delta_layers().map(|delta| delta.state_bytes(self.device.element));
-        self.cache_bytes(length, chunk).chain(recurrent).sum()
+    fn recurrent_bytes(&self) -> u64 {
+        self.spec
+            .delta_layers()
+            .map(|delta: &DeltaSpec| delta.state_bytes(self.device.element))
+            .sum()
     }
 
-    /// What is held twice while the state grows to that size: one layer's buffers.
-    pub fn growth_bytes(&self, length: usize, chunk: usize) -> u64 {
-        self.cache_bytes(length, chunk).max().unwrap_or(0)
-    }
-
-    fn cache_bytes(&self, length: usize, chunk: usize) -> impl Iterator<Item = u64> {
+    /// Of the layers for which `slots` gives a count.
+    fn cache_bytes(
+        &self,
+        slots: impl Fn(Option<usize>) -> Option<usize>,
+    ) -> impl Iterator<Item = u64> {
         let layers = self.spec.cached_layers();
-        layers.map(move |layer| {
-            KvCache::capacity(layer.window, length, chunk) as u64
-                * layer.elements_per_token()
-                * self.device.element
+        layers.filter_map(move |layer| {
+            Some(slots(layer.window)? as u64 * layer.elements_per_token() * self.device.element)
         })
     }
 
-    /// What one step holds beside the state, to run `tokens` after `past` earlier ones.
+    /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
+    pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
+        self.cache_bytes(|window| Some(KvCache::capacity(window, length, chunk))).sum::<u64>()
+            + self.recurrent_bytes()
+    }
+
+    /// What is held beside the state while it goes from room for `from` tokens to room for `to`:
+    /// one layer's old buffers, and the padding of its new ones. A window may move at any step.
+    pub fn growth_bytes(&self, from: usize, to: usize, chunk: usize) -> u64 {
+        let slots = |window| {
+            let (old, new) =
+                (KvCache::capacity(window, from, chunk), KvCache::capacity(window, to, chunk));
+            if window.is_some() { Some(2 * new) } else { (new > old).then_some(new) }
+        };
+        self.cache_bytes(slots).max().unwrap_or(0)
+    }
+
+    pub fn block_bytes(&self, tokens: usize) -> u64 {
+        self.cache_bytes(|window| window.is_none().then_some(tokens)).sum()
+    }
+
+    pub fn checkpoint_bytes(&self, tokens: usize) -> u64 {
+        self.cache_bytes(|window| Some(tokens.min(window? - 1))).sum::<u64>()
+            + self.recurrent_bytes()
+    }
+
+    /// What restoring holds beside the state: one layer of a block or of a checkpoint.
+    pub fn restore_bytes(&self, block: usize, tokens: usize) -> u64 {
+        self.cache_bytes(|window| Some(window.map_or(block, |window| tokens.min(window))))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The temporaries of a block's two halves, for one sequence's `tokens`.
+    pub(crate) fn piece_bytes(&self, layer: &LayerSpec, tokens: usize) -> [u64; 2] {
+        let (hidden, count, element) =
+            (self.spec.hidden as u64, tokens as u64, self.device.element);
+        let mixing = match &layer.mixer {
+            MixerSpec::Attention(attention) => {
+                let by_table = self.spec.ropes[attention.rope].has_axes();
+                count * attention.heads.temporary_bytes(element, by_table)
+            }
+            MixerSpec::Delta(delta) => delta.temporary_bytes(count, element),
+        };
+        let (inner, routed) = layer.feed_forward.widths();
+        let gate = self.spec.per_layer_inputs.map_or(0, |inputs| 2 * inputs.width as u64 + hidden);
+        let residual = 3 * hidden;
+        [
+            mixing + count * residual * element,
+            count * (3 * inner + 3 * routed * hidden + gate + residual) * element,
+        ]
+    }
+
+    /// What one step holds beside the state and the logits, to run `tokens` after `past` earlier ones.
     pub fn step_bytes(&self, tokens: usize, past: usize) -> u64 {
-        let (hidden, count) = (self.spec.hidden as u64, tokens as u64);
         let layers = self.spec.layers.iter().map(|layer| {
-            let (inner, routed) = layer.feed_forward.widths();
-            let mixing = match &layer.mixer {
+            let [mixing, feeding] = self.piece_bytes(layer, tokens);
+            let scores = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
-                    LIVE_ACTIVATIONS * count * attention.heads.width() * self.device.element
-                        + LIVE_SCORES * attention.shape(tokens, past).score_bytes(self.device)
+                    attention.shape(tokens, past).excess_score_bytes(self.device)
                 }
-                MixerSpec::Delta(delta) => {
-                    LIVE_ACTIVATIONS
-                        * 4
-                        * (4 * count * delta.channels() as u64 + delta.memory_elements())
-                }
+                MixerSpec::Delta(_) => 0,
             };
-            mixing.max(LIVE_ACTIVATIONS * count * (inner + routed * hidden) * self.device.element)
+            feeding.max(mixing + scores)
         });
-        let per_layer = self
+        let masks = self
             .spec
+            .attention_layers()
+            .filter(|layer| layer.window.is_some())
+            .map(|layer| layer.shape(tokens, past));
+        let mask = masks.map(|shape| shape.queries * shape.keys).max().unwrap_or(0);
+        let per_token = self.spec.hidden as u64 + self.per_layer_width();
+        layers.max().unwrap_or(0).max(self.embedding_bytes(tokens))
+            + mask
+            + tokens as u64 * per_token * self.device.element
+    }
+
+    fn per_layer_width(&self) -> u64 {
+        self.spec
             .per_layer_inputs
-            .map_or(0, |inputs| inputs.width as u64 * self.spec.layers.len() as u64);
-        layers.max().unwrap_or(0)
-            + LIVE_ACTIVATIONS * count * (hidden + per_layer) * self.device.element
-            + LIVE_LOGITS * 4 * self.spec.vocabulary as u64
+            .map_or(0, |inputs| inputs.width as u64 * self.spec.layers.len() as u64)
+    }
+
+    /// The temporaries before the first block.
+    pub(crate) fn embedding_bytes(&self, tokens: usize) -> u64 {
+        2 * tokens as u64 * (self.spec.hidden as u64 + self.per_layer_width()) * self.device.element
+    }
+
+    /// One row of logits in float32.
+    pub fn logits_bytes(&self) -> u64 {
+        4 * self.spec.vocabulary as u64
     }
 
     /// How many tokens take about a second after `past` earlier ones.
@@ -137,6 +185,6 @@ impl TextCosts {
         });
         let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
         // A power of two fills the tiles of matrix kernels.
-        1 << tokens.clamp(MIN_CHUNK, MAX_CHUNK).ilog2()
+        1 << tokens.clamp(self.device.efficient_chunk(), Self::MAX_CHUNK).ilog2()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::Result as Declared;
 use perch_ledger::Reservation;
 
@@ -14,6 +14,7 @@ use super::{DecoderSpec, MixerSpec, Segment, TextCosts};
 use crate::SequenceState;
 use crate::layers::{DeltaNet, Matrix, Norm, RmsStyle};
 use crate::ops::{ArrayExt, list};
+use crate::pacer::Pacer;
 use crate::state::KvCache;
 use crate::weights::Manifest;
 
@@ -32,6 +33,7 @@ const HEAD_ROOTS: [&str; 2] = ["", "language_model"];
 pub struct Decoder {
     spec: Arc<DecoderSpec>,
     costs: TextCosts,
+    dtype: Dtype,
     embedding: Matrix,
     per_layer: Option<PerLayerInputs>,
     blocks: Vec<Block>,
@@ -67,6 +69,7 @@ impl Decoder {
             embedding,
             costs: TextCosts::new(spec.clone(), manifest.device()),
             spec: spec.clone(),
+            dtype: manifest.dtype,
         })
     }
 
@@ -76,6 +79,14 @@ impl Decoder {
 
     pub fn costs(&self) -> &TextCosts {
         &self.costs
+    }
+
+    pub(crate) fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    pub(crate) fn pacer(&self) -> Pacer {
+        Pacer::new(self.costs.device)
     }
 
     /// An empty state that makes room for `expected` tokens at its first step.
@@ -93,7 +104,7 @@ impl Decoder {
         }
     }
 
-    /// Runs the segments as one ragged batch, lazily. Gives a row of logits for each segment that
+    /// Runs the segments as one ragged batch, the end of it lazily. Gives a row of logits for each segment that
     /// wants one. After an error the states are unusable.
     pub fn forward(&self, segments: &mut [Segment]) -> Result<Vec<Array>> {
         let ids = self.lookup_ids(segments)?;
@@ -107,6 +118,8 @@ impl Decoder {
             sequences.push(Running::new(&self.spec, segment, first_row)?);
         }
 
+        let mut pacer = self.pacer();
+        pacer.begin(self.costs.embedding_bytes(ids.size()))?;
         let mut x = self.embedding.rows(&ids)?;
         if let Some(scale) = self.spec.embedding_scale {
             x = x.times(scale)?;
@@ -118,8 +131,9 @@ impl Decoder {
             .map(|inputs| inputs.apply(&ids, &x))
             .transpose()?
             .unwrap_or_default();
+        per_layer.first().into_iter().chain([&x]).for_each(|input| drop(pacer.note(input.clone())));
         for (index, block) in self.blocks.iter().enumerate() {
-            x = block.apply(&x, &mut sequences, per_layer.get(index))?;
+            x = block.apply(&x, &mut sequences, per_layer.get(index), &self.costs, &mut pacer)?;
             x = insert_features(x, &sequences, index + 1)?;
         }
 

@@ -11,6 +11,7 @@ use perch_prompt::Size;
 
 use super::{DecoderSpec, SelfAttention};
 use crate::layers::{Attention, Mask, Rotation};
+use crate::pacer::Pacer;
 use crate::{Features, SequenceState};
 
 pub struct Segment<'a> {
@@ -76,8 +77,8 @@ impl<'s, 'a> Running<'s, 'a> {
         attention: &Attention,
         spec: &SelfAttention,
         (layer, slot): (usize, usize),
-        queries: &Array,
-        fresh: Option<(Array, Array)>,
+        (queries, fresh): (&Array, Option<(Array, Array)>),
+        pacer: &mut Pacer,
     ) -> Result<Array> {
         let rotation = &self.rotations[spec.rope];
         if let Some((keys, values)) = fresh {
@@ -100,7 +101,7 @@ impl<'s, 'a> Running<'s, 'a> {
             }
             _ => Mask::Causal,
         };
-        attention.attend(&rotation.apply(queries)?, keys, values, mask)
+        attention.attend(&rotation.apply(queries)?, (keys, values), mask, pacer)
     }
 
     pub fn finish(self) {

@@ -89,6 +89,12 @@ impl DecoderSpec {
         self.two_way_images
     }
 
+    /// Whether some of a sequence's state holds only for the position where it is.
+    pub fn needs_checkpoints(&self) -> bool {
+        self.delta_layers().next().is_some()
+            || self.cached_layers().any(|layer| layer.window.is_some())
+    }
+
     pub(crate) fn attention_layers(&self) -> impl Iterator<Item = &SelfAttention> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {
             MixerSpec::Attention(attention) => Some(attention),

@@ -1,26 +1,18 @@
 //! What encoding a view costs in memory and time, from its size alone.
 
-use perch_ledger::MIB;
 use perch_prompt::Size;
 
 use super::EncoderSpec;
 use crate::device::Device;
 
-/// Where MLX has no fused attention, queries go in runs whose scores are at most this large.
-const MAX_SCORE_BYTES: u64 = 16 * MIB;
-const MIN_QUERIES: u64 = 32;
-/// How many arrays of a kind MLX has alive at once, while it runs ahead of the device.
-const LIVE_ACTIVATIONS: u64 = 5;
-const LIVE_SCORES: u64 = 2;
-
 #[derive(Debug, Clone)]
 pub struct TowerCosts {
     spec: EncoderSpec,
-    device: Device,
+    pub(super) device: Device,
 }
 
 impl TowerCosts {
-    pub(super) fn new(spec: EncoderSpec, device: Device) -> Self {
+    pub(crate) fn new(spec: EncoderSpec, device: Device) -> Self {
         Self { spec, device }
     }
 
@@ -28,34 +20,42 @@ impl TowerCosts {
         view.area() / (self.spec.patch as u64).pow(2)
     }
 
+    pub(super) fn tokens(&self, view: Size) -> u64 {
+        view.area() / u64::from(self.spec.token_side()).pow(2)
+    }
+
+    pub fn bytes_per_token(&self) -> u64 {
+        self.spec.output as u64 * self.spec.output_depths as u64 * self.device.element
+    }
+
     pub fn features_bytes(&self, view: Size) -> u64 {
-        let tokens = view.area() / u64::from(self.spec.token_side()).pow(2);
-        tokens * self.spec.output as u64 * self.spec.output_depths as u64 * self.device.element
+        self.tokens(view) * self.bytes_per_token()
+    }
+
+    /// The temporaries on the way in: the bytes, reordered and widened, and the positions.
+    pub(super) fn embedding_bytes(&self, view: Size) -> u64 {
+        let narrowed = if self.device.element == 4 { 0 } else { self.device.element };
+        3 * view.area() * (2 + 4 + narrowed) + 5 * 4 * self.patches(view) * self.spec.hidden as u64
+    }
+
+    /// The temporaries of a block's two halves. The second also covers a merger.
+    pub(super) fn piece_bytes(&self, view: Size) -> [u64; 2] {
+        let (patches, element, hidden) =
+            (self.patches(view), self.device.element, self.spec.hidden as u64);
+        let inner = self.spec.inner_copies * self.spec.inner as u64;
+        let attention = self.spec.attention.temporary_bytes(element, self.spec.has_rope);
+        [patches * (attention + 3 * hidden * element), patches * (inner + 3 * hidden) * element]
     }
 
     /// What encoding holds beside the features.
     pub fn encode_bytes(&self, view: Size) -> u64 {
-        let patches = self.patches(view);
-        let scores = self
-            .spec
-            .attention
-            .shape(self.queries_at_once(view) as u64, patches)
-            .score_bytes(self.device);
-        let width =
-            (self.spec.inner as u64).max(self.spec.attention.width()) + self.spec.hidden as u64;
-        let pixels = 3 * view.area() * (2 + 2 * 4);
-        pixels + LIVE_ACTIVATIONS * patches * width * self.device.element + LIVE_SCORES * scores
-    }
-
-    pub(super) fn queries_at_once(&self, view: Size) -> usize {
-        let patches = self.patches(view);
-        let runs = self
-            .spec
-            .attention
-            .shape(patches, patches)
-            .score_bytes(self.device)
-            .div_ceil(MAX_SCORE_BYTES);
-        patches.div_ceil(runs.max(1)).max(MIN_QUERIES).min(patches).max(1) as usize
+        let (patches, attention) = (self.patches(view), &self.spec.attention);
+        let [attending, feeding] = self.piece_bytes(view);
+        let scores = attention.shape(patches, patches).excess_score_bytes(self.device);
+        // The hidden state, and rope's angles, cosines and sines.
+        let kept = patches
+            * (self.spec.hidden as u64 * self.device.element + 6 * attention.head_dim as u64);
+        kept + self.embedding_bytes(view).max(attending + scores).max(feeding)
     }
 
     pub(super) fn blocks_per_step(&self, view: Size) -> usize {

@@ -1,13 +1,13 @@
 //! The transformer blocks of a tower, in which every patch sees every other.
 
+use mlx_rs::Array;
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
 use crate::layers::{
     Activation, Attention, AttentionSpec, Linear, Mask, Mlp, Norm, Residual, RmsStyle, Rotation,
 };
-use crate::ops::ArrayExt;
+use crate::pacer::Pacer;
 use crate::weights::Scope;
 
 #[derive(Debug, Clone, Copy)]
@@ -15,7 +15,10 @@ pub(crate) struct EncoderSpec {
     pub depth: i32,
     pub hidden: i32,
     pub inner: i32,
+    /// How many arrays of the inner width the feed-forward layer makes.
+    pub inner_copies: u64,
     pub attention: AttentionSpec,
+    pub has_rope: bool,
     pub activation: Activation,
     pub eps: f32,
     /// The side of a patch, in pixels.
@@ -90,42 +93,31 @@ impl EncoderBlock {
         })
     }
 
+    /// `pieces` are the temporaries of its two halves.
     pub(super) fn apply(
         &self,
         x: &Array,
         rotation: Option<&Rotation>,
-        queries_at_once: usize,
+        pieces: [u64; 2],
+        pacer: &mut Pacer,
     ) -> Result<Array> {
         let turn = |x: Array| rotation.map_or(Ok(x.clone()), |rotation| rotation.apply(&x));
+        pacer.begin(pieces[0])?;
         let x = self.residuals[0].around(x, |normed| {
             self.attention.apply(normed, |heads| {
                 let (keys, values) = heads
                     .keys_and_values
                     .ok_or_else(|| Exception::custom("a tower's layer has no keys"))?;
-                self.attend(&turn(heads.queries)?, &turn(keys)?, &values, queries_at_once)
+                self.attention.attend(
+                    &turn(heads.queries)?,
+                    (&turn(keys)?, &values),
+                    Mask::None,
+                    pacer,
+                )
             })
         })?;
-        self.residuals[1].around(&x, |normed| self.mlp.apply(normed))
-    }
-
-    /// Evaluating each run of queries before the next bounds the scores that are alive.
-    fn attend(
-        &self,
-        queries: &Array,
-        keys: &Array,
-        values: &Array,
-        at_once: usize,
-    ) -> Result<Array> {
-        let count = queries.dim(2);
-        let mut outputs = Vec::new();
-        for start in (0..count).step_by(at_once) {
-            let run = queries.narrow(2, start..count.min(start + at_once as i32))?;
-            let output = self.attention.attend(&run, keys, values, Mask::None)?;
-            if at_once < count as usize {
-                output.eval()?;
-            }
-            outputs.push(output);
-        }
-        ops::concatenate(&outputs, 2)
+        let x = pacer.note(x);
+        pacer.begin(pieces[1])?;
+        Ok(pacer.note(self.residuals[1].around(&x, |normed| self.mlp.apply(normed))?))
     }
 }

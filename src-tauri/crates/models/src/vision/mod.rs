@@ -27,6 +27,8 @@ pub(crate) use siglip::SiglipSpec;
 use self::encoder::EncoderBlock;
 use self::patches::PatchGrid;
 use crate::layers::Rotation;
+use crate::pacer::Pacer;
+use crate::state::{take_array, with_bytes};
 use crate::weights::Manifest;
 
 #[derive(Debug, Clone)]
@@ -67,6 +69,12 @@ pub struct Features {
     pub depths: Vec<Array>,
 }
 
+impl Features {
+    pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
+        with_bytes(self.depths.iter(), |_, bytes| out.extend_from_slice(bytes))
+    }
+}
+
 #[derive(Debug)]
 pub struct Tower {
     ends: Box<dyn Ends>,
@@ -96,12 +104,28 @@ impl Tower {
         &self.costs
     }
 
+    /// The reverse of [`Features::write`], for a view of this size.
+    pub fn read_features(
+        &self,
+        mut bytes: &[u8],
+        view: Size,
+        reservation: &Reservation,
+    ) -> Result<Features> {
+        reservation.assert_covers(self.costs.features_bytes(view));
+        let shape = [self.costs.tokens(view) as i32, self.spec.encoder.output];
+        let depths = (0..self.spec.encoder.output_depths)
+            .map(|_| take_array(&mut bytes, &shape, self.dtype));
+        Ok(Features { depths: depths.collect::<Result<_>>()? })
+    }
+
     pub fn begin(&self, view: &RgbImage, scratch: &Reservation) -> Result<Encoding> {
         let size = Size { width: view.width(), height: view.height() };
         scratch.assert_covers(self.costs.encode_bytes(size));
         let grid = PatchGrid::new(size, &self.spec.encoder);
         let patches = grid.cut(view, &self.spec.normalisation)?.as_dtype(self.dtype)?;
         let (hidden, rotation) = self.ends.embed(&patches, &grid)?;
+        drop(patches);
+        hidden.eval()?;
         Ok(Encoding { hidden, rotation, size, next_block: 0, taps: Vec::new() })
     }
 
@@ -112,11 +136,16 @@ impl Tower {
         scratch: &Reservation,
     ) -> Result<Option<Features>> {
         scratch.assert_covers(self.costs.encode_bytes(encoding.size));
-        let queries = self.costs.queries_at_once(encoding.size);
+        let (pieces, mut pacer) =
+            (self.costs.piece_bytes(encoding.size), Pacer::new(self.costs.device));
         let blocks = self.blocks.iter().enumerate().skip(encoding.next_block);
         for (index, block) in blocks.take(self.costs.blocks_per_step(encoding.size)) {
-            encoding.hidden = block.apply(&encoding.hidden, encoding.rotation.as_ref(), queries)?;
-            encoding.taps.extend(self.ends.tap(index, &encoding.hidden)?);
+            encoding.hidden =
+                block.apply(&encoding.hidden, encoding.rotation.as_ref(), pieces, &mut pacer)?;
+            if let Some(tap) = self.ends.tap(index, &encoding.hidden)? {
+                pacer.begin(pieces[1])?;
+                encoding.taps.push(pacer.note(tap));
+            }
             encoding.next_block += 1;
         }
         mlx_rs::transforms::eval(encoding.taps.iter().chain([&encoding.hidden]))?;

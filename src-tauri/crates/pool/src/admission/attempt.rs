@@ -162,6 +162,7 @@ impl Place {
             )
         };
         if let Some(price) = missing.text {
+            slot.left_off = None;
             slot.residence = Some(Residence {
                 since: now,
                 ready_at: u64::MAX,

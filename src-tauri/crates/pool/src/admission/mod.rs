@@ -5,6 +5,7 @@ mod policy;
 mod refusal;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use perch_engine::{RequestPrice, Weights};
@@ -24,7 +25,11 @@ const MAX_WAITING: usize = 64;
 /// Other programs free memory without telling anyone.
 const POLL: Duration = Duration::from_millis(200);
 
+/// How long a request waits for other programs to give memory back, before it is judged anyway.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
 pub(crate) struct Place {
+    since: Instant,
     pool: Pool,
     model: String,
     arrived: u64,
@@ -89,7 +94,7 @@ impl Pool {
             is_request,
             is_blocked: false,
         });
-        Ok(Place { pool: self.clone(), model: model.to_owned(), arrived })
+        Ok(Place { since: Instant::now(), pool: self.clone(), model: model.to_owned(), arrived })
     }
 
     pub(crate) fn with_scene<T>(&self, state: &State, look: impl FnOnce(&Scene) -> T) -> T {
@@ -100,7 +105,7 @@ impl Pool {
                 model: id.clone(),
                 bytes: residence.bytes(),
                 is_pinned: slot.is_on() && settings.model(id).is_pinned == Some(true),
-                is_in_use: residence.users > 0 || residence.is_loading(),
+                is_in_use: residence.is_busy(),
                 ready_at: residence.ready_at,
                 last_used: residence.last_used,
             })
@@ -110,9 +115,21 @@ impl Pool {
             capacity: ledger.capacity(),
             quiet_capacity: ledger.capacity() + self.0.meter.passing_overhead(),
             reserved: ledger.reserved(),
-            cached: self.0.engine.cached_bytes(),
+            cached: self.sheddable_bytes(),
         };
         look(&Scene { queue: &state.queue, residents: &residents, room })
+    }
+
+    /// Says whether `choose` found any to evict.
+    pub(crate) fn evict_idle(
+        &self,
+        state: &mut State,
+        choose: impl FnOnce(&Scene) -> Option<Vec<String>>,
+        why: &str,
+    ) -> bool {
+        let victims = self.with_scene(state, choose).unwrap_or_default();
+        victims.iter().for_each(|id| self.evict(state, id, why));
+        !victims.is_empty()
     }
 
     /// `why` completes "Unloaded the model …".
@@ -148,8 +165,11 @@ impl Place {
         let mut changes = self.pool.changes();
         loop {
             changes.mark_unchanged();
-            self.pool.read_memory();
-            let next = attempt(&mut self.pool.state())?;
+            let reading = self.pool.read_memory();
+            let is_paused = self.pool.0.meter.is_paused.load(Ordering::Relaxed)
+                && reading.process_bytes > reading.ceiling_bytes
+                && self.since.elapsed() < LONGEST_PAUSE;
+            let next = if is_paused { Next::Wait } else { attempt(&mut self.pool.state())? };
             match next {
                 Next::Enter(grant) => return Ok(grant),
                 Next::ShedCaches(bytes) => self.pool.shed_caches(bytes, "to make room").await,
@@ -194,6 +214,8 @@ impl Drop for Place {
         let mut state = self.pool.state();
         state.queue.retain(|waiter| waiter.arrived != self.arrived);
         state.see_off();
+        drop(state);
+        self.pool.remember();
         self.pool.changed();
     }
 }
@@ -207,6 +229,8 @@ impl Drop for Lease {
             residence.last_used = Instant::now();
         }
         state.see_off();
+        drop(state);
+        self.pool.remember();
         self.pool.changed();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use perch_cache::Key;
 use perch_checkpoint::{Checkpoint, Detection, Stamp, read_config, read_json};
 use perch_models::{Blueprint, Precision};
 use perch_prompt::Prompter;
@@ -26,6 +27,8 @@ pub(crate) struct Model {
     pub id: String,
     pub found: Found,
     pub stamp: Stamp,
+    /// Stands for these weights, as this Perch computes with them, in the caches.
+    pub key: Key,
     pub family: String,
     pub quantization: Option<String>,
     pub detection: Detection,
@@ -50,7 +53,14 @@ impl Model {
         let blueprint = checkpoint.and_then(|checkpoint| Blueprint::new(checkpoint, precision));
         let generation = read_json(&found.dir.join("generation_config.json")).ok().flatten();
         let window = blueprint.as_ref().ok().map(|blueprint| blueprint.spec.text.context_window);
+        let arithmetic =
+            format!("{} {precision:?} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS);
         Self {
+            key: Key::of(&[
+                &stamp.hash,
+                found.dir.as_os_str().as_encoded_bytes(),
+                arithmetic.as_bytes(),
+            ]),
             family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
             quantization: config["quantization"]["bits"].as_u64().map(|bits| format!("{bits}-bit")),
             defaults: defaults(&generation.unwrap_or_default(), window),

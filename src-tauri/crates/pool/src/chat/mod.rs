@@ -31,22 +31,26 @@ impl Pool {
             self.prepare(&mut request).await?;
         let (blueprint, vocabulary) = (model.runnable()?, prompter.vocabulary().clone());
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
-        let price = RequestPrice::new(&prompt, &blueprint.text_costs, tower_costs);
+        let sampling = request.sampling(&options);
+        let price = RequestPrice::new(&prompt, &sampling, &blueprint.text_costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);
         let demand = Demand { model, prompter, purpose: Purpose::Request { price, pixel_bytes } };
         let (lease, mut reservation) =
             place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
         let queue_seconds = arrived.elapsed().as_secs_f64();
-        let pixels =
-            PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes)).await?;
+        let (pixels, image_keys) =
+            PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes), &self.0.cache)
+                .await?;
 
-        let prompt_tokens = prompt.tokens.len();
+        let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
         let ticket = self.0.engine.submit(Job {
             text: lease.text.clone(),
             tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
+            model_key: demand.model.key,
             prompt,
+            image_keys,
             reservation,
-            sampling: request.sampling(&options),
+            sampling,
             max_tokens: options
                 .max_tokens
                 .map_or(usize::MAX, |most| most as usize)
@@ -56,8 +60,18 @@ impl Pool {
         });
         let text = ReplyText::new(vocabulary, request.stop, request.logprobs.is_some());
         let model = demand.model.id.clone();
-        Ok(Pump { model, ticket, lease, pixels: Some(pixels), text, prompt_tokens, queue_seconds }
-            .start())
+        Ok(Pump {
+            pool: self.clone(),
+            images,
+            model,
+            ticket,
+            lease,
+            pixels: Some(pixels),
+            text,
+            prompt_tokens,
+            queue_seconds,
+        }
+        .start())
     }
 
     /// A small PNG of the image, as a data URL. Making it shows that the file decodes.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use perch_cache::{Cache, Key, Kind, Label};
 use perch_ledger::{MIB, Reservation};
 use perch_prompt::{PromptImage, RgbImage};
 
@@ -24,35 +25,68 @@ impl PixelSource {
         images.iter().map(PromptImage::render_bytes).max().unwrap_or(0) + Self::ready_budget(images)
     }
 
+    /// A lone image's views are within the price of rendering it.
     fn ready_budget(images: &[PromptImage]) -> u64 {
         let views = || images.iter().map(|image| image.layout.views_bytes());
-        views().sum::<u64>().min(views().max().unwrap_or(0) + READY_BYTES)
+        if images.len() == 1 {
+            0
+        } else {
+            views().sum::<u64>().min(views().max().unwrap_or(0) + READY_BYTES)
+        }
     }
 
-    /// Decodes every image, so that a damaged one fails the request before its reply begins.
-    pub async fn prepare(images: &[PromptImage], reservation: Reservation) -> Result<Self> {
+    /// Gives the hash of each image's pixels. A file that has been seen before is not decoded; a
+    /// new one is, so that a damaged one fails the request before its reply begins.
+    pub async fn prepare(
+        images: &[PromptImage],
+        reservation: Reservation,
+        cache: &Cache,
+    ) -> Result<(Self, Vec<Key>)> {
         let mut source = Self {
             images: images.to_vec(),
             ready: HashMap::new(),
             reservation: Arc::new(reservation),
         };
-        let mut room = Self::ready_budget(images);
+        let (mut room, mut keys) = (Self::ready_budget(images), Vec::new());
         for (index, image) in images.iter().enumerate() {
-            let views = source.take(index).await?;
-            if let Some(left) = room.checked_sub(image.layout.views_bytes()) {
-                room = left;
+            let file = image.file.clone();
+            let label =
+                Label::new(Kind::Identity, blocking(move || Key::of(&[file.bytes()])).await?);
+            let (reply, answer) = tokio::sync::oneshot::channel();
+            cache.fetch(label.key(), |blob| drop(reply.send(blob)));
+            if let Some(known) =
+                answer.await.ok().flatten().and_then(|blob| blob.bytes.first_chunk().copied())
+            {
+                keys.push(Key(known));
+                continue;
+            }
+            let (key, views) = source.render(index).await?;
+            cache.put(label, key.0.len() as u64, |out| out.extend(key.0));
+            keys.push(key);
+            if images.len() == 1 || room >= image.layout.views_bytes() {
+                room = room.saturating_sub(image.layout.views_bytes());
                 source.ready.insert(index, views);
             }
         }
-        Ok(source)
+        Ok((source, keys))
     }
 
     pub async fn take(&mut self, index: usize) -> Result<Vec<RgbImage>> {
-        if let Some(views) = self.ready.remove(&index) {
-            return Ok(views);
+        match self.ready.remove(&index) {
+            Some(views) => Ok(views),
+            None => Ok(self.render(index).await?.1),
         }
+    }
+
+    async fn render(&self, index: usize) -> Result<(Key, Vec<RgbImage>)> {
         let (image, reservation) = (self.images[index].clone(), self.reservation.clone());
-        let views = blocking(move || image.render(&reservation)).await?;
-        views.map_err(|error| Failure::from(error).about(format!("Image {}", index + 1)))
+        let rendered = blocking(move || {
+            let picture = image.file.decode(&reservation)?;
+            let key = Key::of(&[&picture.width().to_le_bytes(), picture.as_raw()]);
+            Ok((key, image.views(picture, &reservation)?))
+        });
+        rendered.await?.map_err(|error: perch_prompt::Error| {
+            Failure::from(error).about(format!("Image {}", index + 1))
+        })
     }
 }

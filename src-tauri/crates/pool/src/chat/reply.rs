@@ -8,7 +8,7 @@ use super::TokenChoice;
 use super::pixels::PixelSource;
 use super::text::ReplyText;
 use crate::admission::Lease;
-use crate::{Code, Result};
+use crate::{Code, Pool, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,6 +83,8 @@ impl Reply {
 }
 
 pub(super) struct Pump {
+    pub pool: Pool,
+    pub images: usize,
     pub model: String,
     pub ticket: Ticket,
     pub lease: Lease,
@@ -99,22 +101,34 @@ impl Pump {
         let reply = Reply { model: self.model.clone(), events };
         tokio::spawn(async move {
             let outcome = self.run(&reader).await;
-            let Self { model, lease, pixels, .. } = self;
-            match &outcome {
-                Ok(Summary { prompt_tokens, completion_tokens, stats, .. }) => tracing::info!(
-                    "{model}: {prompt_tokens} prompt tokens in {:.2} s, {completion_tokens} more in {:.2} s",
-                    stats.prefill_seconds,
-                    stats.decode_seconds
-                ),
-                Err(failure) => {
-                    tracing::info!("{model}: a request ended early ({:?})", failure.code)
-                }
-            }
+            self.account_for(&outcome);
+            let Self { lease, pixels, .. } = self;
             // Whoever hears of the end finds the memory back.
             drop((lease, pixels));
             drop(reader.send(outcome.map(ChatEvent::Done)));
         });
         reply
+    }
+
+    fn account_for(&self, outcome: &Result<Summary>) {
+        let model = &self.model;
+        match outcome {
+            Ok(Summary { prompt_tokens, completion_tokens, stats, .. }) => {
+                self.pool.0.tally.add(*prompt_tokens, self.images, stats);
+                tracing::info!(
+                    "{model}: {prompt_tokens} prompt tokens ({} cached) in {:.2} s, {completion_tokens} more in {:.2} s",
+                    stats.cached_tokens,
+                    stats.prefill_seconds,
+                    stats.decode_seconds
+                );
+            }
+            Err(failure) if failure.code == Code::InsufficientMemory => {
+                self.pool.0.decisions.record(format!(
+                    "Stopped the newest request, on {model}, because memory ran out."
+                ));
+            }
+            Err(failure) => tracing::info!("{model}: a request ended early ({:?})", failure.code),
+        }
     }
 
     /// Returns only once the engine has let go of the job.

@@ -12,6 +12,15 @@ pub enum Tier {
     Aggressive,
 }
 
+impl std::str::FromStr for Tier {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        serde_json::from_value(name.into())
+            .map_err(|_| "the tiers are safe, balanced and aggressive")
+    }
+}
+
 impl Tier {
     fn margin_percent(self) -> u64 {
         match self {

@@ -1,5 +1,6 @@
 //! Reads how much memory there is, and keeps the ledger's ceiling up to date.
 
+mod caches;
 mod ceiling;
 mod decisions;
 #[cfg_attr(target_os = "macos", path = "system_macos.rs")]
@@ -7,18 +8,24 @@ mod system;
 mod watcher;
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use perch_engine::MlxMemory;
 use serde::Serialize;
 use tokio::sync::watch;
 
+pub(crate) use caches::Tally;
+pub use caches::{CacheSettings, CacheStatus};
 pub use ceiling::Tier;
 pub use decisions::Decision;
 pub(crate) use decisions::Decisions;
 
-use crate::Pool;
+use crate::{Notice, Pool};
+
+/// For what the process takes between two readings and nothing prices: stacks, code as it is
+/// paged in, connections.
+const UNPRICED_BYTES: u64 = 24 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, specta::Type)]
 pub struct MemoryReading {
@@ -35,19 +42,27 @@ pub struct MemoryReading {
     /// Which limit binds.
     pub ceiling_source: String,
     pub reserved_bytes: u64,
+    pub caches: CacheStatus,
 }
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Status {
     pub memory: MemoryReading,
+    pub tier: Tier,
     pub running: usize,
     pub waiting: usize,
+    pub is_admission_paused: bool,
+    /// What is reserved for weights, and for all else but the caches.
+    pub model_bytes: u64,
+    pub request_bytes: u64,
     pub decisions: Vec<Decision>,
+    pub notices: Vec<Notice>,
 }
 
 pub(crate) struct Meter {
     probe: Mutex<system::Probe>,
-    /// What the process uses outside MLX: now, and when it last had nothing to do.
+    pub is_paused: AtomicBool,
+    /// What the process uses outside MLX and the caches: now, and when it last had nothing to do.
     overhead: AtomicU64,
     quiet_overhead: AtomicU64,
     readings: watch::Sender<MemoryReading>,
@@ -57,6 +72,7 @@ impl Meter {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             probe: Mutex::new(system::Probe::new()?),
+            is_paused: AtomicBool::new(false),
             overhead: AtomicU64::new(0),
             quiet_overhead: AtomicU64::new(0),
             readings: watch::Sender::default(),
@@ -85,28 +101,30 @@ impl Pool {
         let (meter, ledger) = (&self.0.meter, &self.0.ledger);
         let (is_busy, weights) = {
             let state = self.state();
-            let residences = state.slots.values().filter_map(|slot| slot.residence.as_ref());
-            (state.is_busy(), residences.map(|residence| residence.bytes()).sum::<u64>())
+            (state.is_busy(), state.model_bytes())
         };
-        let is_quiet = !is_busy && ledger.reserved() <= weights + self.0.engine.cached_bytes();
+        let is_quiet = !is_busy && ledger.reserved() <= weights + self.sheddable_bytes();
         let mut probe = meter.probe.lock();
         probe.keep_awake(is_busy);
         if is_quiet {
             probe.trim();
         }
-        // MLX may free a buffer while the system is read, which must not pass for overhead.
-        let (before, system, mlx) = (MlxMemory::read(), probe.read(), MlxMemory::read());
-        let overhead = system
-            .footprint
-            .saturating_sub((before.active + before.cache).max(mlx.active + mlx.cache));
+        // A buffer may be freed while the system is read, and must not pass for overhead.
+        let accounted = |mlx: MlxMemory| mlx.active + mlx.cache + self.0.cache.ram_bytes();
+        let (before, system, mlx) = (accounted(MlxMemory::read()), probe.read(), MlxMemory::read());
+        let overhead = system.footprint.saturating_sub(before.max(accounted(mlx)));
         meter.overhead.store(overhead, Ordering::Relaxed);
         if is_quiet {
             meter.quiet_overhead.store(overhead, Ordering::Relaxed);
         }
-        let settings = self.0.settings.get();
-        let limit = self.0.options.memory_limit.or(settings.memory.limit_bytes);
-        let ceiling = system.ceiling(settings.memory.tier.unwrap_or_default(), limit);
-        ledger.update(ceiling, overhead);
+        let (flags, stored) = (self.0.options.resources, self.resource_settings());
+        let limit = flags.memory.limit_bytes.or(stored.memory.limit_bytes);
+        let ceiling = system.ceiling(self.tier(), limit);
+        // MLX counts a buffer before its pages are touched, which hides overhead for a while.
+        let steady = overhead.max(meter.quiet_overhead.load(Ordering::Relaxed));
+        ledger.update(ceiling, steady + perch_engine::working_bytes() + UNPRICED_BYTES);
+        let memory = [limit, system.group_limit].into_iter().flatten().fold(system.total, u64::min);
+        self.0.cache.set_budgets(flags.cache.budgets(stored.cache, memory));
         let reading = MemoryReading {
             mlx_active_bytes: mlx.active,
             mlx_cache_bytes: mlx.cache,
@@ -118,9 +136,25 @@ impl Pool {
             ceiling_bytes: ceiling.bytes,
             ceiling_source: ceiling.source.into(),
             reserved_bytes: ledger.reserved(),
+            caches: self.cache_status(),
         };
         meter.readings.send_replace(reading.clone());
         reading
+    }
+
+    fn tier(&self) -> Tier {
+        self.0
+            .options
+            .resources
+            .memory
+            .tier
+            .or(self.resource_settings().memory.tier)
+            .unwrap_or_default()
+    }
+
+    /// Newest first.
+    pub fn decisions(&self) -> Vec<Decision> {
+        self.0.decisions.list()
     }
 
     pub fn status(&self) -> Status {
@@ -128,9 +162,18 @@ impl Pool {
         let state = self.state();
         Status {
             memory,
+            tier: self.tier(),
             running: state.running(),
             waiting: state.queue.len(),
-            decisions: self.0.decisions.list(),
+            is_admission_paused: self.0.meter.is_paused.load(Ordering::Relaxed),
+            model_bytes: state.model_bytes(),
+            request_bytes: self
+                .0
+                .ledger
+                .reserved()
+                .saturating_sub(state.model_bytes() + self.sheddable_bytes()),
+            decisions: self.decisions(),
+            notices: self.notices(),
         }
     }
 }

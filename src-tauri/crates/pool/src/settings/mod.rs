@@ -13,14 +13,18 @@ pub(crate) use model::check_range;
 pub use model::{Kind, ModelSettings};
 pub(crate) use store::Store;
 
-use crate::{Code, Pool, Result, Tier};
+use crate::{CacheSettings, Code, Pool, Result, Tier};
+
+/// Below this, a limit is a slip of the units.
+const MIN_MEMORY_LIMIT: u64 = 128 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Settings {
     pub model_dirs: Vec<PathBuf>,
     pub hub: HubSettings,
-    pub memory: MemorySettings,
+    #[serde(flatten)]
+    pub resources: ResourceSettings,
     pub models: BTreeMap<String, StoredModel>,
     /// Fields that a later release added stay in the file.
     #[serde(flatten)]
@@ -43,10 +47,18 @@ pub struct HubSettings {
     pub cache_dir: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, specta::Type)]
+/// Flags beat each of these.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, specta::Type)]
+#[serde(default)]
+pub struct ResourceSettings {
+    pub memory: MemorySettings,
+    pub cache: CacheSettings,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, specta::Type)]
 pub struct MemorySettings {
     pub tier: Option<Tier>,
-    /// A fixed ceiling for the whole process. `--memory-limit` wins over it.
+    /// A fixed ceiling for the whole process.
     pub limit_bytes: Option<u64>,
 }
 
@@ -79,6 +91,23 @@ impl Pool {
         }
         self.change_settings(|settings| settings.hub = hub).await?;
         self.rescan().await
+    }
+
+    pub fn resource_settings(&self) -> ResourceSettings {
+        self.0.settings.get().resources
+    }
+
+    /// They apply at once.
+    pub async fn set_resource_settings(&self, resources: ResourceSettings) -> Result<()> {
+        if resources.memory.limit_bytes.is_some_and(|limit| limit < MIN_MEMORY_LIMIT) {
+            return Err(Code::InvalidRequest.because(format!(
+                "The memory limit must be at least {}.",
+                crate::Bytes(MIN_MEMORY_LIMIT)
+            )));
+        }
+        self.change_settings(move |settings| settings.resources = resources).await?;
+        self.read_memory();
+        Ok(())
     }
 
     pub(crate) async fn change_settings(

@@ -73,7 +73,7 @@ impl Store {
         for model in models.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut) {
             model.retain(|_, value| !value.is_null());
         }
-        write_atomically(&self.path, &serde_json::to_vec_pretty(&fields)?)
+        write_atomically(&self.path, &serde_json::to_vec_pretty(&fields)?, true)
     }
 
     fn read_or_set_aside(&self) -> std::result::Result<Option<Settings>, String> {

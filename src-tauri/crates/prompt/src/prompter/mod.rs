@@ -20,10 +20,17 @@ const MAX_TEXT_BYTES: usize = 8 << 20;
 /// Tokenizing takes up to this many times the text's size in memory.
 const TEXT_EXPANSION: u64 = 200;
 
-#[derive(Debug, Clone)]
+/// Tokens do not merge across more text than this.
+const MERGE_REACH_BYTES: usize = 128;
+
+#[derive(Debug, Clone, Default)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
     pub images: Vec<PromptImage>,
+    /// Where each message ends, as far as the tokens show.
+    pub turn_ends: Vec<usize>,
+    /// Where the generation prompt starts. Templates may rewrite what follows on the next turn.
+    pub reply_start: usize,
 }
 
 #[derive(Debug, Clone)]
@@ -41,8 +48,13 @@ impl PromptImage {
 
     /// Decodes the file and makes the views for the tower.
     pub fn render(&self, reservation: &Reservation) -> Result<Vec<RgbImage>> {
+        self.views(self.file.decode(reservation)?, reservation)
+    }
+
+    /// From the decoded file.
+    pub fn views(&self, picture: RgbImage, reservation: &Reservation) -> Result<Vec<RgbImage>> {
         reservation.assert_covers(self.render_bytes());
-        self.layout.views(self.file.decode(reservation)?)
+        self.layout.views(picture)
     }
 }
 
@@ -110,15 +122,41 @@ impl Prompter {
             .ok_or_else(|| {
                 Error::InvalidRequest("The text holds every private-use character.".into())
             })?;
-        let text =
-            self.dialect.render(conversation, true, &|text| self.escaper.escape(text, guard))?;
+        let render = |open_reply| {
+            self.dialect.render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
+        };
+        let text = render(true)?;
         let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;
-        let prompt = self.place_images(tokens, conversation.images().collect(), options)?;
+        let mut prompt = self.place_images(tokens, conversation.images().collect(), options)?;
+        let opening =
+            self.tokens_beyond(&text, render(false).as_deref().unwrap_or(&text), guard)?;
+        prompt.reply_start = prompt.tokens.len().saturating_sub(opening);
+        prompt.turn_ends = self.turn_ends(&prompt.tokens);
         match prompt.tokens.len() {
             0 => Err(Error::InvalidRequest("The conversation is empty.".into())),
             length if length >= window => Err(too_long(length, window)),
             _ => Ok(prompt),
         }
+    }
+
+    /// How many tokens at the end of `text` are not those of `other`.
+    fn tokens_beyond(&self, text: &str, other: &str, guard: char) -> Result<usize> {
+        let shared =
+            text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
+        let start = text.floor_char_boundary(shared.saturating_sub(MERGE_REACH_BYTES));
+        let tail = |text: &str| self.vocabulary.encode_guarded(&text[start..], Some(guard));
+        let (ours, theirs) = (tail(text)?, tail(other)?);
+        Ok(ours.len()
+            - ours.iter().zip(&theirs).take_while(|(ours, theirs)| ours == theirs).count())
+    }
+
+    /// After each end token, and the line break that follows it.
+    fn turn_ends(&self, tokens: &[u32]) -> Vec<usize> {
+        let is_break = |index: usize| {
+            tokens.get(index).is_some_and(|&token| self.vocabulary.bytes(token) == b"\n")
+        };
+        let ends = (1..=tokens.len()).filter(|&end| self.end_tokens.contains(&tokens[end - 1]));
+        ends.map(|end| end + usize::from(is_break(end))).collect()
     }
 
     fn place_images(
@@ -128,7 +166,7 @@ impl Prompter {
         options: PromptOptions,
     ) -> Result<Prompt> {
         if files.is_empty() {
-            return Ok(Prompt { tokens, images: Vec::new() });
+            return Ok(Prompt { tokens, ..Prompt::default() });
         }
         let processor = self
             .processor
@@ -143,7 +181,7 @@ impl Prompter {
             )));
         }
 
-        let mut prompt = Prompt { tokens: Vec::new(), images: Vec::new() };
+        let mut prompt = Prompt::default();
         let mut files = files.into_iter();
         for between in tokens.split(|&token| token == placeholder) {
             prompt.tokens.extend(between);

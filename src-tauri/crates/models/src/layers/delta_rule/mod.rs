@@ -33,6 +33,15 @@ thread_local! {
     static KERNEL: Guarded<[i32; 4], Kernel> = Guarded::new("gated delta rule");
 }
 
+/// By MLX's own operations, which hold more than the kernel does.
+pub(super) fn temporary_bytes(spec: &super::DeltaSpec, tokens: u64) -> u64 {
+    let size = tokens.next_power_of_two().min(chunked::CHUNK as u64);
+    let (keys, values) = (spec.key_dim as u64, spec.value_dim as u64);
+    let per_token = spec.value_heads as u64 * (9 * keys + 7 * values + 12 * size);
+    4 * (tokens.next_multiple_of(size) * per_token
+        + (1 + 2 * tokens.div_ceil(size)) * spec.memory_elements())
+}
+
 pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
     let sizes = [inputs.keys.dim(1), memory.dim(0), memory.dim(1), memory.dim(2)];
     // The kernel walks the tokens in order, which suits decoding but not a long prefill.

@@ -1,0 +1,91 @@
+//! One entry as a file: the magic, the label's length, the label, the bytes, and a checksum.
+//! The name is the label's hash, so the name checks the label, and the checksum covers the name.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::{BLOCK_TOKENS, Key, Label};
+
+/// Ends in the format's version.
+const MAGIC: &[u8; 8] = b"PERCHKV1";
+const EXTENSION: &str = "entry";
+pub(crate) const PARTIAL_PREFIX: &str = "partial-";
+const MAX_LABEL_BYTES: usize = 33 + 8 * BLOCK_TOKENS;
+const FRAME_BYTES: u64 = 8 + 4 + 32;
+const SECTOR_BYTES: u64 = 4096;
+
+pub(crate) fn size_on_disk(label: &Label, bytes: u64) -> u64 {
+    (FRAME_BYTES + 33 + 8 * label.symbols.len() as u64 + bytes).next_multiple_of(SECTOR_BYTES)
+}
+
+pub(crate) fn path(dir: &Path, key: Key) -> PathBuf {
+    dir.join(format!("{}.{EXTENSION}", blake3::Hash::from(key.0).to_hex()))
+}
+
+pub(crate) fn key_of(name: &str) -> Option<Key> {
+    let digits = name.strip_suffix(EXTENSION)?.strip_suffix('.')?;
+    Some(Key(blake3::Hash::from_hex(digits).ok()?.into()))
+}
+
+fn damaged() -> io::Error {
+    io::ErrorKind::InvalidData.into()
+}
+
+/// A file whose label has been read and checked.
+pub(crate) struct Opened {
+    file: File,
+    key: Key,
+    pub label: Label,
+    pub bytes: u64,
+    pub rank: u64,
+}
+
+pub(crate) fn open(dir: &Path, key: Key) -> io::Result<Opened> {
+    let mut file = File::open(path(dir, key))?;
+    let (mut magic, mut length) = ([0; 8], [0; 4]);
+    file.read_exact(&mut magic)?;
+    file.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    if magic != *MAGIC || length > MAX_LABEL_BYTES {
+        return Err(damaged());
+    }
+    let mut label = vec![0; length];
+    file.read_exact(&mut label)?;
+    let label = Label::from_bytes(&label).filter(|label| label.key() == key).ok_or_else(damaged)?;
+    let metadata = file.metadata()?;
+    let bytes = metadata.len().checked_sub(FRAME_BYTES + length as u64).ok_or_else(damaged)?;
+    let rank =
+        metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as u64);
+    Ok(Opened { file, key, label, bytes, rank })
+}
+
+impl Opened {
+    pub fn read(mut self) -> io::Result<Vec<u8>> {
+        let (mut bytes, mut checksum) = (vec![0; self.bytes as usize], [0; 32]);
+        self.file.read_exact(&mut bytes)?;
+        self.file.read_exact(&mut checksum)?;
+        if blake3::keyed_hash(&self.key.0, &bytes) == checksum { Ok(bytes) } else { Err(damaged()) }
+    }
+}
+
+/// Appears whole or not at all, and only the user can read it. It is not synced: the checksum
+/// catches what a power cut leaves.
+pub(crate) fn write(dir: &Path, label: &Label, bytes: &[u8], rank: u64) -> io::Result<()> {
+    let mut partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(dir)?;
+    // Tells another process that this is no leftover.
+    partial.as_file().lock()?;
+    let (key, label) = (label.key(), label.to_bytes());
+    partial.write_all(&[&MAGIC[..], &(label.len() as u32).to_le_bytes(), &label].concat())?;
+    partial.write_all(bytes)?;
+    partial.write_all(blake3::keyed_hash(&key.0, bytes).as_bytes())?;
+    set_rank(partial.as_file(), rank)?;
+    partial.persist(path(dir, key))?;
+    Ok(())
+}
+
+/// A file's modification time is its rank.
+pub(crate) fn set_rank(file: &File, rank: u64) -> io::Result<()> {
+    file.set_modified(UNIX_EPOCH + Duration::from_nanos(rank))
+}

@@ -1,0 +1,219 @@
+//! Which entries exist, where each is, and which go first. It touches no file.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use crate::{Blob, Budgets, Key, Label, file};
+
+/// Between two uses, in nanoseconds: room for the depth of any chain.
+const STAMP_GAP: u64 = 100_000;
+/// What the index itself spends on an entry, beside its symbols.
+const ENTRY_BYTES: u64 = 400;
+
+pub(crate) struct Entry {
+    pub label: Label,
+    pub bytes: u64,
+    /// The time of its last use, less its depth, so that a block never goes before those after it.
+    pub rank: u64,
+    pub blob: Option<Arc<Blob>>,
+    pub is_on_disk: bool,
+    /// Evicted from RAM, and held only until it is written.
+    pub is_leaving: bool,
+    /// The disk had no room for it. It is not offered again until its next use.
+    pub was_refused: bool,
+}
+
+impl Entry {
+    pub fn new(label: Label, bytes: u64, rank: u64) -> Self {
+        Self {
+            label,
+            bytes,
+            rank,
+            blob: None,
+            is_on_disk: false,
+            is_leaving: false,
+            was_refused: false,
+        }
+    }
+
+    pub fn ram_bytes(label: &Label, bytes: u64) -> u64 {
+        bytes + 8 * label.symbols.len() as u64 + ENTRY_BYTES
+    }
+
+    fn is_unwritten(&self) -> bool {
+        self.blob.is_some() && !self.is_on_disk && !self.was_refused
+    }
+}
+
+/// Entries by rank, and their bytes.
+#[derive(Default)]
+pub(crate) struct Shelf {
+    pub order: BTreeSet<(u64, Key)>,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Index {
+    pub budgets: Budgets,
+    entries: HashMap<Key, Entry>,
+    children: HashMap<Key, Vec<Key>>,
+    pub prefixes: Shelf,
+    pub images: Shelf,
+    pub leaving: Shelf,
+    pub unwritten: Shelf,
+    pub disk: Shelf,
+    /// Files for the disk's thread to delete, and those whose time is behind their rank.
+    pub doomed: Vec<Key>,
+    pub touched: HashSet<Key>,
+    last_stamp: u64,
+}
+
+impl Index {
+    pub fn get(&self, key: &Key) -> Option<&Entry> {
+        self.entries.get(key)
+    }
+
+    pub fn children(&self, parent: &Key) -> impl Iterator<Item = (Key, &Entry)> {
+        self.children.get(parent).into_iter().flatten().map(|key| (*key, &self.entries[key]))
+    }
+
+    pub fn stamp(&mut self) -> u64 {
+        let now = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64);
+        self.last_stamp = now.max(self.last_stamp + STAMP_GAP);
+        self.last_stamp
+    }
+
+    pub fn has_disk(&self) -> bool {
+        self.budgets.disk > 0
+    }
+
+    /// Puts the entry on the shelves that it belongs to, or takes it off them.
+    fn shelve(&mut self, key: Key, entry: &Entry, is_adding: bool) {
+        let (in_ram, cost) = (entry.blob.is_some(), Entry::ram_bytes(&entry.label, entry.bytes));
+        let stays = in_ram && !entry.is_leaving;
+        for (shelf, belongs, bytes) in [
+            (&mut self.prefixes, stays && entry.label.is_prefix(), cost),
+            (&mut self.images, stays && !entry.label.is_prefix(), cost),
+            (&mut self.leaving, in_ram && entry.is_leaving, cost),
+            (&mut self.unwritten, entry.is_unwritten(), cost),
+            (&mut self.disk, entry.is_on_disk, file::size_on_disk(&entry.label, entry.bytes)),
+        ] {
+            if belongs && is_adding {
+                shelf.order.insert((entry.rank, key));
+                shelf.bytes += bytes;
+            } else if belongs {
+                shelf.order.remove(&(entry.rank, key));
+                shelf.bytes -= bytes;
+            }
+        }
+    }
+
+    /// Every change goes through here. An entry that ends up nowhere is forgotten.
+    pub fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry)) {
+        let Some(mut entry) = self.entries.remove(&key) else { return };
+        self.shelve(key, &entry, false);
+        change(&mut entry);
+        if entry.is_leaving && !(entry.is_unwritten() && self.has_disk()) {
+            (entry.blob, entry.is_leaving) = (None, false);
+        }
+        if entry.blob.is_some() || entry.is_on_disk {
+            self.shelve(key, &entry, true);
+            self.entries.insert(key, entry);
+        } else if let Some(siblings) = self.children.get_mut(&entry.label.parent) {
+            siblings.retain(|sibling| *sibling != key);
+            if siblings.is_empty() {
+                self.children.remove(&entry.label.parent);
+            }
+        }
+    }
+
+    /// Makes the entry if there is none, and then changes it.
+    pub fn upsert(&mut self, key: Key, new: Entry, change: impl FnOnce(&mut Entry)) {
+        if !self.entries.contains_key(&key) {
+            if new.label.is_prefix() {
+                self.children.entry(new.label.parent).or_default().push(key);
+            }
+            self.entries.insert(key, new);
+        }
+        self.update(key, change);
+    }
+
+    pub fn touch(&mut self, key: Key, rank: u64) {
+        self.update(key, |entry| (entry.rank, entry.was_refused) = (rank, false));
+        if self.get(&key).is_some_and(|entry| entry.is_on_disk) {
+            self.touched.insert(key);
+        }
+    }
+
+    pub fn evict_from_ram(&mut self, key: Key) {
+        self.update(key, |entry| entry.is_leaving = true);
+    }
+
+    pub fn evict_from_disk(&mut self, key: Key) {
+        self.doomed.extend(self.get(&key).filter(|entry| entry.is_on_disk).map(|_| key));
+        self.update(key, |entry| (entry.is_on_disk, entry.was_refused) = (false, true));
+    }
+
+    pub fn remove(&mut self, key: Key) {
+        self.evict_from_disk(key);
+        self.evict_from_ram(key);
+    }
+
+    pub fn clear(&mut self) {
+        self.entries
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|key| self.remove(key));
+    }
+
+    pub fn ram_bytes(&self) -> u64 {
+        self.prefixes.bytes + self.images.bytes + self.leaving.bytes
+    }
+
+    /// Evicts until each tier in RAM is within its budget.
+    pub fn trim(&mut self) {
+        loop {
+            let tiers =
+                [(&self.prefixes, self.budgets.prefix_ram), (&self.images, self.budgets.image_ram)];
+            let over = tiers.into_iter().find(|(shelf, budget)| shelf.bytes > *budget);
+            let Some(&(_, key)) = over.and_then(|(shelf, _)| shelf.order.first()) else { return };
+            self.evict_from_ram(key);
+        }
+    }
+
+    /// Evicts what ranks below `below`, until `bytes` are free or on their way out. Gives the
+    /// bytes that it evicted.
+    pub fn shed(&mut self, bytes: u64, below: u64) -> u64 {
+        let (staying, goal) = (
+            |index: &Self| index.prefixes.bytes + index.images.bytes,
+            bytes.saturating_sub(self.leaving.bytes),
+        );
+        let before = staying(self);
+        while before - staying(self) < goal {
+            let oldest =
+                self.prefixes.order.first().into_iter().chain(self.images.order.first()).min();
+            let Some(&(_, key)) = oldest.filter(|(rank, _)| *rank < below) else { break };
+            self.evict_from_ram(key);
+        }
+        before - staying(self)
+    }
+
+    /// Evicts files that rank below `below` until `bytes` are gone. If they cannot be, evicts none.
+    pub fn free_disk(&mut self, bytes: u64, below: u64) -> bool {
+        let (mut victims, mut freed) = (Vec::new(), 0);
+        for (_, key) in self.disk.order.iter().take_while(|(rank, _)| *rank < below) {
+            if freed >= bytes {
+                break;
+            }
+            freed += file::size_on_disk(&self.entries[key].label, self.entries[key].bytes);
+            victims.push(*key);
+        }
+        if freed >= bytes {
+            victims.into_iter().for_each(|key| self.evict_from_disk(key));
+        }
+        freed >= bytes
+    }
+}

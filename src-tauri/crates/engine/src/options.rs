@@ -1,0 +1,47 @@
+//! How the engine is set up, and how it contains a failure.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+/// The kinds of step that the engine takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Load,
+    Restore,
+    Encode,
+    Prefill,
+    Decode,
+    Save,
+}
+
+/// Called after each step. Tests fail a step through it.
+pub type Probe = Arc<dyn Fn(Stage) -> Result<()> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct EngineOptions {
+    /// Overrides the prefill chunk that is worked out from a model's shapes.
+    pub chunk_tokens: Option<usize>,
+    /// Metal's recommended working set. MLX may keep that much out of swap.
+    pub working_set: Option<u64>,
+    pub probe: Option<Probe>,
+}
+
+impl EngineOptions {
+    /// Runs one step, so that a panic in it fails that step alone.
+    pub(crate) fn guarded<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let probed = || {
+            work().and_then(|done| {
+                self.probe.as_ref().map_or(Ok(()), |probe| probe(stage)).map(|()| done)
+            })
+        };
+        catch_unwind(AssertUnwindSafe(probed)).unwrap_or_else(|panic| {
+            let message = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Err(Error::Device(format!("internal error: {}", message.unwrap_or("unknown"))))
+        })
+    }
+}

@@ -1,0 +1,51 @@
+use super::*;
+
+/// A ceiling that falls below the footprint is what another program's appetite looks like from here.
+async fn squeeze(rig: &Rig, limit_bytes: Option<u64>) {
+    let memory = MemorySettings { limit_bytes, tier: None };
+    rig.pool
+        .set_resource_settings(ResourceSettings { memory, ..ResourceSettings::default() })
+        .await
+        .unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_watcher_gives_way_in_order_and_recovers() {
+    let rig = Rig::new().await;
+    let expected = rig.answer(request(&rig, "qwen3")).await.unwrap().0;
+    // Slow steps keep the reply going until the watcher gets to it.
+    rig.set_hook(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        Ok(())
+    });
+    let mut running = rig.pool.chat(endless(&rig, "llama")).await.unwrap();
+    while !matches!(running.next().await.unwrap(), ChatEvent::Text { .. }) {}
+    let ballast = std::hint::black_box(vec![1u8; 160 << 20]);
+    squeeze(&rig, Some(128 << 20)).await;
+
+    let failure = running.whole().await.unwrap_err();
+    assert!(
+        failure.code == Code::InsufficientMemory && failure.message.contains("the memory limit"),
+        "{failure}"
+    );
+    let decisions: Vec<String> =
+        rig.pool.decisions().into_iter().rev().map(|decision| decision.text).collect();
+    let places =
+        ["Shrank the caches", "Unloaded qwen3", "Paused", "Stopped the newest"].map(|step| {
+            decisions
+                .iter()
+                .position(|text| text.starts_with(step))
+                .unwrap_or_else(|| panic!("{decisions:?}"))
+        });
+    assert!(places.is_sorted(), "{decisions:?}");
+    assert!(rig.pool.status().is_admission_paused);
+
+    let recover = async {
+        rig.until(|pool| pool.status().waiting == 1).await;
+        drop(ballast);
+        squeeze(&rig, None).await;
+    };
+    assert_same(&tokio::join!(rig.answer(request(&rig, "qwen3")), recover).0.unwrap().0, &expected);
+    rig.until(|pool| !pool.status().is_admission_paused).await;
+    rig.finish().await;
+}

@@ -1,0 +1,61 @@
+"""MLX's peak is never above the price, and the price is at most 1.25 times the peak plus 32 MB."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.chats import endless, picture, user, words
+from support.inflate import inflate
+from support.places import FAMILIES, VISION_FAMILIES
+
+SLACK = 32 << 20
+WARM = {"temperature": 1, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1}
+
+
+def grid(family):
+    """Each entry is a batch of messages."""
+    yield from ([user(words(count, count))] for count in (1, 120, 900))
+    yield [user(words(40 + 60 * seed, seed)) for seed in range(6)]
+    if family in VISION_FAMILIES:
+        sizes = [(32, 32), (500, 300), (1000, 800)]
+        yield from ([user(picture(seed, size), "What?")] for seed, size in enumerate(sizes))
+        yield [user(words(9, seed), picture(seed, (300, 200))) for seed in range(10, 13)]
+
+
+def measure(server, family):
+    """Each batch runs twice, so that restores are priced too."""
+    stats = []
+    for batch in grid(family):
+        for options in ({}, WARM):
+
+            def ask(message, options=options):
+                return server.chat(family, [message], max_tokens=3, **options)["stats"]
+
+            with ThreadPoolExecutor(len(batch)) as pool:
+                stats += pool.map(ask, batch)
+    return [(entry["peak_bytes"], entry["predicted_bytes"]) for entry in stats]
+
+
+def assert_tight(pairs):
+    wrong = [(peak >> 20, price >> 20) for peak, price in pairs if not peak <= price <= 1.25 * peak + SLACK]
+    assert not wrong, "megabytes of peak and price"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_shapes(serve, family):
+    assert_tight(measure(serve(), family))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "4bit" not in name])
+def test_shapes_that_the_slack_does_not_decide(serve, models, family):
+    inflate(family, models, 12)
+    pairs = measure(serve(models=models), family)
+    assert max(peak for peak, _ in pairs) > 2 * SLACK
+    assert_tight(pairs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_growth_while_decoding(serve, models, family):
+    inflate(family, models, 8)
+    stats = serve(models=models).chat(family, words(90), max_tokens=330, **endless(family))["stats"]
+    assert_tight([(stats["peak_bytes"], stats["predicted_bytes"])])
