@@ -17,6 +17,8 @@ export const commands = {
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
 	saveHubSettings: (hub: HubSettings) => __TAURI_INVOKE<null>("save_hub_settings", { hub }),
+	saveResourceSettings: (resources: ResourceSettings) => __TAURI_INVOKE<null>("save_resource_settings", { resources }),
+	clearCaches: () => __TAURI_INVOKE<null>("clear_caches"),
 	dismissNotice: (id: number) => __TAURI_INVOKE<void>("dismiss_notice", { id }),
 	attachImage: (name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { name, base64 }),
 	releaseAttachments: (ids: number[]) => __TAURI_INVOKE<void>("release_attachments", { ids }),
@@ -43,6 +45,31 @@ export type Attachment = {
 	thumbnail: string,
 };
 
+/**  In bytes. Zero turns a tier off, and `None` inherits. */
+export type CacheSettings = {
+	prefix_ram_bytes: number | null,
+	image_ram_bytes: number | null,
+	disk_bytes: number | null,
+	/**  The free space that the disk tier leaves on its volume. */
+	disk_floor_bytes: number | null,
+};
+
+export type CacheStatus = {
+	prefix_ram_bytes: number,
+	prefix_ram_budget_bytes: number,
+	image_ram_bytes: number,
+	image_ram_budget_bytes: number,
+	disk_bytes: number,
+	disk_budget_bytes: number,
+	/**  Waiting for the engine to be idle. */
+	unwritten_bytes: number,
+	/**  Over all answered requests since launch. */
+	prompt_tokens: number,
+	cached_tokens: number,
+	images: number,
+	images_encoded: number,
+};
+
 export type ChatRequested = null;
 
 export type ChatSummary = {
@@ -55,6 +82,12 @@ export type ChatSummary = {
 export type ChatUpdate = { type: "progress"; done: number; total: number } | { type: "text"; text: string };
 
 export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
+
+export type Decision = {
+	/**  In seconds since 1970. */
+	time: number,
+	text: string,
+};
 
 export type Download = {
 	repo: string,
@@ -106,6 +139,13 @@ export type MemoryReading = {
 	/**  Which limit binds. */
 	ceiling_source: string,
 	reserved_bytes: number,
+	caches: CacheStatus,
+};
+
+export type MemorySettings = {
+	tier: Tier | null,
+	/**  A fixed ceiling for the whole process. */
+	limit_bytes: number | null,
 };
 
 export type ModelInfo = {
@@ -118,7 +158,7 @@ export type ModelInfo = {
 	/**  Why it was detected as that. */
 	detection: string,
 	state: ModelState,
-	/**  Why it failed. */
+	/**  Why it failed, or was left off at launch. */
 	reason: string | null,
 	load_progress: number | null,
 	/**  On disk. */
@@ -167,10 +207,18 @@ export type Overview = {
 	download: Download | null,
 	starter: Starter,
 	hub: HubSettings,
+	resources: ResourceSettings,
+	decisions: Decision[],
 	api_address: string | null,
 };
 
 export type OverviewChanged = Overview;
+
+/**  Flags beat each of these. */
+export type ResourceSettings = {
+	memory?: MemorySettings,
+	cache?: CacheSettings,
+};
 
 export type Speaker = "user" | "assistant";
 
@@ -181,6 +229,8 @@ export type Starter = {
 	size_bytes: number,
 	summary: string,
 };
+
+export type Tier = "safe" | "balanced" | "aggressive";
 
 export type Turn = {
 	role: Speaker,

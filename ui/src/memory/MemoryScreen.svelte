@@ -8,6 +8,8 @@
   import Row from "../controls/Row.svelte";
   import { formatBytes } from "../format";
   import { isOn, STATE_LABELS } from "../models/status";
+  import Caches from "./Caches.svelte";
+  import Decisions from "./Decisions.svelte";
   import Gauge from "./Gauge.svelte";
   import {
     mlxBytes,
@@ -32,6 +34,7 @@
             total={reading.ceiling_bytes}
             segments={processSegments(reading)}
           />
+          <Row label="Ceiling set by" value={reading.ceiling_source} />
           <Row label="Reserved" value={formatBytes(reading.reserved_bytes)} />
           <Row label="MLX peak" value={formatBytes(reading.mlx_peak_bytes)} />
         </Group>
@@ -73,6 +76,8 @@
             </Row>
           {/each}
         </Group>
+        <Caches caches={reading.caches} />
+        <Decisions decisions={overview.decisions} />
       </div>
     </div>
   {:else}

@@ -7,6 +7,7 @@
   import AddFolder from "../models/AddFolder.svelte";
   import CopyButton from "./CopyButton.svelte";
   import HubForm from "./HubForm.svelte";
+  import ResourceForm from "./ResourceForm.svelte";
 
   const ORIGINS: Record<Folder["origin"], string> = {
     perch: "Perch’s own folder",
@@ -48,6 +49,7 @@
           <Row label="Address" value="The API is not running" />
         {/if}
       </Group>
+      <ResourceForm resources={overview.resources} />
       <HubForm hub={overview.hub} />
     </div>
   </div>

@@ -63,7 +63,7 @@ impl Sampling {
             (!self.logit_bias.is_empty(), 1),
             (is_penalised, 1),
             (self.top_logprobs > 0, 2),
-            (draws, 4),
+            (draws, 5),
             (draws && self.top_p < 1.0, 6),
         ];
         3 + extras

@@ -114,22 +114,23 @@ impl Sampler {
         // Which token each score belongs to, once they are no longer in the vocabulary's order.
         let mut tokens = None;
         if top_k > 0 {
-            let kept = ops::sort_axis(best(&scores, top_k as usize)?, 0)?;
+            let kept = best(&scores, top_k as usize)?;
             (scores, tokens) = (scores.take(&kept)?, Some(kept));
         }
         if top_p < 1.0 {
             let order = ops::argsort(scores.negative()?)?;
             let mass_before = ops::softmax(scores.take(&order)?, true)?.cumsum(0, false, false)?;
             let kept = mass_before.lt(Array::from_f32(top_p.max(f32::MIN_POSITIVE)))?;
-            // Back in place, so that a seed's draw does not hang on the order of near ties.
             scores = ops::select(kept.put_along_axis(&order, &kept, 0)?, scores, &never)?;
         }
         if min_p > 0.0 {
             scores = ops::select(scores.ge(Array::from_f32(min_p.ln()))?, &scores, &never)?;
         }
-        let drawn = random::categorical(&scores, None, None, &random::key(self.keys.u64(..))?)?
-            .reshape(&[1])?;
-        tokens.map_or(Ok(drawn.clone()), |tokens| tokens.take(&drawn))
+        // Back in the vocabulary's order, so that a seed's draw does not hang on near ties.
+        if let Some(tokens) = tokens {
+            scores = ops::broadcast_to(&never, logits.shape())?.put_along_axis(tokens, scores, 0)?;
+        }
+        random::categorical(&scores, None, None, &random::key(self.keys.u64(..))?)?.reshape(&[1])
     }
 }
 

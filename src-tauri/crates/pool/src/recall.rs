@@ -59,11 +59,9 @@ impl Pool {
             self.0.tasks.lock().spawn_on(
                 async move {
                     let outcome = pool.load(&id).await;
-                    pool.0
-                        .recall
-                        .lock()
-                        .iter_mut()
-                        .for_each(|recall| drop(recall.awaited.remove(&id)));
+                    if let Some(recall) = &mut *pool.0.recall.lock() {
+                        recall.awaited.remove(&id);
+                    }
                     pool.remember();
                     outcome
                         .err()

@@ -169,7 +169,8 @@ impl TextCosts {
         4 * self.spec.vocabulary as u64
     }
 
-    /// How many tokens take about a second after `past` earlier ones.
+    /// How many tokens take about a second after `past` earlier ones, with temporaries of at most
+    /// twice the device's run-ahead.
     pub fn chunk_tokens(&self, past: usize) -> usize {
         let hidden = self.spec.hidden as u64;
         let layers = self.spec.layers.iter().map(|layer| {
@@ -184,6 +185,9 @@ impl TextCosts {
             mixing + 6 * hidden * layer.feed_forward.widths().0
         });
         let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
+        let pieces = self.spec.layers.iter().flat_map(|layer| self.piece_bytes(layer, Self::MAX_CHUNK));
+        let per_token = pieces.max().unwrap_or(0).div_ceil(Self::MAX_CHUNK as u64);
+        let tokens = tokens.min((2 * self.device.run_ahead_bytes() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.
         1 << tokens.clamp(self.device.efficient_chunk(), Self::MAX_CHUNK).ilog2()
     }

@@ -1,0 +1,33 @@
+<script lang="ts">
+  import { shell } from "../app/shell.svelte";
+  import { commands, type CacheStatus } from "../bindings";
+  import Group from "../controls/Group.svelte";
+  import Row from "../controls/Row.svelte";
+  import { formatShare, fraction } from "../format";
+
+  let { caches }: { caches: CacheStatus } = $props();
+
+  const use = (bytes: number, budget: number) => (budget > 0 ? formatShare(bytes, budget) : "Off");
+  const reused = (part: number, whole: number, what: string) =>
+    whole > 0 ? `${Math.round(100 * fraction(part, whole))}% of ${what} reused` : "Not used yet";
+</script>
+
+<Group title="Caches">
+  <Row
+    label="Prompts"
+    hint={reused(caches.cached_tokens, caches.prompt_tokens, "tokens")}
+    value={use(caches.prefix_ram_bytes, caches.prefix_ram_budget_bytes)}
+  />
+  <Row
+    label="Images"
+    hint={reused(caches.images - caches.images_encoded, caches.images, "images")}
+    value={use(caches.image_ram_bytes, caches.image_ram_budget_bytes)}
+  />
+  <Row label="On disk" value={use(caches.disk_bytes, caches.disk_budget_bytes)}>
+    <button
+      class="button"
+      data-testid="clear-caches"
+      onclick={() => shell.attempt(() => commands.clearCaches())}>Clear all</button
+    >
+  </Row>
+</Group>

@@ -1,0 +1,17 @@
+<script lang="ts">
+  import type { Decision } from "../bindings";
+  import Group from "../controls/Group.svelte";
+  import Row from "../controls/Row.svelte";
+
+  const SHOWN = 10;
+
+  let { decisions }: { decisions: Decision[] } = $props();
+</script>
+
+<Group title="What the memory guard did">
+  {#each decisions.slice(0, SHOWN) as { time, text }, index (index)}
+    <Row label={text} hint={new Date(time * 1000).toLocaleString()} />
+  {:else}
+    <Row label="Nothing so far" hint="It steps in when something does not fit." />
+  {/each}
+</Group>

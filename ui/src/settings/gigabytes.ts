@@ -1,0 +1,15 @@
+const GIGABYTE = 2 ** 30;
+
+export function toGigabytes(bytes: number | null | undefined): string {
+  return bytes == null ? "" : String(Number((bytes / GIGABYTE).toFixed(3)));
+}
+
+/** An empty field is null. Throws, naming the field, at anything but a plain number. */
+export function parseGigabytes(label: string, text: string): number | null {
+  const number = text.trim().replace(",", ".");
+  if (number === "") return null;
+  if (!/^(\d{1,6}\.?\d*|\.\d+)$/.test(number)) {
+    throw new Error(`${label}: enter a number of gigabytes, such as 12.`);
+  }
+  return Math.round(Number(number) * GIGABYTE);
+}
