@@ -16,7 +16,7 @@ else
 HAS_DISPLAY := $(DISPLAY)$(WAYLAND_DISPLAY)
 endif
 
-.PHONY: run build test lint check-macos bindings setup setup-test
+.PHONY: run build bench test lint check-macos bindings setup setup-test
 .NOTPARALLEL:
 
 ifneq ($(HAS_DISPLAY),)
@@ -30,6 +30,11 @@ endif
 
 build: setup ui/dist/index.html
 	cargo build --locked --release --workspace
+
+bench: setup-test ui/dist/index.html
+	@bash $(SCRIPTS)/setup.sh bench
+	cargo build --locked --release --workspace --bin perch
+	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(VENV)-peers" $(ARGS)
 
 test: setup-test ui/dist/index.html
 	cd ui && npm test

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what a target needs and is missing: `setup.sh build` or `setup.sh test`.
+# Installs what a target needs and is missing: `setup.sh build`, `test` or `bench`.
 # shellcheck source=common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -52,11 +52,15 @@ install_test_tools() {
   else
     brew_install shellcheck shellcheck "ShellCheck is missing. Install it with Homebrew."
   fi
-  cmp -s "$ROOT/tests/requirements.txt" "$VENV/installed.txt" && return
-  say "Installing the Python test tools"
-  python3 -m venv --clear "$VENV"
-  "$VENV/bin/pip" install --quiet --disable-pip-version-check -r "$ROOT/tests/requirements.txt"
-  cp "$ROOT/tests/requirements.txt" "$VENV/installed.txt"
+  python_packages "$VENV" tests/requirements.txt
+}
+
+python_packages() {
+  cmp -s "$ROOT/$2" "$1/installed.txt" && return
+  say "Installing $2"
+  python3 -m venv --clear "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check -r "$ROOT/$2"
+  cp "$ROOT/$2" "$1/installed.txt"
 }
 
 case $(uname) in
@@ -71,4 +75,7 @@ case $(uname) in
     ;;
   *) fail "Perch builds on macOS and Linux only." ;;
 esac
-[[ ${1:-build} != test ]] || install_test_tools
+case ${1:-build} in
+  test) install_test_tools ;;
+  bench) python_packages "$VENV-peers" tests/bench/requirements.txt ;;
+esac

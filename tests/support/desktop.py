@@ -25,9 +25,9 @@ def free_port():
 
 
 @contextmanager
-def running(command, env):
+def running(command, env, stderr=None):
     """In a process group of its own, so that its children end with it."""
-    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=env, **options) as process:
         try:
             yield process

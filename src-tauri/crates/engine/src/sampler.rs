@@ -128,7 +128,8 @@ impl Sampler {
         }
         // Back in the vocabulary's order, so that a seed's draw does not hang on near ties.
         if let Some(tokens) = tokens {
-            scores = ops::broadcast_to(&never, logits.shape())?.put_along_axis(tokens, scores, 0)?;
+            scores =
+                ops::broadcast_to(&never, logits.shape())?.put_along_axis(tokens, scores, 0)?;
         }
         random::categorical(&scores, None, None, &random::key(self.keys.u64(..))?)?.reshape(&[1])
     }

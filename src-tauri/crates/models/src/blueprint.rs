@@ -9,6 +9,7 @@ use perch_ledger::Reservation;
 use perch_prompt::ImageProcessor;
 use serde_json::Value;
 
+use crate::device::Device;
 use crate::families::{self, Family};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
@@ -33,6 +34,11 @@ impl ModelSpec {
             .filter(|_| config.has("vision_config"))
             .map(|vision| vision(config, Section(&processor()?), &text));
         Ok(Self { text: Arc::new(text), vision })
+    }
+
+    /// What the tower costs on a Mac in half precision, whatever this machine is.
+    pub fn tower_costs_on_metal(&self) -> Option<TowerCosts> {
+        Some(TowerCosts::new(self.vision.as_ref()?.as_ref().ok()?.encoder, Device::METAL))
     }
 
     pub fn image_processor(&self) -> Option<Result<Arc<dyn ImageProcessor>>> {

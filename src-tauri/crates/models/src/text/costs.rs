@@ -185,7 +185,8 @@ impl TextCosts {
             mixing + 6 * hidden * layer.feed_forward.widths().0
         });
         let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
-        let pieces = self.spec.layers.iter().flat_map(|layer| self.piece_bytes(layer, Self::MAX_CHUNK));
+        let pieces =
+            self.spec.layers.iter().flat_map(|layer| self.piece_bytes(layer, Self::MAX_CHUNK));
         let per_token = pieces.max().unwrap_or(0).div_ceil(Self::MAX_CHUNK as u64);
         let tokens = tokens.min((2 * self.device.run_ahead_bytes() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.

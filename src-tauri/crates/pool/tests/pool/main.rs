@@ -2,6 +2,7 @@
 
 mod cancelling;
 mod failures;
+mod metal_prices;
 mod pressure;
 
 use std::path::Path;

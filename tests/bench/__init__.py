@@ -1,0 +1,1 @@
+"""Benchmarks on real models. `make bench` runs them."""
