@@ -40,7 +40,7 @@ test: setup-test ui/dist/index.html
 	cd ui && npm test
 	cargo test --locked --workspace
 	cargo build --locked --workspace --bins --examples
-	PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" tests
+	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests
 
 lint: setup-test ui/dist/index.html
 	cargo fmt --all --check

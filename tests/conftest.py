@@ -1,9 +1,10 @@
+import fcntl
 import os
 
 import pytest
 
 from support.perch import Server, run
-from support.places import CORPUS, REAL_LLM, REAL_VLM, TINY
+from support.places import CORPUS, REAL_EMBEDDER, REAL_LLM, REAL_RERANKER, REAL_VLM, TINY
 
 
 @pytest.fixture(scope="session")
@@ -40,11 +41,20 @@ def real_models(tmp_path_factory):
     env = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
     env["HF_HOME"] = env.get("HF_HOME", "")
     home = tmp_path_factory.mktemp("home")
-    for repo in (REAL_LLM, REAL_VLM):
-        if repo.replace("/", "--") not in run(home, "models", env=env).stdout:
-            pulled = run(home, "pull", repo, env=env)
-            assert pulled.returncode == 0, pulled.stderr
+    # The workers share the parent of their own folders.
+    with (tmp_path_factory.getbasetemp().parent / "downloads.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for repo in (REAL_LLM, REAL_VLM, REAL_EMBEDDER, REAL_RERANKER):
+            if repo.replace("/", "--") not in run(home, "models", env=env).stdout:
+                pulled = run(home, "pull", repo, env=env)
+                assert pulled.returncode == 0, pulled.stderr
     return env
+
+
+@pytest.fixture(scope="module")
+def real(real_models, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("home"), env=real_models) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

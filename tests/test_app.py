@@ -1,5 +1,6 @@
 """The real app, on a display of its own."""
 
+import socket
 import subprocess
 import sys
 
@@ -51,6 +52,18 @@ def test_click_on_drop_a_picture_read_the_answer_and_toggle(real_models, tmp_pat
         wait_for(lambda: not is_listening(app.api_port))
 
 
+def test_a_busy_port_is_reported_and_the_chat_still_shows_reasoning(models, tmp_path):
+    folder = copy("qwen3", models)
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}<think>")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        with launch(tmp_path, "--model-dir", models, api_port=port) as app:
+            assert str(port) in app.wait("notice")[0]
+            app.send("Why?")
+            app.wait("reasoning")
+            app.screenshot("reasoning")
+
+
 def test_the_first_run_offers_a_download(tmp_path):
     with Hub(TINY / "idefics3") as hub, launch(tmp_path, env=hub.env) as app:
         app.screenshot("first-run")
@@ -81,6 +94,15 @@ def test_stop_settings_refusals_and_a_second_launch(models, tmp_path):
         assert app.api.settings("llama")["chat_template_kwargs"] == {"a": 1}
         app.click("model-switch")
         wait_for(lambda: not app.tray_item("llama (LLM)")["checked"])
+
+        app.click("nav-settings")
+        app.type("resource-limit_bytes", "3")
+        app.click("save-resources")
+        wait_for(lambda: app.api.status()["memory"]["ceiling_bytes"] == 3 << 30)
+        app.click("nav-memory")
+        assert app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] > 0
+        app.click("clear-caches")
+        wait_for(lambda: app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] == 0)
 
         app.click_tray("Treat As > llama > Treat as VLM")
         assert "cannot be treated as a VLM" in app.wait("notice")[0]

@@ -68,7 +68,7 @@ def test_follow_ups_edits_and_regenerations_reuse_what_came_before(serve, cold, 
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_vl"])
 def test_the_reply_is_reused_where_the_template_keeps_it(serve, cold, family):
     server = serve()
-    (token,) = server.http.post("/tokenize", json={"model": family, "prompt": "7"}).json()["tokens"]
+    (token,) = server.encode(family, "7")
     first = server.chat(family, [turn(family, 0)], max_tokens=300, logit_bias={str(token): 100})
     second = checked(server, cold, family, [turn(family, 0), assistant(text_of(first)), user("and")])
     assert cached(second) >= prompt_tokens(first) + 299

@@ -53,7 +53,7 @@ def test_nothing_of_a_stop_string_leaks(tiny):
 
 
 def test_a_character_is_never_split(tiny):
-    tokens = tiny.http.post("/tokenize", json={"model": "llama", "prompt": "ß"}).json()["tokens"]
+    tokens = tiny.encode("llama", "ß")
     assert len(tokens) == 2
     options = {"logit_bias": dict.fromkeys(map(str, tokens), 100), "temperature": 5, "seed": 3}
     whole = text_of(tiny.chat("llama", max_tokens=40, **options))

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from support.chats import assert_equal, assert_matches_reference, text_of, with_images, words
-from support.perch import Server
 from support.places import FAMILIES, REAL, TINY, VISION_FAMILIES, WIDE, checkpoints
 
 REAL_CASES = json.loads((REAL / "expected.json").read_text())
@@ -34,12 +33,6 @@ def test_a_vlm_treated_as_an_llm_gives_the_same_text_and_frees_its_tower(serve, 
     as_llm = server.chat(family, words(40))
     server.patch(family, model_type_override=None).raise_for_status()
     assert_equal(server.chat(family, words(40)), as_llm)
-
-
-@pytest.fixture(scope="module")
-def real(real_models, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("home"), env=real_models) as server:
-        yield server
 
 
 @pytest.mark.parametrize("name", REAL_CASES)

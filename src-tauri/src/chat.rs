@@ -1,7 +1,8 @@
 //! The window's chat: its turns in, a stream of updates out.
 
 use perch_pool::{
-    ChatEvent, ChatRequest, Code, Conversation, Failure, FinishReason, Message, Part, Pool, Role,
+    ChatEvent, ChatRequest, Code, Conversation, Delta, Failure, FinishReason, Message, Part, Pool,
+    Role,
 };
 use serde::{Deserialize, Serialize};
 use specta::Type;
@@ -33,6 +34,7 @@ pub struct Turn {
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum ChatUpdate {
     Progress { done: usize, total: usize },
+    Reasoning { text: String },
     Text { text: String },
 }
 
@@ -92,12 +94,20 @@ async fn relay(
 ) -> Result<ChatSummary, Failure> {
     let (mut reply, mut has_text) = (pool.chat(request).await?, false);
     loop {
-        let update = match reply.next().await? {
-            ChatEvent::Progress { done, total } => ChatUpdate::Progress { done, total },
-            ChatEvent::Text { text, .. } => {
-                let text = if has_text { text } else { text.trim_start().to_owned() };
-                has_text |= !text.is_empty();
-                ChatUpdate::Text { text }
+        let fresh = match reply.next().await? {
+            ChatEvent::Progress { done, total } => vec![ChatUpdate::Progress { done, total }],
+            ChatEvent::Output { deltas, .. } => {
+                let update = |delta| match delta {
+                    Delta::Reasoning(text) => Some(ChatUpdate::Reasoning { text }),
+                    Delta::Text(text) => {
+                        let text = if has_text { text } else { text.trim_start().to_owned() };
+                        has_text |= !text.is_empty();
+                        Some(ChatUpdate::Text { text })
+                    }
+                    // The window offers no tools.
+                    Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => None,
+                };
+                deltas.into_iter().filter_map(update).collect()
             }
             ChatEvent::Done(summary) => {
                 return Ok(ChatSummary {
@@ -112,7 +122,10 @@ async fn relay(
                 });
             }
         };
-        updates.send(update).map_err(|_| Code::Cancelled.because("The window is gone."))?;
+        fresh
+            .into_iter()
+            .try_for_each(|update| updates.send(update))
+            .map_err(|_| Code::Cancelled.because("The window is gone."))?;
     }
 }
 

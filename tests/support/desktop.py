@@ -37,7 +37,7 @@ def running(command, env, stderr=None):
 
 
 @contextmanager
-def launch(home, *arguments, env=None):
+def launch(home, *arguments, env=None, api_port=None):
     env = environment(home, env) | {"XDG_DATA_HOME": str(home / "data"), "NO_AT_BRIDGE": "1"}
     env |= {"GDK_BACKEND": "x11", "TAURI_WEBVIEW_AUTOMATION": "true"}
     with ExitStack() as stack:
@@ -45,7 +45,7 @@ def launch(home, *arguments, env=None):
         env["DISPLAY"] = ":" + stack.enter_context(running(screen, env)).stdout.readline().strip()
         bus = stack.enter_context(running(["dbus-daemon", "--session", "--print-address"], env))
         env["DBUS_SESSION_BUS_ADDRESS"] = bus.stdout.readline().strip()
-        driver_port, api_port = free_port(), free_port()
+        driver_port, api_port = free_port(), api_port or free_port()
         stack.enter_context(running(["WebKitWebDriver", f"--port={driver_port}"], env))
         yield App(env, driver_port, api_port, [*map(str, arguments), "--port", str(api_port)])
 

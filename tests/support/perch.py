@@ -73,6 +73,10 @@ class Api:
         response = self.http.post("/tokenize", json=self.body(model, messages, **options))
         return response.raise_for_status().json()["tokens"]
 
+    def encode(self, model, text):
+        body = {"model": model, "prompt": text, "add_special_tokens": False}
+        return self.http.post("/tokenize", json=body).json()["tokens"]
+
     def prompt(self, model, messages, **options):
         body = {"model": model, "tokens": self.tokens(model, messages, **options)}
         return self.http.post("/detokenize", json=body).json()["prompt"]

@@ -13,6 +13,10 @@ REAL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+REAL_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
 def checkpoints(root):
     return sorted(path.parent.name for path in root.glob("*/config.json"))
 

@@ -47,6 +47,8 @@ impl Entry {
             (ModelState::Failed, _) => "cannot load".into(),
             (_, Kind::Llm) => "LLM".into(),
             (_, Kind::Vlm) => "VLM".into(),
+            (_, Kind::Embedding) => "embedding".into(),
+            (_, Kind::Reranker) => "reranker".into(),
         };
         let label = format!("{} ({note})", plain(&self.name));
         if label != self.label {

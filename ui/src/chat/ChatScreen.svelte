@@ -6,7 +6,7 @@
   import Placeholder from "../controls/Placeholder.svelte";
   import FirstRun from "../models/FirstRun.svelte";
   import KindPicker from "../models/KindPicker.svelte";
-  import { isUsable, STATE_LABELS } from "../models/status";
+  import { canChat, isUsable, STATE_LABELS } from "../models/status";
   import Activity from "./Activity.svelte";
   import Composer from "./Composer.svelte";
   import Transcript from "./Transcript.svelte";
@@ -33,7 +33,7 @@
         disabled={conversation.busy}
         bind:value={chat.modelId}
       >
-        {#each overview.models as { id, name } (id)}<option value={id}>{name}</option>{/each}
+        {#each overview.models.filter(canChat) as { id, name } (id)}<option value={id}>{name}</option>{/each}
       </select>
       <KindPicker {model} testid="chat-kind" disabled={conversation.busy} />
     {/if}
@@ -51,7 +51,7 @@
 
   {#if conversation.exchanges.length > 0}
     <Transcript />
-  {:else if model && overview.models.some(isUsable)}
+  {:else if model && overview.models.filter(canChat).some(isUsable)}
     <Placeholder Icon={MessageCircle} title={model.name} text={model.reason ?? invitation}>
       {#if model.state === "loading"}<Activity
           label="Loading the model…"

@@ -10,6 +10,12 @@
 </script>
 
 <div class="stack">
+  {#if reply.reasoning}
+    <details class="caption" open={!reply.text}>
+      <summary>Reasoning</summary>
+      <p class="text selectable" data-testid="reasoning">{reply.reasoning}</p>
+    </details>
+  {/if}
   {#if reply.text || !reply.failure}
     <p class="text selectable" data-testid="reply" data-done={reply.summary !== null}>
       {reply.text}
@@ -30,7 +36,7 @@
     </p>
   {:else if !reply.text && model && model.state !== "loaded"}
     <Activity label="Loading the model…" value={model.load_progress} />
-  {:else if !reply.text}
+  {:else if !reply.text && !reply.reasoning}
     <Activity label="Reading the prompt…" value={reply.promptProgress} />
   {/if}
 </div>

@@ -22,6 +22,7 @@ const STOPPED_EARLY: ChatSummary = {
 /** One attempt at an answer. A retry gets a new one, so late updates cannot leak into it. */
 export class Reply {
   modelId = $state<string | null>(null);
+  reasoning = $state("");
   text = $state("");
   promptProgress = $state<number | null>(null);
   summary = $state.raw<ChatSummary | null>(null);
@@ -33,6 +34,7 @@ export class Reply {
       const updates = new Channel<ChatUpdate>();
       updates.onmessage = (update) => {
         if (update.type === "text") this.text += update.text;
+        else if (update.type === "reasoning") this.reasoning += update.text;
         else this.promptProgress = fraction(update.done, update.total);
       };
       this.summary = await commands.chat(modelId, toTurns(exchanges), updates);

@@ -1,12 +1,13 @@
 import type { ModelInfo } from "../bindings";
-import { isOn, isUsable, readiest } from "../models/status";
+import { canChat, isOn, isUsable, readiest } from "../models/status";
 
 /** Which model the chat should use once the list has changed from `before` to `now`. */
 export function pickModel(
   pickedId: string | null,
   before: ModelInfo[],
-  now: ModelInfo[],
+  all: ModelInfo[],
 ): string | null {
+  const now = all.filter(canChat);
   const picked = now.find((model) => model.id === pickedId);
   if (!picked) return (readiest(now) ?? now[0])?.id ?? null;
   if (isOn(picked)) return picked.id;

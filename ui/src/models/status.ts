@@ -21,3 +21,7 @@ export function readiest(models: ModelInfo[]): ModelInfo | undefined {
     models.find((model) => model.state === "loaded") ?? models.find(isOn) ?? models.find(isUsable)
   );
 }
+
+export function canChat(model: ModelInfo): boolean {
+  return model.kind === "llm" || model.kind === "vlm";
+}

@@ -1,46 +1,81 @@
-//! Who may call: anyone with the key, or, where there is no key, programs on this machine.
+//! Who may call. A web page can post to loopback, and can point a name of its own at it, so both
+//! `Origin` and `Host` are checked, key or no key.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
-use axum::http::{HeaderMap, Uri};
+use axum::http::header::{self, AUTHORIZATION, HOST, ORIGIN};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use perch_pool::{Code, Failure};
 
-use crate::error::ApiResult;
+use crate::error::ApiError;
 
-#[derive(Clone)]
+#[derive(Default)]
 pub(crate) struct Access {
     /// Hashes compare in constant time.
-    key: Option<blake3::Hash>,
+    pub key: Option<blake3::Hash>,
+    /// Other machines call it by one of this machine's addresses.
+    pub is_exposed: bool,
+    pub hosts: Vec<String>,
+    pub origins: Vec<String>,
+}
+
+/// Takes an origin, or a host with its port.
+fn host_of(address: &str) -> String {
+    address
+        .parse::<Uri>()
+        .unwrap_or_default()
+        .host()
+        .unwrap_or_default()
+        .trim_matches(['[', ']'])
+        .to_ascii_lowercase()
+}
+
+fn is_local(address: &str) -> bool {
+    let host = host_of(address);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
 impl Access {
-    pub fn new(key: Option<&str>) -> Self {
-        Self { key: key.map(|key| blake3::hash(key.as_bytes())) }
+    fn lists_origin(&self, origin: &[u8]) -> bool {
+        self.origins
+            .iter()
+            .any(|allowed| allowed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin))
+    }
+
+    fn admits_host(&self, address: &str) -> bool {
+        let host = host_of(address);
+        is_local(address)
+            || self.is_exposed && host.parse::<IpAddr>().is_ok()
+            || self.hosts.iter().any(|allowed| host_of(allowed) == host)
     }
 
     fn admit(&self, headers: &HeaderMap, needs_key: bool) -> Result<(), Failure> {
         let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        // A web page can post to loopback, and can point a name of its own at it.
-        if !header(ORIGIN.as_str()).is_none_or(is_local) {
-            return Err(Code::Forbidden.because("Web pages from other sites may not call Perch."));
+        if !header(ORIGIN.as_str())
+            .is_none_or(|origin| is_local(origin) || self.lists_origin(origin.as_bytes()))
+        {
+            return Err(Code::Forbidden.because(
+                "Web pages from other sites may not call Perch, unless --allow-origin names them.",
+            ));
         }
-        let Some(key) = self.key else {
-            return match header(HOST.as_str()).is_none_or(is_local) {
-                true => Ok(()),
-                false => Err(Code::Forbidden.because(
-                    "Call Perch as localhost or 127.0.0.1, or start it with an --api-key.",
-                )),
-            };
-        };
+        if !header(HOST.as_str()).is_none_or(|host| self.admits_host(host)) {
+            return Err(Code::Forbidden.because(
+                "Perch does not answer to that host name, unless --allow-host names it.",
+            ));
+        }
+        let Some(key) = self.key.filter(|_| needs_key) else { return Ok(()) };
         let bearer = header(AUTHORIZATION.as_str())
             .and_then(|value| value.split_once(' '))
             .and_then(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer").then_some(token));
-        let is_right = |offered: &str| blake3::hash(offered.trim().as_bytes()) == key;
-        if needs_key && !bearer.into_iter().chain(header("x-api-key")).any(is_right) {
+        if !bearer
+            .into_iter()
+            .chain(header("x-api-key"))
+            .any(|offered| blake3::hash(offered.trim().as_bytes()) == key)
+        {
             return Err(Code::InvalidApiKey.because(
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
             ));
@@ -49,21 +84,35 @@ impl Access {
     }
 }
 
-/// Takes an origin, or a host with its port.
-fn is_local(address: &str) -> bool {
-    let uri = address.parse::<Uri>().unwrap_or_default();
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    host.eq_ignore_ascii_case("localhost")
-        || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-}
-
 pub(crate) async fn check(
-    State(access): State<Access>,
+    State(access): State<Arc<Access>>,
     request: Request,
     next: Next,
-) -> ApiResult<Response> {
-    access.admit(request.headers(), request.uri().path() != "/health")?;
-    Ok(next.run(request).await)
+) -> Response {
+    let listed = request
+        .headers()
+        .get(ORIGIN)
+        .filter(|origin| access.lists_origin(origin.as_bytes()))
+        .cloned();
+    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let is_preflight = listed.is_some() && request.method() == Method::OPTIONS;
+    let mut response =
+        match access.admit(request.headers(), !is_preflight && request.uri().path() != "/health") {
+            Err(failure) => ApiError(failure).into_response(),
+            Ok(()) if is_preflight => StatusCode::NO_CONTENT.into_response(),
+            Ok(()) => next.run(request).await,
+        };
+    if let Some(origin) = listed {
+        let headers = response.headers_mut();
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::VARY, HeaderValue::from_static("Origin"));
+        headers.insert(
+            header::ACCESS_CONTROL_ALLOW_METHODS,
+            HeaderValue::from_static("GET, POST, PATCH, DELETE"),
+        );
+        headers.extend(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
+    }
+    response
 }
 
 #[cfg(test)]
@@ -87,6 +136,8 @@ mod tests {
             );
             prop_assert!(is_local(&local));
             prop_assert!(!is_local(&suffixed) && !is_local(&with_user) && !is_local("null"));
+            let exposed = Access { is_exposed: true, ..Access::default() };
+            prop_assert!(exposed.admits_host("192.168.1.7:8000") && !exposed.admits_host(&suffixed));
         }
     }
 }

@@ -5,10 +5,13 @@ use std::time::Duration;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_LENGTH;
 use futures_util::StreamExt;
-use perch_pool::{Bytes, Code, Failure, Pool, Reservation};
+use perch_pool::{Bytes, Code, Failure, Reservation};
 use serde_json::{Map, Value};
 
+use crate::Shared;
 use crate::error::{ApiError, invalid};
+use crate::fields::Fields;
+use crate::images::ImageReader;
 
 const MAX_BODY_BYTES: u64 = 256 << 20;
 /// Smaller bodies pass as the process's overhead.
@@ -21,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Body {
     fields: Map<String, Value>,
+    images: ImageReader,
     _reservations: Vec<Reservation>,
 }
 
@@ -28,20 +32,23 @@ impl Body {
     /// Translates the body off the async threads, and then frees it.
     pub async fn translate<T: Send + 'static>(
         self,
-        read: impl FnOnce(&Map<String, Value>) -> Result<T, Failure> + Send + 'static,
+        read: impl FnOnce(&Fields, &ImageReader) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         perch_pool::blocking(move || {
             let whole = self;
-            read(&whole.fields)
+            read(&Fields::new(&whole.fields), &whole.images)
         })
         .await?
     }
 }
 
-impl FromRequest<Pool> for Body {
+impl FromRequest<Shared> for Body {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, pool: &Pool) -> Result<Self, ApiError> {
+    async fn from_request(
+        request: Request,
+        Shared { pool, images, .. }: &Shared,
+    ) -> Result<Self, ApiError> {
         let declared = request
             .headers()
             .get(CONTENT_LENGTH)
@@ -51,6 +58,7 @@ impl FromRequest<Pool> for Body {
         loop {
             let size = (bytes.len() as u64).max(declared.unwrap_or(0));
             if size > MAX_BODY_BYTES {
+                discard(chunks);
                 let limit = Bytes(MAX_BODY_BYTES);
                 return Err(Code::RequestTooLarge
                     .because(format!("The request is larger than the limit of {limit}."))
@@ -62,11 +70,7 @@ impl FromRequest<Pool> for Body {
                 match pool.reserve((next - covered) * COPIES, "Reading the request").await {
                     Ok(reservation) => reservations.push(reservation),
                     Err(refusal) => {
-                        // A client that is cut off while it sends never reads the answer.
-                        drop(
-                            tokio::time::timeout(PATIENCE, chunks.all(async |chunk| chunk.is_ok()))
-                                .await,
-                        );
+                        discard(chunks);
                         return Err(refusal.into());
                     }
                 }
@@ -85,10 +89,22 @@ impl FromRequest<Pool> for Body {
         }
         let parsed = perch_pool::blocking(move || serde_json::from_slice(&bytes)).await?;
         match parsed.map_err(|error| invalid(format!("The body is not valid JSON: {error}.")))? {
-            Value::Object(fields) => Ok(Self { fields, _reservations: reservations }),
+            Value::Object(fields) => Ok(Self {
+                fields,
+                images: ImageReader::new(images.clone(), pool.clone()),
+                _reservations: reservations,
+            }),
             _ => Err(invalid("The body must be a JSON object.").into()),
         }
     }
+}
+
+/// A client that is cut off while it sends never reads the answer.
+fn discard(rest: axum::body::BodyDataStream) {
+    tokio::spawn(tokio::time::timeout(
+        PATIENCE,
+        rest.all(|chunk| std::future::ready(chunk.is_ok())),
+    ));
 }
 
 /// At least as many as there are. Commas inside strings count too, which only errs upwards.

@@ -22,7 +22,7 @@ pub(crate) fn invalid(message: impl Into<String>) -> Failure {
 }
 
 impl ApiError {
-    fn status(&self) -> StatusCode {
+    pub fn status(&self) -> StatusCode {
         use Code::*;
         match self.0.code {
             InvalidImage
@@ -32,7 +32,7 @@ impl ApiError {
             | PrefillMemoryExceeded => StatusCode::BAD_REQUEST,
             InvalidApiKey => StatusCode::UNAUTHORIZED,
             Forbidden => StatusCode::FORBIDDEN,
-            ModelNotFound => StatusCode::NOT_FOUND,
+            ModelNotFound | ResponseNotFound => StatusCode::NOT_FOUND,
             ModelLoadFailed | Cancelled => StatusCode::CONFLICT,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Overloaded | DeviceError => StatusCode::SERVICE_UNAVAILABLE,
@@ -59,13 +59,14 @@ impl IntoResponse for ApiError {
         if self.status() == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("2"));
         }
+        response.extensions_mut().insert(self.0);
         response
     }
 }
 
 pub(crate) async fn no_route(method: Method, uri: Uri) -> Response {
     let error = ApiError(invalid(format!("There is no route {method} {:.200}.", uri.path())));
-    (StatusCode::NOT_FOUND, Json(error.envelope())).into_response()
+    (StatusCode::NOT_FOUND, error).into_response()
 }
 
 pub(crate) async fn wrong_method(method: Method, uri: Uri) -> Response {

@@ -1,6 +1,6 @@
 //! Typed reads from a request, with errors that name the field. `null` counts as absent.
 
-use perch_pool::{Failure, Result};
+use perch_pool::{Failure, RawInput, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -8,7 +8,7 @@ use crate::error::invalid;
 
 #[derive(Clone)]
 pub(crate) struct Fields<'a> {
-    map: &'a Map<String, Value>,
+    pub map: &'a Map<String, Value>,
     /// As in `messages[2].`; empty at the top.
     path: String,
 }
@@ -47,6 +47,35 @@ impl<'a> Fields<'a> {
             Value::String(one) => Ok(vec![one.clone()]),
             _ => Ok(self.get(name)?.unwrap_or_default()),
         }
+    }
+
+    /// A text or a list of tokens, or a list of either.
+    pub fn inputs(&self, name: &str) -> Result<Vec<RawInput>> {
+        let one = |value: &Value| match value {
+            Value::String(text) => Some(RawInput::Text(text.clone())),
+            tokens => Vec::deserialize(tokens).ok().map(RawInput::Tokens),
+        };
+        let inputs = match self.raw(name) {
+            Value::Array(items) if !items.first().is_some_and(Value::is_number) => {
+                items.iter().map(one).collect()
+            }
+            single => one(single).map(|input| vec![input]),
+        };
+        inputs.ok_or_else(|| {
+            self.invalid(name, "must be a string, a list of token ids, or a list of either")
+        })
+    }
+
+    /// For options that Perch knows of and cannot honour.
+    pub fn refuse(&self, names: &[&str]) -> Result<()> {
+        let is_used = |name: &&&str| {
+            let value = self.raw(name);
+            !(value.is_null() || *value == false || value.as_array().is_some_and(Vec::is_empty))
+        };
+        names
+            .iter()
+            .find(is_used)
+            .map_or(Ok(()), |name| Err(self.invalid(name, "is not supported")))
     }
 
     pub fn child(&self, name: &str) -> Result<Option<Fields<'a>>> {

@@ -1,16 +1,26 @@
 //! The local HTTP API. Each protocol is a translation to and from the pool's one request type.
+//! Unknown fields are ignored; a known one that Perch cannot honour is an error.
 
 mod access;
+mod anthropic;
+mod blocks;
 mod body;
-mod chat_completions;
+mod common;
 mod error;
 mod fields;
 mod images;
 mod models;
+mod openai;
+mod responses;
+mod retrieval;
 mod server;
+mod sse;
 mod tokenize;
 
-use axum::extract::State;
+use std::sync::Arc;
+
+use axum::extract::{FromRef, State};
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use perch_pool::{CacheStatus, Pool, Status};
@@ -18,19 +28,51 @@ use serde_json::{Value, json};
 
 pub use server::{ServeArgs, Server, termination};
 
-fn routes(pool: Pool) -> Router {
+#[derive(Clone)]
+struct Shared {
+    pool: Pool,
+    images: Arc<images::ImagePolicy>,
+    responses: responses::Store,
+}
+
+impl FromRef<Shared> for Pool {
+    fn from_ref(shared: &Shared) -> Self {
+        shared.pool.clone()
+    }
+}
+
+impl FromRef<Shared> for responses::Store {
+    fn from_ref(shared: &Shared) -> Self {
+        shared.responses.clone()
+    }
+}
+
+fn routes(pool: Pool, access: access::Access, images: images::ImagePolicy) -> Router {
     Router::new()
         .route("/health", get(health))
         .route("/v1/status", get(status))
         .route("/v1/cache", get(caches).delete(clear_caches))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*path}", get(models::read).post(models::switch).patch(models::patch))
-        .route("/v1/chat/completions", post(chat_completions::create))
+        .route("/v1/chat/completions", post(openai::chat::create))
+        .route("/v1/completions", post(openai::completions::create))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::read).delete(responses::delete))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/embeddings", post(retrieval::embed))
+        .route("/v1/rerank", post(retrieval::rerank))
         .route("/tokenize", post(tokenize::encode))
         .route("/detokenize", post(tokenize::decode))
         .fallback(error::no_route)
         .method_not_allowed_fallback(error::wrong_method)
-        .with_state(pool)
+        .with_state(Shared {
+            pool,
+            images: Arc::new(images),
+            responses: responses::Store::default(),
+        })
+        .layer(from_fn_with_state(Arc::new(access), access::check))
+        .layer(from_fn(anthropic::rewrap_errors))
 }
 
 async fn health() -> Json<Value> {

@@ -63,6 +63,6 @@ pub(crate) async fn patch(
 ) -> ApiResult<Json<Value>> {
     let name =
         path.strip_suffix("/settings").ok_or_else(|| invalid("PATCH /v1/models/{id}/settings."))?;
-    let patch = body.translate(|fields| Ok(fields.clone())).await?;
+    let patch = body.translate(|body, _| Ok(body.map.clone())).await?;
     Ok(Json(pool.patch_model_settings(name, patch).await?.fields().into()))
 }

@@ -13,7 +13,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
-use crate::access::{self, Access};
+use crate::access::Access;
+use crate::images::ImagePolicy;
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct ServeArgs {
@@ -29,6 +30,21 @@ pub struct ServeArgs {
     /// Require this key as a bearer token or in x-api-key
     #[arg(long, value_name = "KEY", env = "PERCH_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub api_key: Option<String>,
+    /// Let web pages from this origin call the API; may be repeated
+    #[arg(long = "allow-origin", value_name = "ORIGIN")]
+    pub allowed_origins: Vec<String>,
+    /// Answer to this host name too; may be repeated
+    #[arg(long = "allow-host", value_name = "NAME")]
+    pub allowed_hosts: Vec<String>,
+    /// Let requests name image files under this folder; may be repeated
+    #[arg(long = "allow-image-dir", value_name = "DIR", value_parser = |dir: &str| std::fs::canonicalize(dir))]
+    pub image_dirs: Vec<PathBuf>,
+    /// Fetch images from private and loopback addresses too
+    #[arg(long)]
+    pub allow_private_urls: bool,
+    /// Send chats with an unknown model to the default model
+    #[arg(long)]
+    pub fallback_to_default: bool,
     /// The most memory that the whole process may use, such as 12GB
     #[arg(long, value_name = "SIZE")]
     pub memory_limit: Option<Bytes>,
@@ -62,6 +78,7 @@ impl ServeArgs {
                 memory,
                 cache: if self.no_cache { CacheSettings::OFF } else { cache },
             },
+            falls_back_to_default: self.fallback_to_default,
             max_running: self.max_concurrent_requests.into(),
             ..PoolOptions::default()
         }
@@ -96,7 +113,13 @@ impl Server {
             )));
         }
         let listener = TcpListener::bind(&addresses[..]).await.map_err(failed)?;
-        let mut server = Self::serve(pool, listener, args.api_key.clone())?;
+        let hosts = args.allowed_hosts.iter().chain([&args.host]).cloned().collect();
+        let access = Access { hosts, origins: args.allowed_origins.clone(), ..Access::default() };
+        let images = ImagePolicy {
+            folders: args.image_dirs.clone(),
+            allows_private_urls: args.allow_private_urls,
+        };
+        let mut server = Self::serve(pool, listener, args.api_key.clone(), access, images)?;
         server._announcement =
             Instance::new(server.url.clone(), args.api_key.clone()).announce(pool.home())?;
         tracing::info!("listening on {}", server.url);
@@ -106,19 +129,34 @@ impl Server {
     /// On a free loopback port, for this process alone.
     pub async fn private(pool: &Pool) -> io::Result<Self> {
         let key = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
-        Self::serve(pool, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, Some(key))
+        Self::serve(
+            pool,
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+            Some(key),
+            Access::default(),
+            ImagePolicy::default(),
+        )
     }
 
-    fn serve(pool: &Pool, listener: TcpListener, api_key: Option<String>) -> io::Result<Self> {
+    fn serve(
+        pool: &Pool,
+        listener: TcpListener,
+        api_key: Option<String>,
+        access: Access,
+        images: ImagePolicy,
+    ) -> io::Result<Self> {
         let bound = listener.local_addr()?;
         let ip = if bound.ip().is_unspecified() {
             IpAddr::from(Ipv4Addr::LOCALHOST)
         } else {
             bound.ip()
         };
-        let guard =
-            axum::middleware::from_fn_with_state(Access::new(api_key.as_deref()), access::check);
-        let routes = crate::routes(pool.clone()).layer(guard);
+        let key = api_key.as_ref().map(|key| blake3::hash(key.as_bytes()));
+        let routes = crate::routes(
+            pool.clone(),
+            Access { key, is_exposed: !bound.ip().is_loopback(), ..access },
+            images,
+        );
         // Tokens go out as they come.
         let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap_or_default());
         let task = tokio::spawn(async move {

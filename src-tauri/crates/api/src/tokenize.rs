@@ -6,20 +6,21 @@ use perch_pool::Pool;
 use serde_json::{Value, json};
 
 use crate::body::Body;
-use crate::chat_completions::read_request;
 use crate::error::ApiResult;
-use crate::fields::Fields;
+use crate::openai::read_chat_request;
 
 pub(crate) async fn encode(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
-    let (request, text) = body
-        .translate(|fields| {
-            let fields = Fields::new(fields);
-            Ok((read_request(&fields)?.0, fields.get::<String>("prompt")?))
-        })
-        .await?;
+    let read = body.translate(|body, images| {
+        Ok((
+            read_chat_request(body, images)?,
+            body.get::<String>("prompt")?,
+            body.get("add_special_tokens")?.unwrap_or(true),
+        ))
+    });
+    let (request, text, is_framed) = read.await?;
     let window = pool.model(&request.model).await?.context_window();
     let tokens = match text {
-        Some(text) => pool.tokenize(&request.model, text).await?,
+        Some(text) => pool.tokenize(&request.model, text, is_framed).await?,
         None => pool.prompt_tokens(request).await?,
     };
     Ok(Json(json!({"count": tokens.len(), "max_model_len": window, "tokens": tokens})))
@@ -27,9 +28,8 @@ pub(crate) async fn encode(State(pool): State<Pool>, body: Body) -> ApiResult<Js
 
 pub(crate) async fn decode(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
     let (model, tokens) = body
-        .translate(|fields| {
-            let fields = Fields::new(fields);
-            Ok((fields.get::<String>("model")?.unwrap_or_default(), fields.require("tokens")?))
+        .translate(|body, _| {
+            Ok((body.get::<String>("model")?.unwrap_or_default(), body.require("tokens")?))
         })
         .await?;
     Ok(Json(json!({"prompt": pool.detokenize(&model, tokens).await?})))

@@ -12,6 +12,13 @@ pub struct Detection {
     pub reason: String,
 }
 
+/// Whether the config describes a model that scores a whole text.
+pub fn is_classifier(config: &serde_json::Value) -> bool {
+    config["architectures"][0]
+        .as_str()
+        .is_some_and(|name| name.ends_with("ForSequenceClassification"))
+}
+
 impl Checkpoint {
     pub fn detect(&self) -> Detection {
         let described = self.config["vision_config"].is_object();

@@ -3,6 +3,7 @@
 mod config;
 mod detect;
 mod json;
+mod pooling;
 mod shards;
 mod stamp;
 mod tensors;
@@ -14,8 +15,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 pub use config::{Section, check_weight_format};
-pub use detect::Detection;
+pub use detect::{Detection, is_classifier};
 pub use json::read_json;
+pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
 pub use stamp::Stamp;
 pub use tensors::{Tensor, Tensors};

@@ -139,9 +139,14 @@ async fn answer(client: &Client, args: &Args, messages: &[Value]) -> Result<Stri
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
     });
-    let (mut reply, mut was_cut) = (String::new(), false);
+    let (mut reply, mut was_cut, mut is_thinking) = (String::new(), false, false);
     let streamed = client.stream(&body, |chunk| {
-        let delta = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
+        let [thought, delta] = ["reasoning_content", "content"]
+            .map(|name| chunk["choices"][0]["delta"][name].as_str().unwrap_or_default());
+        // Reasoning goes to standard error, so that a pipe gets the answer alone.
+        let has_ended =
+            std::mem::replace(&mut is_thinking, !thought.is_empty()) && thought.is_empty();
+        eprint!("{}{}", printable(thought), if has_ended { "\n\n" } else { "" });
         let delta = if reply.is_empty() { delta.trim_start() } else { delta };
         was_cut |= chunk["choices"][0]["finish_reason"] == "length";
         reply.push_str(delta);

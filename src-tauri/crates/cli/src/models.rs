@@ -59,7 +59,7 @@ fn table(models: &[Value]) -> String {
     let text = |model: &Value, field: &str| model[field].as_str().unwrap_or_default().to_owned();
     let width = models.iter().map(|model| text(model, "id").chars().count()).fold(5, usize::max);
     let row = |[id, kind, size, state, why]: [String; 5]| {
-        format!("{id:width$}  {kind:4}  {size:>8}  {state:8}  {why}")
+        format!("{id:width$}  {kind:9}  {size:>8}  {state:8}  {why}")
     };
     let rows = models.iter().map(|model| {
         let size = Bytes(model["size_bytes"].as_u64().unwrap_or(0)).to_string();

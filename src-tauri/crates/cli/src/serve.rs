@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use perch_api::{ServeArgs, Server, termination};
-use perch_pool::{Home, ModelInfo, ModelState, Pool};
+use perch_pool::{Home, Kind, ModelInfo, ModelState, Pool};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -33,7 +33,9 @@ async fn serve(pool: &Pool, args: &Args) -> Result<()> {
     let smallest = || {
         pool.models()
             .into_iter()
-            .filter(|model| model.state != ModelState::Failed)
+            .filter(|model| {
+                model.state != ModelState::Failed && matches!(model.kind, Kind::Llm | Kind::Vlm)
+            })
             .min_by_key(|model| model.memory_bytes)
     };
     if args.starter && smallest().is_none() {

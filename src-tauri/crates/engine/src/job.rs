@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use perch_cache::Key;
 use perch_ledger::Reservation;
-use perch_prompt::{Prompt, RgbImage};
+use perch_prompt::{Constraint, Prompt, RgbImage};
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
@@ -27,6 +27,7 @@ pub struct Job {
     /// Covers [`crate::RequestPrice::admission`].
     pub reservation: Reservation,
     pub sampling: Sampling,
+    pub constraint: Option<Constraint>,
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
     /// The tokenizer's. Logits beyond it are padding, and are never sampled.
@@ -66,7 +67,8 @@ impl Sampling {
             (draws, 5),
             (draws && self.top_p < 1.0, 6),
         ];
-        3 + extras
+        // The logits, what their normaliser takes, and a grammar's mask over them.
+        4 + extras
             .into_iter()
             .filter(|(applies, _)| *applies)
             .map(|(_, copies)| copies)

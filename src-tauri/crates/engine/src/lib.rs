@@ -6,6 +6,7 @@ mod job;
 mod load;
 mod options;
 mod price;
+mod reading;
 mod sampler;
 mod schedule;
 mod sequence;
@@ -30,6 +31,7 @@ pub use load::Component;
 pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
 pub use price::RequestPrice;
+pub use reading::{ReadingJob, Readout, reading_bytes};
 pub use weights::Weights;
 
 use self::worker::Command;
@@ -40,6 +42,9 @@ pub enum Error {
     Files(#[from] perch_checkpoint::Error),
     #[error("{0}")]
     Device(String),
+    /// The reply's grammar could not be followed.
+    #[error(transparent)]
+    Grammar(#[from] perch_prompt::Error),
     /// The reply outgrew the memory.
     #[error(transparent)]
     OutOfMemory(Shortfall),
@@ -98,6 +103,13 @@ impl Engine {
             progress: Box::new(progress),
             reply,
         }));
+        answer.await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Gives some numbers for each passage. Dropping the future cancels it.
+    pub async fn read(&self, job: ReadingJob) -> Result<Vec<Vec<f32>>> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::Read(job, reply));
         answer.await.unwrap_or(Err(Error::Stopped))
     }
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use perch_ledger::Reservation;
-use perch_models::{Blueprint, Decoder, LoadError, Loading, Tower};
+use perch_models::{Bert, Blueprint, Costs, Decoder, LoadError, Loading, Tower};
 use tokio::sync::oneshot;
 
 use crate::{Error, Result, Weights};
@@ -25,11 +25,13 @@ pub(crate) struct Request {
 
 pub(crate) enum Loaded {
     Text(Rc<Decoder>),
+    Encoder(Rc<Bert>),
     Tower(Rc<Tower>),
 }
 
 enum Partial {
     Text(Box<Loading<Decoder>>),
+    Encoder(Box<Loading<Bert>>),
     Tower(Box<Loading<Tower>>),
 }
 
@@ -57,6 +59,9 @@ impl Load {
         let Request { blueprint, component, reservation, progress, .. } = &mut self.request;
         let mut partial = match (self.partial.take(), component) {
             (Some(partial), _) => partial,
+            (None, Component::Text) if matches!(blueprint.costs, Costs::Encoder(_)) => {
+                Partial::Encoder(Box::new(blueprint.load_encoder(reservation)?))
+            }
             (None, Component::Text) => Partial::Text(Box::new(blueprint.load_text(reservation)?)),
             (None, Component::Tower) => {
                 Partial::Tower(Box::new(blueprint.load_tower(reservation)?))
@@ -64,6 +69,7 @@ impl Load {
         };
         let done = match &mut partial {
             Partial::Text(loading) => loading.step()?,
+            Partial::Encoder(loading) => loading.step()?,
             Partial::Tower(loading) => loading.step()?,
         };
         progress(done);
@@ -72,6 +78,9 @@ impl Load {
             return Ok(None);
         }
         let (loaded, price) = match partial {
+            Partial::Encoder(loading) => {
+                (Loaded::Encoder(Rc::new(loading.finish()?)), blueprint.text_price)
+            }
             Partial::Text(loading) => {
                 (Loaded::Text(Rc::new(loading.finish()?)), blueprint.text_price)
             }

@@ -14,6 +14,8 @@ pub enum Stage {
     Prefill,
     Decode,
     Save,
+    /// Embedding or reranking.
+    Read,
 }
 
 /// Called after each step. Tests fail a step through it.

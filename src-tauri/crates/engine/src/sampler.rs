@@ -6,6 +6,7 @@ use mlx_rs::error::Result;
 use mlx_rs::ops::indexing::argmax;
 use mlx_rs::{Array, Dtype, ops, random};
 use perch_models::{ArrayExt, list};
+use perch_prompt::Constraint;
 
 use crate::{Error, Logprob, Sampled, Sampling};
 
@@ -19,6 +20,7 @@ pub(crate) struct Sampler {
     keys: fastrand::Rng,
     /// Each token that is penalised, and how often the reply has used it.
     seen: BTreeMap<u32, u32>,
+    pub constraint: Option<Constraint>,
 }
 
 /// A lazy choice: the chosen token, then the likeliest ones in no order.
@@ -34,7 +36,7 @@ impl Sampler {
         let penalised = if options.repetition_penalty == 1.0 { &[] } else { prompt };
         let seen = penalised.iter().copied().filter(known).map(|token| (token, 0)).collect();
         let keys = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Self { options, vocabulary_size, keys, seen }
+        Self { options, vocabulary_size, keys, seen, constraint: None }
     }
 
     pub fn choose(&mut self, logits: &Array) -> Result<Choice> {
@@ -76,6 +78,9 @@ impl Sampler {
         if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
             *self.seen.entry(chosen.token).or_default() += 1;
         }
+        if let Some(constraint) = &mut self.constraint {
+            constraint.advance(chosen.token)?;
+        }
         Ok(Sampled { chosen, top })
     }
 
@@ -103,7 +108,14 @@ impl Sampler {
             )?;
             logits = logits.put_along_axis(&tokens, repeated.subtract(list(&costs))?, 0)?;
         }
-        Ok(logits)
+        match self.constraint.as_ref().and_then(Constraint::allowed) {
+            Some(allowed) => ops::select(
+                list(&allowed[..self.vocabulary_size]),
+                logits,
+                Array::from_f32(f32::NEG_INFINITY),
+            ),
+            None => Ok(logits),
+        }
     }
 
     fn draw(&mut self, logits: &Array) -> Result<Array> {

@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
+use crate::reading::{Reader, Reading, ReadingJob};
 use crate::sequence::Sequence;
 use crate::step::Turn;
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
@@ -20,6 +21,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub(crate) enum Command {
     Load(load::Request),
     Generate(Box<Job>, Client),
+    Read(ReadingJob, oneshot::Sender<crate::Result<Vec<Vec<f32>>>>),
     Free(u64),
     CatchUp(oneshot::Sender<()>),
     AbortNewest(Shortfall),
@@ -37,6 +39,7 @@ pub(crate) struct Worker {
     options: EngineOptions,
     outbox: mpsc::Sender<Command>,
     loads: VecDeque<Load>,
+    readings: VecDeque<Reading>,
     /// Oldest first.
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
@@ -54,6 +57,7 @@ impl Worker {
             options,
             outbox,
             loads: VecDeque::new(),
+            readings: VecDeque::new(),
             running: Vec::new(),
             residents: HashMap::new(),
             headroom,
@@ -69,6 +73,25 @@ impl Worker {
                 match command {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
+                    Command::Read(job, reply) => match self
+                        .residents
+                        .get(&job.weights.id())
+                        .map(|resident| &resident.weights)
+                    {
+                        Some(Loaded::Text(decoder)) => self.readings.push_back(Reading::new(
+                            Reader::Decoder(decoder.clone()),
+                            job,
+                            reply,
+                        )),
+                        Some(Loaded::Encoder(bert)) => self.readings.push_back(Reading::new(
+                            Reader::Encoder(bert.clone()),
+                            job,
+                            reply,
+                        )),
+                        _ => drop(reply.send(Err(Error::Device(
+                            "the job lacks a model that reads text".into(),
+                        )))),
+                    },
                     Command::Free(id) => {
                         self.residents.remove(&id);
                         device::drop_buffer_cache();
@@ -90,6 +113,7 @@ impl Worker {
                 }
             }
             self.advance_load();
+            self.advance_reading();
             self.close_finished();
             self.take_turn();
             self.close_finished();
@@ -98,7 +122,7 @@ impl Worker {
 
     /// Sleeps if there is nothing to do.
     fn rest(&mut self, inbox: &mpsc::Receiver<Command>) -> Option<Command> {
-        if !self.loads.is_empty() || !self.all_are_stuck() {
+        if !self.loads.is_empty() || !self.readings.is_empty() || !self.all_are_stuck() {
             return None;
         }
         let shortfall = self.stuck.drain().find_map(|(_, shortfall)| shortfall);
@@ -141,6 +165,22 @@ impl Worker {
             Weights::new(self.last_id, self.outbox.clone())
         });
         drop(reply.send(handle));
+    }
+
+    fn advance_reading(&mut self) {
+        let Some(mut reading) = self.readings.pop_front() else { return };
+        self.headroom.tend();
+        let outcome = match reading.reply.is_closed() {
+            true => Err(Error::Stopped),
+            false => self.options.guarded(Stage::Read, || reading.advance()),
+        };
+        if matches!(outcome, Ok(false)) {
+            return self.readings.push_back(reading);
+        }
+        if self.running.is_empty() && self.readings.is_empty() {
+            self.headroom.set_buffers(0);
+        }
+        reading.close(outcome.map(drop));
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {

@@ -13,7 +13,10 @@ use crate::device::Device;
 use crate::families::{self, Family};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
-use crate::{Decoder, DecoderSpec, LoadPrice, Loading, Precision, TextCosts, Tower, TowerCosts};
+use crate::{
+    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, LoadPrice, Loading, Precision, TextCosts,
+    Tower, TowerCosts,
+};
 
 /// What a config says, before any tensor is looked at.
 #[derive(Debug, Clone)]
@@ -46,46 +49,119 @@ impl ModelSpec {
     }
 }
 
+/// Whether Perch can run a model of this config, as far as the config shows.
+pub fn check_config(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<()> {
+    Network::read(config, processor).map(drop)
+}
+
+#[derive(Debug)]
+enum Network {
+    Decoder(ModelSpec),
+    Encoder(BertSpec),
+}
+
+impl Network {
+    fn vision(&self) -> Option<&Result<VisionSpec>> {
+        if let Self::Decoder(spec) = self { spec.vision.as_ref() } else { None }
+    }
+
+    fn read(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<Self> {
+        match families::encoder(Section(config)) {
+            Some(spec) => spec.map(Self::Encoder),
+            None => ModelSpec::read(config, processor).map(Self::Decoder),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Costs {
+    Decoder(TextCosts),
+    Encoder(BertCosts),
+}
+
 #[derive(Debug)]
 pub struct Blueprint {
     pub checkpoint: Arc<Checkpoint>,
-    pub spec: ModelSpec,
+    /// Of the language model, or the encoder.
     pub text_price: LoadPrice,
-    pub text_costs: TextCosts,
+    pub costs: Costs,
     /// Or why there can be no tower.
     pub tower: Result<(LoadPrice, TowerCosts)>,
+    network: Network,
     precision: Precision,
 }
 
 impl Blueprint {
     /// Fails if the language model cannot run. A fault in the tower alone is kept in `tower`.
     pub fn new(checkpoint: Checkpoint, precision: Precision) -> Result<Self> {
-        let spec = ModelSpec::read(&checkpoint.config, || read_processor_config(&checkpoint.dir))?;
+        let mut network =
+            Network::read(&checkpoint.config, || read_processor_config(&checkpoint.dir))?;
         let checkpoint = Arc::new(checkpoint);
         let manifest = || Manifest::new(checkpoint.clone(), precision);
         let (for_text, for_tower) = (manifest(), manifest());
-        let text_costs = Decoder::declare(&for_text, &spec.text)?.costs().clone();
-        let tower = declare_tower(&for_tower, &checkpoint, &spec)
+        let costs = match &mut network {
+            Network::Encoder(spec) => Costs::Encoder(Bert::declare(&for_text, spec)?.costs()),
+            Network::Decoder(spec) => {
+                // sentence-transformers saves a language model without its head.
+                Arc::make_mut(&mut spec.text).tied_if_headless |=
+                    checkpoint.dir.join("modules.json").exists();
+                Costs::Decoder(Decoder::declare(&for_text, &spec.text)?.costs().clone())
+            }
+        };
+        let tower = declare_tower(&for_tower, &checkpoint, network.vision())
             .map(|tower| (for_tower.price(), tower.costs().clone()));
-        Ok(Self { text_price: for_text.price(), text_costs, tower, checkpoint, spec, precision })
+        Ok(Self { text_price: for_text.price(), costs, tower, checkpoint, network, precision })
+    }
+
+    pub fn context_window(&self) -> usize {
+        match &self.costs {
+            Costs::Decoder(costs) => costs.spec().context_window,
+            Costs::Encoder(costs) => costs.context_window(),
+        }
+    }
+
+    pub fn image_processor(&self) -> Option<Arc<dyn ImageProcessor>> {
+        Some(self.network.vision()?.as_ref().ok()?.processor.clone())
+    }
+
+    fn load<T>(
+        &self,
+        reservation: &Reservation,
+        declare: impl FnOnce(&Manifest) -> Result<T>,
+    ) -> Result<Loading<T>> {
+        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
+        let model = declare(&manifest)?;
+        Ok(manifest.load(model, reservation))
     }
 
     pub fn load_text(&self, reservation: &Reservation) -> Result<Loading<Decoder>> {
-        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
-        let decoder = Decoder::declare(&manifest, &self.spec.text)?;
-        Ok(manifest.load(decoder, reservation))
+        let Network::Decoder(spec) = &self.network else {
+            return Err(Error::Unsupported("it is not a language model".into()));
+        };
+        self.load(reservation, |manifest| Decoder::declare(manifest, &spec.text))
+    }
+
+    pub fn load_encoder(&self, reservation: &Reservation) -> Result<Loading<Bert>> {
+        let Network::Encoder(spec) = &self.network else {
+            return Err(Error::Unsupported("it is not an encoder".into()));
+        };
+        self.load(reservation, |manifest| Bert::declare(manifest, spec))
     }
 
     pub fn load_tower(&self, reservation: &Reservation) -> Result<Loading<Tower>> {
-        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
-        let tower = declare_tower(&manifest, &self.checkpoint, &self.spec)?;
-        Ok(manifest.load(tower, reservation))
+        self.load(reservation, |manifest| {
+            declare_tower(manifest, &self.checkpoint, self.network.vision())
+        })
     }
 }
 
-fn declare_tower(manifest: &Manifest, checkpoint: &Checkpoint, spec: &ModelSpec) -> Result<Tower> {
+fn declare_tower(
+    manifest: &Manifest,
+    checkpoint: &Checkpoint,
+    vision: Option<&Result<VisionSpec>>,
+) -> Result<Tower> {
     let detection = checkpoint.detect();
-    match &spec.vision {
+    match vision {
         _ if !detection.has_tower => Err(Error::Unsupported(detection.reason)),
         Some(vision) => Tower::declare(manifest, vision.as_ref().map_err(Error::clone)?),
         None => Err(Error::Unsupported("this family's vision tower is not supported".into())),

@@ -14,11 +14,11 @@ mod text;
 mod vision;
 mod weights;
 
-pub use blueprint::{Blueprint, ModelSpec};
+pub use blueprint::{Blueprint, Costs, ModelSpec, check_config};
 pub use device::{Precision, kernels_enabled, working_bytes};
 pub use ops::{ArrayExt, list};
 pub use state::SequenceState;
-pub use text::{Decoder, DecoderSpec, ImageRows, Segment, TextCosts};
+pub use text::{Bert, BertCosts, BertSpec, Decoder, DecoderSpec, ImageRows, Segment, TextCosts};
 pub use vision::{Encoding, Features, Tower, TowerCosts};
 pub use weights::{LoadError, LoadPrice, Loading};
 

@@ -13,6 +13,7 @@ pub enum Code {
     InvalidApiKey,
     Forbidden,
     ModelNotFound,
+    ResponseNotFound,
     ModelLoadFailed,
     RequestTooLarge,
     Overloaded,
@@ -76,6 +77,7 @@ impl From<perch_engine::Error> for Failure {
                     "The request was stopped, because memory ran out: {shortfall}. Close other apps or unload a model, then try again."
                 ))
             },
+            Grammar(cause) => cause.into(),
             Stopped => Code::Overloaded.because("Perch is shutting down."),
         }
     }

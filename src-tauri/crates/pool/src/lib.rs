@@ -14,6 +14,7 @@ mod memory;
 mod overview;
 mod part;
 mod recall;
+mod retrieval;
 mod settings;
 mod state;
 
@@ -43,6 +44,8 @@ pub use perch_models::Precision;
 pub use perch_prompt::{
     Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
 };
+pub use perch_prompt::{Delta, Demands, OutputFormat, RawInput, Tool, ToolChoice};
+pub use retrieval::{EmbedRequest, RerankRequest, Retrieved};
 pub use settings::{HubSettings, Kind, MemorySettings, ModelSettings, ResourceSettings};
 
 use self::state::State;
@@ -55,6 +58,8 @@ pub struct PoolOptions {
     pub resources: ResourceSettings,
     /// Requests that run at once on one model.
     pub max_running: usize,
+    /// A chat with an unknown model goes to the default one, whatever the settings say.
+    pub falls_back_to_default: bool,
     pub precision: Precision,
     pub engine: EngineOptions,
 }
@@ -65,6 +70,7 @@ impl Default for PoolOptions {
             model_dirs: Vec::new(),
             resources: ResourceSettings::default(),
             max_running: 8,
+            falls_back_to_default: false,
             precision: Precision::default(),
             engine: EngineOptions::default(),
         }

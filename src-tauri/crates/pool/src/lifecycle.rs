@@ -19,14 +19,26 @@ impl Model {
         self.blueprint.clone().map_err(|reason| Failure::broken_model(&self.id, &reason))
     }
 
+    pub(crate) fn check_serves(&self, settings: &ModelSettings, kinds: &[Kind]) -> Result<()> {
+        match self.kind(settings) {
+            kind if kinds.contains(&kind) => Ok(()),
+            kind => Err(Code::InvalidRequest.because(format!(
+                "{} is {}, and this request needs {}.",
+                self.id,
+                kind.described(),
+                kinds[0].described()
+            ))),
+        }
+    }
+
     pub(crate) fn check_sees(&self, settings: &ModelSettings) -> Result<()> {
         let why = match (self.kind(settings), self.detection.has_tower) {
             (Kind::Vlm, _) => return Ok(()),
-            (Kind::Llm, true) => {
+            (_, true) => {
                 "It is set to be treated as an LLM. Treat it as a VLM, or leave the images out."
                     .to_owned()
             }
-            (Kind::Llm, false) => {
+            (_, false) => {
                 format!("{} Use a vision model, or leave the images out.", self.detection.reason)
             }
         };
@@ -116,10 +128,7 @@ impl Pool {
             .map_err(|failure| Failure { code: Code::InsufficientMemory, ..failure })?;
         let opened = blocking(move || {
             let _scratch = scratch;
-            Prompter::open(
-                &blueprint.checkpoint,
-                blueprint.spec.image_processor().and_then(|found| found.ok()),
-            )
+            Prompter::open(&blueprint.checkpoint, blueprint.image_processor())
         });
         let prompter = Arc::new(opened.await?.map_err(sentence).map_err(|reason| {
             let mut state = self.state();
@@ -163,13 +172,17 @@ impl Pool {
     ) -> Result<ModelSettings> {
         let old = self.0.settings.get().model(&model.id);
         let new = old.patched(patch)?;
-        if patch.contains_key("model_type_override")
-            && new.model_type_override == Some(Kind::Vlm)
-            && !model.detection.has_tower
+        if let Some(kind) = new
+            .model_type_override
+            .filter(|&kind| patch.contains_key("model_type_override") && !model.can_be(kind))
         {
-            return Err(Code::VisionUnavailable.because(format!(
-                "{} cannot be treated as a VLM. {}",
-                model.id, model.detection.reason
+            let code =
+                if kind == Kind::Vlm { Code::VisionUnavailable } else { Code::InvalidRequest };
+            return Err(code.because(format!(
+                "{} cannot be treated as {}. {}",
+                model.id,
+                kind.described(),
+                model.detection.reason
             )));
         }
         let alias = new.model_alias.as_deref().filter(|_| new.model_alias != old.model_alias);
@@ -180,7 +193,7 @@ impl Pool {
                 .because(format!("That `model_alias` already names {}.", owner.id)));
         }
         let is_on = self.state().slots.get(&model.id).is_some_and(|slot| slot.is_on());
-        if is_on && (model.kind(&old), model.kind(&new)) == (Kind::Llm, Kind::Vlm) {
+        if is_on && model.kind(&old) != Kind::Vlm && model.kind(&new) == Kind::Vlm {
             self.bring_up(model.clone(), Purpose::Attach).await?;
         }
         let (id, stored) = (model.id.clone(), new.clone());

@@ -125,7 +125,7 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
         path: model.found.dir.to_string_lossy().into_owned(),
         family: model.family.clone(),
         kind,
-        detected_kind: model.detected_kind(),
+        detected_kind: model.detected_kind,
         detection: model.detection.reason.clone(),
         state: match (&reason, residence, loading) {
             (Some(_), ..) => ModelState::Failed,

@@ -1,5 +1,7 @@
 //! Messages and images in, tokens and pixels out; tokens back to text. No MLX.
 
+mod calls;
+mod constraint;
 mod escape;
 mod layout;
 mod message;
@@ -7,16 +9,20 @@ mod picture;
 pub mod processors;
 mod prompter;
 mod reply;
+mod splitter;
 mod stop;
 mod template;
 mod vocabulary;
 
+pub use calls::{CallFormat, Tool};
+pub use constraint::{Constraint, Demands, OutputFormat, ToolChoice};
 pub use image::RgbImage;
 pub use layout::{Filter, ImageProcessor, Layout, Piece, Size};
 pub use message::{Conversation, Message, Part, Role};
 pub use picture::{ImageFile, MAX_IMAGE_BYTES, decode_base64};
-pub use prompter::{Prompt, PromptImage, PromptOptions, Prompter};
+pub use prompter::{Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput};
 pub use reply::Detokenizer;
+pub use splitter::{Delta, ReplyFormat, Splitter};
 pub use stop::StopStrings;
 pub use template::ChatTemplate;
 pub use vocabulary::Vocabulary;

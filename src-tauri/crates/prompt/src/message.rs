@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::ImageFile;
+use crate::{ImageFile, Tool};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -64,13 +64,16 @@ impl Message {
 #[derive(Debug, Clone, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    /// If the last message is the assistant's, the reply goes on from its text.
+    pub continues_reply: bool,
     /// Variables for the chat template, such as `enable_thinking`.
     pub template_variables: Map<String, Value>,
 }
 
 impl Conversation {
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, template_variables: Map::new() }
+        Self { messages, ..Self::default() }
     }
 
     pub fn images(&self) -> impl Iterator<Item = &ImageFile> {
@@ -78,6 +81,12 @@ impl Conversation {
     }
 
     pub fn text_bytes(&self) -> usize {
-        self.messages.iter().flat_map(Message::texts).map(str::len).sum()
+        let fields = self
+            .messages
+            .iter()
+            .flat_map(|message| message.fields.values())
+            .map(|field| field.to_string().len());
+        let tools = self.tools.iter().map(|tool| tool.to_json().to_string().len());
+        self.messages.iter().flat_map(Message::texts).map(str::len).chain(fields).chain(tools).sum()
     }
 }

@@ -10,17 +10,24 @@ pub struct Detokenizer {
     /// The start of a character whose other bytes have not come yet.
     pending: Vec<u8>,
     at_start: bool,
+    /// Special tokens that are spelled out all the same.
+    markers: Vec<u32>,
 }
 
 impl Detokenizer {
-    pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
-        Self { vocabulary, pending: Vec::new(), at_start: true }
+    /// A continuation of other text keeps its leading space.
+    pub fn new(vocabulary: Arc<Vocabulary>, markers: &[&str], is_continuation: bool) -> Self {
+        let markers = markers
+            .iter()
+            .flat_map(|marker| vocabulary.encode(marker).unwrap_or_default())
+            .collect();
+        Self { vocabulary, pending: Vec::new(), at_start: !is_continuation, markers }
     }
 
     /// The text that `token` completes. Special tokens have none, and neither has a character
     /// that the reply ends in the middle of.
     pub fn push(&mut self, token: u32) -> String {
-        if self.vocabulary.is_special(token) {
+        if self.vocabulary.is_special(token) && !self.markers.contains(&token) {
             return String::new();
         }
         let bytes = self.vocabulary.bytes(token);

@@ -4,7 +4,8 @@
 pub struct StopStrings {
     stops: Vec<String>,
     held: String,
-    stopped: bool,
+    /// The one that ended the stream.
+    pub matched: Option<String>,
 }
 
 impl StopStrings {
@@ -15,13 +16,14 @@ impl StopStrings {
 
     /// The text that is now safe to show.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.stopped() {
             return String::new();
         }
         self.held.push_str(text);
-        let first_match = self.stops.iter().filter_map(|stop| self.held.find(stop.as_str())).min();
-        if let Some(start) = first_match {
-            self.stopped = true;
+        let first_match =
+            self.stops.iter().filter_map(|stop| Some((self.held.find(stop.as_str())?, stop))).min();
+        if let Some((start, stop)) = first_match {
+            self.matched = Some(stop.clone());
             self.held.truncate(start);
             return self.flush();
         }
@@ -32,7 +34,7 @@ impl StopStrings {
     }
 
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.matched.is_some()
     }
 
     /// What was held back, once no more text will come.

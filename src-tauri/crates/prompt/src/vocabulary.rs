@@ -5,9 +5,11 @@ use std::path::Path;
 
 use perch_checkpoint::Error as FileError;
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{
+    Model, OffsetType, PostProcessor, PreTokenizer, Tokenizer, TruncationParams, truncate_encodings,
+};
 
-use crate::{Error, Result};
+use crate::{Error, Passage, Result};
 
 /// How a piece of the vocabulary spells its bytes.
 #[derive(Debug)]
@@ -33,8 +35,13 @@ impl Vocabulary {
         let path = dir.join("tokenizer.json");
         let bytes = std::fs::read(&path).map_err(|error| FileError::in_file(&path, error))?;
         let bytes = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes);
-        let tokenizer =
+        let mut tokenizer =
             Tokenizer::from_bytes(bytes).map_err(|error| FileError::in_file(&path, error))?;
+        // Files often keep the padding and the cut that they were trained with.
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|error| FileError::in_file(&path, error))?;
 
         let decoder = serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default();
         let stages =
@@ -68,6 +75,38 @@ impl Vocabulary {
     /// Special tokens in `text` become those tokens, and none is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_guarded(text, None)
+    }
+
+    /// With the tokens that the tokenizer puts around a text or a pair. The longer text is cut
+    /// until there are at most `most` in all.
+    pub fn encode_framed(&self, first: &str, second: Option<&str>, most: usize) -> Result<Passage> {
+        let encode = || -> tokenizers::Result<Passage> {
+            let frame = self
+                .tokenizer
+                .get_post_processor()
+                .map_or(0, |processor| processor.added_tokens(second.is_some()));
+            let mut second =
+                second.map(|text| self.tokenizer.encode_fast(text, false)).transpose()?;
+            second.iter_mut().for_each(|encoding| encoding.set_type_ids(vec![1; encoding.len()]));
+            let cut = TruncationParams {
+                max_length: most.saturating_sub(frame),
+                ..TruncationParams::default()
+            };
+            let (mut first, mut second) =
+                truncate_encodings(self.tokenizer.encode_fast(first, false)?, second, &cut)?;
+            second
+                .iter_mut()
+                .chain([&mut first])
+                .for_each(|encoding| drop(encoding.take_overflowing()));
+            let whole = self.tokenizer.post_process(first, second, true)?;
+            Ok(Passage {
+                tokens: whole.get_ids().to_vec(),
+                segments: whole.get_type_ids().to_vec(),
+            })
+        };
+        encode().map_err(|error| {
+            Error::InvalidRequest(format!("The text cannot be tokenized: {error}"))
+        })
     }
 
     pub(crate) fn encode_guarded(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {

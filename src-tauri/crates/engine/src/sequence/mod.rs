@@ -55,7 +55,7 @@ fn saved(outcome: mlx_rs::error::Result<()>) {
 
 impl Sequence {
     pub fn new(
-        job: Box<Job>,
+        mut job: Box<Job>,
         client: Client,
         decoder: Rc<Decoder>,
         tower: Option<Rc<Tower>>,
@@ -64,8 +64,10 @@ impl Sequence {
         let (tokens, views) = (job.prompt.tokens.clone(), View::all_of(&job));
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
         client.send(Event::Progress(0));
+        let mut sampler = Sampler::new(job.sampling.clone(), vocabulary_size, &tokens);
+        sampler.constraint = job.constraint.take();
         Self {
-            sampler: Sampler::new(job.sampling.clone(), vocabulary_size, &tokens),
+            sampler,
             stats: Stats::default(),
             outcome: None,
             last_encoded: Instant::now(),

@@ -1,5 +1,6 @@
 //! The registry: the only list of model names in Perch.
 
+mod bert;
 mod common;
 mod gemma4;
 mod idefics3;
@@ -10,8 +11,8 @@ mod qwen3_vl;
 
 use perch_checkpoint::{Error, Result, Section};
 
-use crate::DecoderSpec;
 use crate::vision::VisionSpec;
+use crate::{BertSpec, DecoderSpec};
 
 type ReadText = fn(config: Section) -> Result<DecoderSpec>;
 type ReadVision = fn(config: Section, processor: Section, text: &DecoderSpec) -> Result<VisionSpec>;
@@ -42,12 +43,29 @@ const FAMILIES: &[Family] = &[
     family(&["gemma4", "gemma4_text"], gemma4::text, Some(gemma4::vision)),
 ];
 
+type ReadEncoder = fn(config: Section) -> Result<BertSpec>;
+
+const ENCODERS: &[(&str, ReadEncoder)] =
+    &[("bert", bert::bert), ("xlm-roberta", bert::roberta), ("roberta", bert::roberta)];
+
+/// `None` if the config is not an encoder's.
+pub(crate) fn encoder(config: Section) -> Option<Result<BertSpec>> {
+    ENCODERS
+        .iter()
+        .find(|(model_type, _)| config.0["model_type"] == *model_type)
+        .map(|(_, read)| read(config))
+}
+
 pub(crate) fn find(config: Section) -> Result<&'static Family> {
     let model_type = config
         .name("model_type")?
         .ok_or_else(|| Error::Broken("the config has no `model_type`".into()))?;
     FAMILIES.iter().find(|family| family.model_types.contains(&model_type)).ok_or_else(|| {
-        let known: Vec<_> = FAMILIES.iter().map(|family| family.model_types[0]).collect();
+        let known: Vec<_> = FAMILIES
+            .iter()
+            .map(|family| family.model_types[0])
+            .chain(ENCODERS.iter().map(|encoder| encoder.0))
+            .collect();
         Error::Unsupported(format!(
             "the family `{model_type:.60}` is not supported (Perch runs {})",
             known.join(", ")

@@ -41,9 +41,12 @@ impl RmsStyle {
 
 impl Norm {
     pub fn layer(scope: &Scope, width: i32, eps: f32) -> Declared<Self> {
+        // The first BERT checkpoints keep TensorFlow's names.
+        let [weight, bias] =
+            if scope.has("gamma") { ["gamma", "beta"] } else { ["weight", "bias"] };
         Ok(Self::Layer {
-            weight: scope.float("weight", &[width])?,
-            bias: scope.float("bias", &[width])?,
+            weight: scope.float(weight, &[width])?,
+            bias: scope.float(bias, &[width])?,
             eps,
         })
     }

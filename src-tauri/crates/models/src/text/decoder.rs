@@ -107,6 +107,20 @@ impl Decoder {
     /// Runs the segments as one ragged batch, the end of it lazily. Gives a row of logits for each segment that
     /// wants one. After an error the states are unusable.
     pub fn forward(&self, segments: &mut [Segment]) -> Result<Vec<Array>> {
+        let Some(states) = self.run(segments)? else { return Ok(Vec::new()) };
+        let mut logits = self.head.apply(&states)?;
+        if let Some(cap) = self.spec.logit_cap {
+            logits = ops::tanh(logits.times(cap.recip())?)?.times(cap)?;
+        }
+        rows(&logits)
+    }
+
+    /// The same, but gives what the output head would have been given.
+    pub fn last_states(&self, segments: &mut [Segment]) -> Result<Vec<Array>> {
+        self.run(segments)?.map_or(Ok(Vec::new()), |states| rows(&states))
+    }
+
+    fn run(&self, segments: &mut [Segment]) -> Result<Option<Array>> {
         let ids = self.lookup_ids(segments)?;
         let mut sequences: Vec<Running> = Vec::new();
         for segment in segments {
@@ -141,18 +155,12 @@ impl Decoder {
         let last_rows: Vec<i32> = wanted.map(|sequence| sequence.rows.end - 1).collect();
         sequences.into_iter().for_each(Running::finish);
         if last_rows.is_empty() {
-            return Ok(Vec::new());
+            return Ok(None);
         }
         if last_rows.len() < x.dim(0) as usize {
             x = x.take_axis(list(&last_rows), 0)?;
         }
-        let mut logits = self.head.apply(&self.norm.apply(&x)?)?;
-        if let Some(cap) = self.spec.logit_cap {
-            logits = ops::tanh(logits.times(cap.recip())?)?.times(cap)?;
-        }
-        (0..last_rows.len() as i32)
-            .map(|row| logits.narrow(0, row..row + 1)?.reshape(&[-1]))
-            .collect()
+        self.norm.apply(&x).map(Some)
     }
 
     /// MLX does not check indices, so a token beyond the table must be stopped here.
@@ -177,6 +185,10 @@ impl Decoder {
             None => Ok(list(&ids)),
         }
     }
+}
+
+fn rows(matrix: &Array) -> Result<Vec<Array>> {
+    (0..matrix.dim(0)).map(|row| matrix.narrow(0, row..row + 1)?.reshape(&[-1])).collect()
 }
 
 /// The features at depth 0 take the place of embeddings. Deeper ones are added after a layer.

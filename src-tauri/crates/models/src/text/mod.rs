@@ -1,5 +1,6 @@
 //! The one decoder that every family's language model is an instance of.
 
+mod bert;
 mod block;
 mod costs;
 mod decoder;
@@ -8,6 +9,7 @@ mod per_layer;
 mod segment;
 mod spec;
 
+pub use bert::{Bert, BertCosts, BertSpec};
 pub use costs::TextCosts;
 pub use decoder::Decoder;
 pub use segment::{ImageRows, Segment};

@@ -18,7 +18,7 @@ impl Bench {
     fn new(dir: &Path, precision: Precision) -> Self {
         let plenty = Ledger::unlimited().reserve(1 << 40).unwrap();
         let blueprint = Blueprint::new(Checkpoint::open(dir).unwrap(), precision).unwrap();
-        let processor = blueprint.spec.image_processor().map(Result::unwrap);
+        let processor = blueprint.image_processor();
         let mut parts = vec![Part::Text("the bird on the branch sings; ".repeat(6))];
         for name in ["211x137-0.png", "67x101-0.png"].into_iter().filter(|_| processor.is_some()) {
             let file =

@@ -43,6 +43,7 @@ impl Purpose {
     pub(super) fn work_bytes(&self) -> u64 {
         match self {
             Self::Request { price, pixel_bytes } => price.admission() + pixel_bytes,
+            Self::Reading(bytes) => *bytes,
             Self::Load | Self::Attach => 0,
         }
     }
@@ -86,7 +87,7 @@ impl Place {
                 .map(|tower| tower.0)
                 .filter(|_| wants_tower && !has_tower),
         };
-        let is_request = matches!(demand.purpose, Purpose::Request { .. });
+        let is_request = matches!(demand.purpose, Purpose::Request { .. } | Purpose::Reading(_));
         let must_wait = residence.is_some_and(|residence| {
             awaited.extend(residence.parts().filter(|part| part.weights().is_none()).cloned());
             residence.is_loading()

@@ -45,6 +45,8 @@ pub(crate) enum Purpose {
     Load,
     /// Adds the tower to a model that is still set to be an LLM.
     Attach,
+    /// Embedding or reranking, which takes this many bytes.
+    Reading(u64),
     /// `pixel_bytes` are held beside the engine's own, and only for a request with images.
     Request {
         price: RequestPrice,

@@ -39,6 +39,15 @@ impl Pool {
                     free,
                 )
             }
+            Purpose::Reading(bytes) if missing.peak() <= most => {
+                advice.push("Send shorter inputs.".into());
+                (
+                    Code::PrefillMemoryExceeded,
+                    "The request".to_owned(),
+                    *bytes,
+                    most - missing.resident(),
+                )
+            }
             _ => {
                 if missing.tower.is_some() && (Missing { tower: None, ..missing }).peak() <= most {
                     advice.push("It fits as an LLM, without its vision tower.".into());

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use perch_cache::Key;
-use perch_checkpoint::{Checkpoint, Detection, Stamp, read_config, read_json};
-use perch_models::{Blueprint, Precision};
+use perch_checkpoint::{Checkpoint, Detection, Stamp, is_classifier, read_config, read_json};
+use perch_models::{Blueprint, Costs, Precision};
 use perch_prompt::Prompter;
 use serde_json::{Map, Value};
 
@@ -32,6 +32,7 @@ pub(crate) struct Model {
     pub family: String,
     pub quantization: Option<String>,
     pub detection: Detection,
+    pub detected_kind: Kind,
     /// Or a sentence that says why it cannot run.
     pub blueprint: Result<Arc<Blueprint>, String>,
     /// What applies where neither a request nor the settings say.
@@ -46,13 +47,20 @@ impl Model {
     pub fn examine(id: String, found: Found, stamp: Stamp, precision: Precision) -> Self {
         let config = read_config(&found.dir).unwrap_or_default();
         let checkpoint = Checkpoint::open(&found.dir);
-        let detection = checkpoint.as_ref().map(Checkpoint::detect).unwrap_or_else(|_| Detection {
-            has_tower: config["vision_config"].is_object(),
-            reason: "Judged by the config alone, because the weights cannot be read.".into(),
-        });
+        let mut detection =
+            checkpoint.as_ref().map(Checkpoint::detect).unwrap_or_else(|_| Detection {
+                has_tower: config["vision_config"].is_object(),
+                reason: "Judged by the config alone, because the weights cannot be read.".into(),
+            });
         let blueprint = checkpoint.and_then(|checkpoint| Blueprint::new(checkpoint, precision));
         let generation = read_json(&found.dir.join("generation_config.json")).ok().flatten();
-        let window = blueprint.as_ref().ok().map(|blueprint| blueprint.spec.text.context_window);
+        let window = blueprint.as_ref().ok().map(|blueprint| blueprint.context_window());
+        let is_encoder =
+            blueprint.as_ref().is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
+        let mut detected_kind = if detection.has_tower { Kind::Vlm } else { Kind::Llm };
+        if let Some((kind, reason)) = retrieval_kind(&found, &config, is_encoder) {
+            (detected_kind, detection.reason) = (kind, reason.into());
+        }
         let arithmetic =
             format!("{} {precision:?} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS);
         Self {
@@ -71,20 +79,52 @@ impl Model {
             found,
             stamp,
             detection,
+            detected_kind,
         }
     }
 
-    pub fn detected_kind(&self) -> Kind {
-        if self.detection.has_tower { Kind::Vlm } else { Kind::Llm }
+    pub fn can_be(&self, kind: Kind) -> bool {
+        let is_encoder = self
+            .blueprint
+            .as_ref()
+            .is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
+        kind == self.detected_kind || !is_encoder && (kind != Kind::Vlm || self.detection.has_tower)
     }
 
-    /// No override can give a model a tower that its files lack.
+    /// No override can make a model what its files are not.
     pub fn kind(&self, settings: &ModelSettings) -> Kind {
-        settings
-            .model_type_override
-            .filter(|_| self.detection.has_tower)
-            .unwrap_or(self.detected_kind())
+        settings.model_type_override.filter(|&kind| self.can_be(kind)).unwrap_or(self.detected_kind)
     }
+}
+
+/// What marks a model as one for embedding or reranking, if anything does.
+fn retrieval_kind(found: &Found, config: &Value, is_encoder: bool) -> Option<(Kind, &'static str)> {
+    let modules =
+        read_json(&found.dir.join("modules.json")).ok().flatten().unwrap_or_default().to_string();
+    let is_named = |word| !is_encoder && found.name.to_lowercase().contains(word);
+    [
+        (
+            is_classifier(config),
+            Kind::Reranker,
+            "The config describes a classifier that gives a score.",
+        ),
+        (
+            modules.contains("LogitScore") && !is_encoder,
+            Kind::Reranker,
+            "Its sentence-transformers modules give a score.",
+        ),
+        (
+            modules.contains("Pooling"),
+            Kind::Embedding,
+            "Its sentence-transformers modules pool its output.",
+        ),
+        (is_encoder, Kind::Embedding, "It is an encoder with no head."),
+        // Qwen3's forms differ from its chat models in nothing but their training.
+        (is_named("rerank"), Kind::Reranker, "Its name says that it reranks."),
+        (is_named("embed"), Kind::Embedding, "Its name says that it embeds."),
+    ]
+    .into_iter()
+    .find_map(|(holds, kind, reason)| holds.then_some((kind, reason)))
 }
 
 /// Replies are greedy unless the file asks for sampling. A value out of range is passed over.

@@ -9,6 +9,7 @@ mod text;
 use std::time::Instant;
 
 use perch_engine::{Job, RequestPrice};
+use perch_models::Costs;
 
 pub use reply::{ChatEvent, FinishReason, Reply, Summary};
 pub use request::ChatRequest;
@@ -20,19 +21,23 @@ use self::reply::Pump;
 use self::text::ReplyText;
 use crate::admission::{Demand, Purpose};
 use crate::error::blocking;
-use crate::{ImageFile, Pool, Result};
+use crate::{Code, ImageFile, Pool, Result};
 
 impl Pool {
     /// Loads the model if need be, and answers once the request is running. Dropping the future
     /// or the reply cancels it.
     pub async fn chat(&self, mut request: ChatRequest) -> Result<Reply> {
         let arrived = Instant::now();
-        let Prepared { place, model, prompter, prompt, options, window } =
+        let is_continuation = request.raw_prompt.is_some() || request.conversation.continues_reply;
+        let Prepared { place, model, prompter, prompt, constraint, options, window } =
             self.prepare(&mut request).await?;
         let (blueprint, vocabulary) = (model.runnable()?, prompter.vocabulary().clone());
+        let Costs::Decoder(costs) = &blueprint.costs else {
+            return Err(Code::InvalidRequest.because(format!("{} does not write text.", model.id)));
+        };
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
         let sampling = request.sampling(&options);
-        let price = RequestPrice::new(&prompt, &sampling, &blueprint.text_costs, tower_costs);
+        let price = RequestPrice::new(&prompt, &sampling, costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);
         let demand = Demand { model, prompter, purpose: Purpose::Request { price, pixel_bytes } };
         let (lease, mut reservation) =
@@ -43,6 +48,7 @@ impl Pool {
                 .await?;
 
         let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
+        let format = prompt.reply_format;
         let ticket = self.0.engine.submit(Job {
             text: lease.text.clone(),
             tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
@@ -51,6 +57,7 @@ impl Pool {
             image_keys,
             reservation,
             sampling,
+            constraint,
             max_tokens: options
                 .max_tokens
                 .map_or(usize::MAX, |most| most as usize)
@@ -58,7 +65,7 @@ impl Pool {
             end_tokens: demand.prompter.end_tokens().to_vec(),
             vocabulary_size: vocabulary.size(),
         });
-        let text = ReplyText::new(vocabulary, request.stop, request.logprobs.is_some());
+        let text = ReplyText::new(vocabulary, format, request, is_continuation);
         let model = demand.model.id.clone();
         Ok(Pump {
             pool: self.clone(),

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use perch_prompt::{Conversation, Message, Prompt, PromptOptions, Prompter, Role};
+use perch_prompt::{Constraint, Prompt, PromptOptions, Prompter, RawInput};
 
 use super::ChatRequest;
 use crate::admission::Place;
 use crate::catalog::Model;
 use crate::error::blocking;
-use crate::{Code, ModelSettings, Pool, Result};
+use crate::{Code, Kind, ModelSettings, Pool, Result};
 
 pub(super) struct Prepared {
     pub place: Place,
     pub model: Arc<Model>,
     pub prompter: Arc<Prompter>,
     pub prompt: Prompt,
+    pub constraint: Option<Constraint>,
     /// The request's own, with the rest inherited.
     pub options: ModelSettings,
     pub window: usize,
@@ -34,36 +35,64 @@ fn check_known(
 }
 
 impl Pool {
-    /// Takes the conversation out of `request`.
+    async fn find_or_default(&self, name: &str) -> Result<Arc<Model>> {
+        let falls_back =
+            self.0.options.falls_back_to_default || self.0.settings.get().fallback_to_default;
+        let found = self.find(name).await;
+        found.or_else(|failure| {
+            self.look_up("")
+                .filter(|_| falls_back && failure.code == Code::ModelNotFound)
+                .ok_or(failure)
+        })
+    }
+
+    /// Takes the messages out of `request`.
     pub(super) async fn prepare(&self, request: &mut ChatRequest) -> Result<Prepared> {
         request.check()?;
-        let model = self.find(&request.model).await?;
-        let blueprint = model.runnable()?;
-        let settings = self.0.settings.get().model(&model.id);
+        let model = self.find_or_default(&request.model).await?;
+        let (blueprint, settings) = (model.runnable()?, self.0.settings.get().model(&model.id));
+        model.check_serves(&settings, &[Kind::Llm, Kind::Vlm])?;
+        request.adapt_to(model.kind(&settings));
         if request.conversation.images().next().is_some() {
             model.check_sees(&settings)?;
         }
         let options = request.options.clone().over(&settings).over(&model.defaults);
-        let window = options.max_context_window.map_or(usize::MAX, |window| window as usize);
-        let window = window.min(blueprint.spec.text.context_window);
+        let window = options
+            .max_context_window
+            .map_or(usize::MAX, |window| window as usize)
+            .min(blueprint.context_window());
 
         let place = self.queue_up(&model.id, true)?;
         let prompter = self.prompter(&model, &place).await?;
         check_known(&model, &prompter, request.logit_bias.iter().map(|(token, _)| *token))
             .map_err(|failure| failure.about("`logit_bias`"))?;
-        let mut conversation = std::mem::take(&mut request.conversation);
+        let (mut conversation, raw, demands) = (
+            std::mem::take(&mut request.conversation),
+            request.raw_prompt.take(),
+            request.demands.clone(),
+        );
         conversation.template_variables.extend(options.template_arguments());
+        request.conversation.tools.clone_from(&conversation.tools);
+        let text_bytes = raw.as_ref().map_or_else(|| conversation.text_bytes(), RawInput::size);
+        let scratch_bytes = prompter.scratch_bytes(text_bytes, window)?
+            + prompter.constraint_bytes(&demands, &conversation.tools);
+        let (scratch, writer) =
+            (place.scratch(scratch_bytes, "Reading the text").await?, prompter.clone());
         let limits =
             PromptOptions { context_window: window, max_image_side: options.max_image_side };
-        let scratch = place
-            .scratch(prompter.scratch_bytes(&conversation, limits)?, "Reading the text")
-            .await?;
-        let writer = prompter.clone();
-        let prompt = blocking(move || {
+        let written = blocking(move || {
             let _scratch = scratch;
-            writer.prompt(&conversation, limits)
+            let prompt = raw.map_or_else(
+                || writer.prompt(&conversation, limits),
+                |raw| writer.raw_prompt(&raw, window),
+            )?;
+            Result::Ok((
+                writer.constraint(&demands, &conversation.tools, prompt.reply_format)?,
+                prompt,
+            ))
         });
-        Ok(Prepared { prompt: prompt.await??, place, model, prompter, options, window })
+        let (constraint, prompt) = written.await??;
+        Ok(Prepared { prompt, constraint, place, model, prompter, options, window })
     }
 
     /// The tokens that the model would be given.
@@ -71,17 +100,22 @@ impl Pool {
         Ok(self.prepare(&mut request).await?.prompt.tokens)
     }
 
-    /// Without the chat template. Special tokens are recognised.
-    pub async fn tokenize(&self, name: &str, text: String) -> Result<Vec<u32>> {
+    /// Without the chat template. If `is_framed`, the tokenizer adds its own special tokens.
+    pub async fn tokenize(&self, name: &str, text: String, is_framed: bool) -> Result<Vec<u32>> {
         let model = self.find(name).await?;
         let place = self.queue_up(&model.id, false)?;
         let prompter = self.prompter(&model, &place).await?;
-        let as_message = Conversation::new(vec![Message::text(Role::User, text.clone())]);
-        let unlimited = PromptOptions { context_window: usize::MAX, max_image_side: None };
         let _scratch = place
-            .scratch(prompter.scratch_bytes(&as_message, unlimited)?, "Reading the text")
+            .scratch(prompter.scratch_bytes(text.len(), usize::MAX)?, "Reading the text")
             .await?;
-        Ok(blocking(move || prompter.vocabulary().encode(&text)).await??)
+        let encode = move || match is_framed {
+            true => prompter
+                .vocabulary()
+                .encode_framed(&text, None, usize::MAX)
+                .map(|passage| passage.tokens),
+            false => prompter.vocabulary().encode(&text),
+        };
+        Ok(blocking(encode).await??)
     }
 
     pub async fn detokenize(&self, name: &str, tokens: Vec<u32>) -> Result<String> {

@@ -8,22 +8,26 @@ use super::TokenChoice;
 use super::pixels::PixelSource;
 use super::text::ReplyText;
 use crate::admission::Lease;
-use crate::{Code, Pool, Result};
+use crate::{Code, Delta, Pool, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 pub enum FinishReason {
     /// An end token or a stop string.
     Stop,
     Length,
+    ToolCalls,
 }
 
 #[derive(Debug, Clone)]
 pub struct Summary {
     pub finish: FinishReason,
+    pub stop_string: Option<String>,
     pub prompt_tokens: usize,
     /// Without the end token.
     pub completion_tokens: usize,
+    /// Of those.
+    pub reasoning_tokens: usize,
     /// Of the tokens after the first, which comes with the prefill.
     pub tokens_per_second: Option<f64>,
     pub stats: Stats,
@@ -36,8 +40,8 @@ pub enum ChatEvent {
         done: usize,
         total: usize,
     },
-    Text {
-        text: String,
+    Output {
+        deltas: Vec<Delta>,
         logprobs: Vec<TokenChoice>,
     },
     /// The last event, unless the reply fails.
@@ -48,6 +52,7 @@ pub enum ChatEvent {
 pub struct Reply {
     /// The id of the model that answers.
     pub model: String,
+    pub prompt_tokens: usize,
     events: UnboundedReceiver<Result<ChatEvent>>,
 }
 
@@ -67,13 +72,13 @@ impl Reply {
     }
 
     /// Waits for all of it.
-    pub async fn whole(mut self) -> Result<(String, Vec<TokenChoice>, Summary)> {
-        let (mut whole, mut choices) = (String::new(), Vec::new());
+    pub async fn whole(mut self) -> Result<(Vec<Delta>, Vec<TokenChoice>, Summary)> {
+        let (mut whole, mut choices) = (Vec::new(), Vec::new());
         loop {
             match self.next().await? {
                 ChatEvent::Progress { .. } => {}
-                ChatEvent::Text { text, logprobs } => {
-                    whole.push_str(&text);
+                ChatEvent::Output { deltas, logprobs } => {
+                    whole.extend(deltas);
                     choices.extend(logprobs);
                 }
                 ChatEvent::Done(summary) => return Ok((whole, choices, summary)),
@@ -98,7 +103,7 @@ pub(super) struct Pump {
 impl Pump {
     pub fn start(mut self) -> Reply {
         let (reader, events) = mpsc::unbounded_channel();
-        let reply = Reply { model: self.model.clone(), events };
+        let reply = Reply { model: self.model.clone(), prompt_tokens: self.prompt_tokens, events };
         tokio::spawn(async move {
             let outcome = self.run(&reader).await;
             self.account_for(&outcome);
@@ -133,7 +138,9 @@ impl Pump {
 
     /// Returns only once the engine has let go of the job.
     async fn run(&mut self, reader: &UnboundedSender<Result<ChatEvent>>) -> Result<Summary> {
-        let send = |event: Option<ChatEvent>| drop(event.map(|event| reader.send(Ok(event))));
+        let send = |event: Option<ChatEvent>| {
+            event.into_iter().for_each(|event| drop(reader.send(Ok(event))))
+        };
         let mut failure = None;
         loop {
             let event = tokio::select! {
@@ -175,7 +182,13 @@ impl Pump {
         Summary {
             tokens_per_second: (steps > 0 && stats.decode_seconds > 0.0)
                 .then(|| steps as f64 / stats.decode_seconds),
-            finish: if was_cut { FinishReason::Length } else { FinishReason::Stop },
+            finish: match self.text.splitter.complete_calls {
+                _ if was_cut => FinishReason::Length,
+                0 => FinishReason::Stop,
+                _ => FinishReason::ToolCalls,
+            },
+            stop_string: self.text.stops.matched.clone(),
+            reasoning_tokens: self.text.reasoning_tokens,
             prompt_tokens: self.prompt_tokens,
             completion_tokens: self.text.tokens,
             stats: Stats { queue_seconds: self.queue_seconds, ..stats },

@@ -1,21 +1,29 @@
 //! The one request type, whichever way a request arrived.
 
 use perch_engine::Sampling;
-use perch_prompt::Conversation;
+use perch_prompt::{Conversation, Demands, OutputFormat, Part, RawInput, Role, ToolChoice};
 
 use crate::settings::check_range;
-use crate::{Code, ModelSettings, Result};
+use crate::{Code, Kind, ModelSettings, Result};
 
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_IMAGES: usize = 512;
+const MAX_TOOLS: usize = 512;
+const MAX_SCHEMA_BYTES: usize = 128 << 10;
+/// Claude Code opens its system prompt with this line, which changes and would defeat the cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header";
+const UNSEEN_IMAGE: &str = "[An image, which this model cannot see]";
 
 #[derive(Debug, Clone, Default)]
 pub struct ChatRequest {
     /// Empty for the default model.
     pub model: String,
     pub conversation: Conversation,
+    /// Continued as it is, in place of the conversation.
+    pub raw_prompt: Option<RawInput>,
+    pub demands: Demands,
     /// What is set here beats the model's settings.
     pub options: ModelSettings,
     pub frequency_penalty: Option<f64>,
@@ -34,8 +42,31 @@ impl ChatRequest {
         for (_, bias) in &self.logit_bias {
             check_range("logit_bias", Some(*bias), -100.0..=100.0)?;
         }
-        let problem = if self.conversation.messages.is_empty() {
+        let tools = &self.conversation.tools;
+        let format = self.demands.format.iter().map(|format| match format {
+            OutputFormat::Json(schema) => schema.to_string().len(),
+            OutputFormat::Regex(pattern) => pattern.len(),
+        });
+        let is_plain = |name: &str| {
+            (1..=128).contains(&name.len())
+                && name.chars().all(|letter| letter.is_alphanumeric() || "_-./".contains(letter))
+        };
+        let problem = if self.conversation.messages.is_empty() && self.raw_prompt.is_none() {
             "There are no messages.".to_owned()
+        } else if tools.len() > MAX_TOOLS {
+            format!("A request may offer at most {MAX_TOOLS} `tools`.")
+        } else if let Some(tool) = tools.iter().find(|tool| !is_plain(&tool.name)) {
+            format!(
+                "A tool is named \"{:.130}\". Use 1 to 128 letters, digits and any of _-./",
+                tool.name
+            )
+        } else if tools
+            .iter()
+            .map(|tool| tool.parameters.to_string().len())
+            .chain(format)
+            .any(|bytes| bytes > MAX_SCHEMA_BYTES)
+        {
+            format!("A schema or pattern may take at most {} KB.", MAX_SCHEMA_BYTES >> 10)
         } else if self.conversation.images().count() > MAX_IMAGES {
             format!("A request may hold at most {MAX_IMAGES} images.")
         } else if self.stop.len() > MAX_STOPS
@@ -46,6 +77,32 @@ impl ChatRequest {
             return Ok(());
         };
         Err(Code::InvalidRequest.because(problem))
+    }
+
+    /// Takes out what the model is not to be shown.
+    pub(super) fn adapt_to(&mut self, kind: Kind) {
+        if self.demands.tool_choice == ToolChoice::None {
+            self.conversation.tools.clear();
+        }
+        for message in &mut self.conversation.messages {
+            match (message.role, &mut message.parts[..]) {
+                (Role::System, [Part::Text(text), ..]) if text.starts_with(BILLING_HEADER) => {
+                    *text =
+                        text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned();
+                    let is_blank =
+                        |part: &&Part| matches!(part, Part::Text(text) if text.trim().is_empty());
+                    message.parts.drain(..message.parts.iter().take_while(is_blank).count());
+                }
+                // An agent cannot know what its tool will return, so the model is told instead.
+                (Role::Tool, parts) if kind != Kind::Vlm => {
+                    parts
+                        .iter_mut()
+                        .filter(|part| matches!(part, Part::Image(_)))
+                        .for_each(|image| *image = Part::Text(UNSEEN_IMAGE.into()));
+                }
+                _ => {}
+            }
+        }
     }
 
     /// `options` are the request's own, with the rest inherited.

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use perch_engine::{Logprob, Sampled};
-use perch_prompt::{Detokenizer, StopStrings, Vocabulary};
+use perch_prompt::{Delta, Detokenizer, ReplyFormat, Splitter, StopStrings, Vocabulary};
 
-use super::ChatEvent;
+use super::{ChatEvent, ChatRequest};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct TokenLogprob {
@@ -26,7 +26,9 @@ pub struct TokenChoice {
 pub(super) struct ReplyText {
     vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
-    stops: StopStrings,
+    pub stops: StopStrings,
+    pub splitter: Splitter,
+    is_single_call: bool,
     wants_logprobs: bool,
     /// Each token with where its text starts. It waits until that text is shown, so that nothing
     /// of a stop string leaks by way of the log-probabilities.
@@ -34,24 +36,33 @@ pub(super) struct ReplyText {
     decoded_bytes: usize,
     shown_bytes: usize,
     pub tokens: usize,
+    pub reasoning_tokens: usize,
 }
 
 impl ReplyText {
-    pub fn new(vocabulary: Arc<Vocabulary>, stops: Vec<String>, wants_logprobs: bool) -> Self {
+    pub fn new(
+        vocabulary: Arc<Vocabulary>,
+        format: ReplyFormat,
+        request: ChatRequest,
+        is_continuation: bool,
+    ) -> Self {
         Self {
-            detokenizer: Detokenizer::new(vocabulary.clone()),
+            detokenizer: Detokenizer::new(vocabulary.clone(), &format.markers(), is_continuation),
             vocabulary,
-            stops: StopStrings::new(stops),
-            wants_logprobs,
+            stops: StopStrings::new(request.stop),
+            splitter: Splitter::new(format, request.conversation.tools),
+            is_single_call: request.demands.is_single_call,
+            wants_logprobs: request.logprobs.is_some(),
             held: VecDeque::new(),
             decoded_bytes: 0,
             shown_bytes: 0,
             tokens: 0,
+            reasoning_tokens: 0,
         }
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.stops.stopped()
+        self.stops.stopped() || self.is_single_call && self.splitter.complete_calls > 0
     }
 
     pub fn push(&mut self, sampled: &Sampled) -> Option<ChatEvent> {
@@ -76,17 +87,21 @@ impl ReplyText {
         let text = self.stops.push(&decoded);
         self.shown_bytes += text.len();
         let shown = self.held.partition_point(|(start, _)| *start < self.shown_bytes);
-        self.release(text, shown)
+        self.release(&text, shown, false)
     }
 
     /// What was held back, once no more tokens will come.
     pub fn flush(&mut self) -> Option<ChatEvent> {
         let text = self.stops.flush();
-        self.release(text, if self.has_stopped() { 0 } else { self.held.len() })
+        self.release(&text, if self.stops.stopped() { 0 } else { self.held.len() }, true)
     }
 
-    fn release(&mut self, text: String, tokens: usize) -> Option<ChatEvent> {
+    fn release(&mut self, text: &str, tokens: usize, is_last: bool) -> Option<ChatEvent> {
+        let deltas = self.splitter.push(text, is_last);
+        if deltas.iter().any(|delta| matches!(delta, Delta::Reasoning(_))) {
+            self.reasoning_tokens = self.tokens;
+        }
         let logprobs = self.held.drain(..tokens).map(|(_, choice)| choice).collect();
-        (!text.is_empty() || tokens > 0).then_some(ChatEvent::Text { text, logprobs })
+        (!deltas.is_empty() || tokens > 0).then_some(ChatEvent::Output { deltas, logprobs })
     }
 }

@@ -194,7 +194,9 @@ fn choose<'a>(names: &BTreeSet<&'a str>, index: &Value) -> Vec<&'a str> {
         Some((_, "safetensors")) => {
             !name.contains('/') && (name.starts_with("model") || !has_usual)
         }
-        Some((_, "json" | "jinja" | "txt")) => !name.contains('/'),
+        Some((_, "json" | "jinja" | "txt")) => {
+            !name.contains('/') || name.ends_with("_Pooling/config.json")
+        }
         _ => false,
     };
     names.iter().copied().filter(is_wanted).filter(|name| name.split('/').all(is_plain)).collect()

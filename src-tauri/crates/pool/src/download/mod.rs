@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use perch_checkpoint::{read_config, read_processor_config};
-use perch_models::ModelSpec;
+use perch_models::check_config;
 use serde::Serialize;
 use tokio::sync::Notify;
 
@@ -149,8 +149,8 @@ fn check_supported(hub: &Hub, configs: &[&RemoteFile]) -> Result<()> {
     let dir = tempfile::tempdir().map_err(unwritable)?;
     link(hub, configs, dir.path(), false).map_err(unwritable)?;
     let spec = read_config(dir.path())
-        .and_then(|config| ModelSpec::read(&config, || read_processor_config(dir.path())));
-    spec.map(drop).map_err(|cause| failed(sentence(cause)))
+        .and_then(|config| check_config(&config, || read_processor_config(dir.path())));
+    spec.map_err(|cause| failed(sentence(cause)))
 }
 
 /// `config.json` comes last, because it is what makes a folder a model.

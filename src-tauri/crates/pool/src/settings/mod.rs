@@ -22,6 +22,8 @@ const MIN_MEMORY_LIMIT: u64 = 128 << 20;
 #[serde(default)]
 pub(crate) struct Settings {
     pub model_dirs: Vec<PathBuf>,
+    /// A chat with an unknown model goes to the default one.
+    pub fallback_to_default: bool,
     pub hub: HubSettings,
     #[serde(flatten)]
     pub resources: ResourceSettings,

@@ -15,6 +15,19 @@ const MAX_ALIAS_BYTES: usize = 200;
 pub enum Kind {
     Llm,
     Vlm,
+    Embedding,
+    Reranker,
+}
+
+impl Kind {
+    pub(crate) fn described(self) -> &'static str {
+        match self {
+            Self::Llm => "an LLM",
+            Self::Vlm => "a VLM",
+            Self::Embedding => "an embedding model",
+            Self::Reranker => "a reranker",
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, specta::Type)]

@@ -100,7 +100,7 @@ async fn streams_go_on_during_a_long_prefill_on_any_model() {
     for other in ["llama", "qwen3"] {
         rig.pool.load(other).await.unwrap();
         let mut stream = rig.pool.chat(endless(&rig, "llama")).await.unwrap();
-        while !matches!(stream.next().await.unwrap(), ChatEvent::Text { .. }) {}
+        while !matches!(stream.next().await.unwrap(), ChatEvent::Output { .. }) {}
         let mut long = request(&rig, other);
         long.conversation.messages[0].parts[0] = Part::Text("7".repeat(640));
         let (mut tokens, mut prefill) = (0, std::pin::pin!(rig.answer(long)));

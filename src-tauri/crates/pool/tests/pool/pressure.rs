@@ -19,7 +19,7 @@ async fn the_watcher_gives_way_in_order_and_recovers() {
         Ok(())
     });
     let mut running = rig.pool.chat(endless(&rig, "llama")).await.unwrap();
-    while !matches!(running.next().await.unwrap(), ChatEvent::Text { .. }) {}
+    while !matches!(running.next().await.unwrap(), ChatEvent::Output { .. }) {}
     let ballast = std::hint::black_box(vec![1u8; 160 << 20]);
     squeeze(&rig, Some(128 << 20)).await;
 

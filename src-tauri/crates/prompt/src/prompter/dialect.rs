@@ -1,10 +1,12 @@
 //! Hands messages to a chat template in the form that it can take. What that form is, is found
 //! by trying the template, not by the model's name.
 
-use perch_checkpoint::{Checkpoint, Error as FileError};
+use perch_checkpoint::Checkpoint;
 use serde_json::{Map, Value, json};
 
-use crate::{ChatTemplate, Conversation, Message, Part, Result, Role};
+use super::reply_rules::THINKING;
+use super::tools;
+use crate::{CallFormat, ChatTemplate, Conversation, Message, Part, Result, Role, Tool};
 
 const PROBE: &str = "Probe7Text";
 const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
@@ -18,27 +20,35 @@ pub(super) struct Dialect {
     takes_strings: bool,
     takes_system: bool,
     takes_late_system: bool,
+    takes_result_images: bool,
+    /// `None` if it drops tools, or writes calls in a format that Perch does not read.
+    pub calls: Option<CallFormat>,
+    pub thinking: Option<[&'static str; 2]>,
 }
 
 impl Dialect {
-    pub fn open(checkpoint: &Checkpoint) -> perch_checkpoint::Result<Self> {
-        let source = checkpoint.chat_template()?.ok_or_else(|| {
-            FileError::Unsupported(
-                "it has no chat template; use the model's instruction-tuned version".into(),
-            )
-        })?;
+    /// `None` if the checkpoint has no chat template.
+    pub fn open(checkpoint: &Checkpoint) -> perch_checkpoint::Result<Option<Self>> {
+        let Some(source) = checkpoint.chat_template()? else { return Ok(None) };
         let mut dialect = Self {
             template: ChatTemplate::new(&source)?,
             named_tokens: named_tokens(checkpoint)?,
             takes_strings: true,
             takes_system: true,
             takes_late_system: true,
+            takes_result_images: false,
+            calls: None,
+            thinking: THINKING
+                .into_iter()
+                .find(|(sign, _)| source.contains(sign))
+                .map(|(_, markers)| markers),
         };
         dialect.takes_strings = dialect.keeps(&[Role::User], 0);
         dialect.takes_system = dialect.keeps(&[Role::System, Role::User], 0);
         dialect.takes_late_system =
             dialect.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
-        Ok(dialect)
+        dialect.probe_tools();
+        Ok(Some(dialect))
     }
 
     pub fn named_token(&self, name: &str) -> Option<&str> {
@@ -58,25 +68,69 @@ impl Dialect {
         let message =
             |(index, &role)| Message::text(role, if index == marked { PROBE } else { "Hi" });
         let conversation = Conversation::new(roles.iter().enumerate().map(message).collect());
-        self.render(&conversation, false, &str::to_owned).ok()
+        self.render(&conversation, false, &str::to_owned).ok().map(|(text, _)| text)
     }
 
+    /// Whether the template writes tools, calls and results, and whether it can write an image in a result.
+    fn probe_tools(&mut self) {
+        let render = |content: Value| {
+            let mut variables = self.named_tokens.clone();
+            variables.extend(tools::probe(content));
+            self.template
+                .render(&variables)
+                .ok()
+                .filter(|text| tools::PROBE_TEXTS.iter().all(|probe| text.contains(probe)))
+        };
+        let result = tools::PROBE_TEXTS[2];
+        let as_part = json!({"type": "text", "text": result});
+        let plain = render(if self.takes_strings { result.into() } else { json!([as_part]) });
+        let pictured = render(json!([as_part, {"type": "image"}]))
+            .filter(|text| !text.contains("'image'") && !text.contains("\"image\""));
+        let takes_images = pictured.is_some() && pictured != render(json!([as_part]));
+        (self.calls, self.takes_result_images) =
+            (plain.and_then(|text| CallFormat::recognise(&text, tools::PROBE_NAME)), takes_images);
+    }
+
+    /// Also gives the format in which the text asks for calls.
     pub fn render(
         &self,
         conversation: &Conversation,
         open_reply: bool,
         escape: &dyn Fn(&str) -> String,
-    ) -> Result<String> {
-        let messages = self.fold_system_messages(&conversation.messages);
-        let mut variables = self.named_tokens.clone();
-        variables.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
-        variables.extend(conversation.template_variables.clone());
-        variables.insert(
-            "messages".into(),
-            messages.iter().map(|message| self.message(message, escape)).collect(),
-        );
-        variables.insert("add_generation_prompt".into(), open_reply.into());
-        self.template.render(&variables)
+    ) -> Result<(String, CallFormat)> {
+        let write = |messages: &[Message], tools: &[Tool]| {
+            let mut messages = self.fold_system_messages(messages);
+            let is_begun = |last: &mut Message| {
+                conversation.continues_reply
+                    && last.role == Role::Assistant
+                    && last.images().next().is_none()
+            };
+            let begun = messages
+                .pop_if(is_begun)
+                .filter(|_| open_reply)
+                .map(|last| escape(&last.texts().collect::<String>()));
+            let offered: Option<Value> = (!tools.is_empty()).then(|| {
+                tools.iter().map(|tool| escape_strings(&tool.to_json(), escape)).collect()
+            });
+            let mut variables = self.named_tokens.clone();
+            variables.extend([("tools".into(), offered.into()), ("documents".into(), Value::Null)]);
+            variables.extend(conversation.template_variables.clone());
+            variables.insert(
+                "messages".into(),
+                messages.iter().map(|message| self.message(message, escape)).collect(),
+            );
+            variables.insert("add_generation_prompt".into(), open_reply.into());
+            Ok(self.template.render(&variables)? + &begun.unwrap_or_default())
+        };
+        let as_plain_text =
+            || Ok((write(&tools::as_plain_text(conversation), &[])?, CallFormat::Tagged));
+        let Some(format) = self.calls else { return as_plain_text() };
+        let native = match self.takes_result_images {
+            true => write(&conversation.messages, &conversation.tools),
+            false => write(&tools::with_images_moved(&conversation.messages), &conversation.tools),
+        };
+        // Some templates refuse what clients send, such as two calls in one turn.
+        native.map(|text| (text, format)).or_else(|_: crate::Error| as_plain_text())
     }
 
     /// A system message that the template would refuse or drop opens the next user turn instead,

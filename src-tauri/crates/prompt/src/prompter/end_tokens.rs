@@ -6,12 +6,12 @@ use perch_checkpoint::{Checkpoint, Result};
 use serde_json::Value;
 
 use super::dialect::Dialect;
-use crate::Vocabulary;
+use crate::{CallFormat, Vocabulary};
 
 pub(super) fn find(
     checkpoint: &Checkpoint,
     vocabulary: &Vocabulary,
-    dialect: &Dialect,
+    dialect: Option<&Dialect>,
 ) -> Result<Vec<u32>> {
     let (config, generation) = (&checkpoint.config, checkpoint.sidecar("generation_config.json")?);
     let mut tokens = BTreeSet::new();
@@ -20,6 +20,11 @@ pub(super) fn find(
         let ids = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         tokens.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
     }
+    let Some(dialect) = dialect else { return Ok(tokens.into_iter().collect()) };
+    // Gemma ends a call by opening its result.
+    tokens.extend(
+        vocabulary.id("<|tool_response>").filter(|_| dialect.calls == Some(CallFormat::Gemma)),
+    );
     tokens.extend(dialect.named_token("eos_token").and_then(|spelling| vocabulary.id(spelling)));
 
     let closing = dialect.after_reply().and_then(|text| vocabulary.encode(text.trim_start()).ok());

@@ -2,6 +2,9 @@
 
 mod dialect;
 mod end_tokens;
+mod passages;
+mod reply_rules;
+mod tools;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +13,11 @@ use image::RgbImage;
 use perch_checkpoint::Checkpoint;
 use perch_ledger::Reservation;
 
+pub use passages::{Passage, PassageLimit, RawInput};
+
 use self::dialect::Dialect;
+use crate::ReplyFormat;
+use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
 use crate::{
     Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Size, Vocabulary,
@@ -31,6 +38,7 @@ pub struct Prompt {
     pub turn_ends: Vec<usize>,
     /// Where the generation prompt starts. Templates may rewrite what follows on the next turn.
     pub reply_start: usize,
+    pub reply_format: ReplyFormat,
 }
 
 #[derive(Debug, Clone)]
@@ -68,7 +76,8 @@ pub struct PromptOptions {
 #[derive(Debug)]
 pub struct Prompter {
     vocabulary: Arc<Vocabulary>,
-    dialect: Dialect,
+    dialect: Option<Dialect>,
+    grammars: Grammars,
     escaper: Escaper,
     processor: Option<Arc<dyn ImageProcessor>>,
     end_tokens: Vec<u32>,
@@ -81,12 +90,19 @@ impl Prompter {
     ) -> perch_checkpoint::Result<Self> {
         let vocabulary = Vocabulary::open(&checkpoint.dir)?;
         let dialect = Dialect::open(checkpoint)?;
-        let end_tokens = end_tokens::find(checkpoint, &vocabulary, &dialect)?;
+        let end_tokens = end_tokens::find(checkpoint, &vocabulary, dialect.as_ref())?;
         let placeholder = processor.as_ref().map(|processor| processor.placeholder());
         let reserved =
             vocabulary.special_ids().chain(end_tokens.iter().copied()).chain(placeholder);
         let escaper = Escaper::new(reserved.filter_map(|id| vocabulary.added_spelling(id)));
-        Ok(Self { vocabulary: Arc::new(vocabulary), dialect, escaper, processor, end_tokens })
+        Ok(Self {
+            vocabulary: Arc::new(vocabulary),
+            dialect,
+            grammars: Grammars::default(),
+            escaper,
+            processor,
+            end_tokens,
+        })
     }
 
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -98,40 +114,38 @@ impl Prompter {
         &self.end_tokens
     }
 
-    /// What [`Self::prompt`] holds while it works. Refuses text that cannot fit the window.
-    pub fn scratch_bytes(
-        &self,
-        conversation: &Conversation,
-        options: PromptOptions,
-    ) -> Result<u64> {
-        let window = options.context_window;
-        let text_bytes = conversation.text_bytes();
+    /// What tokenizing holds while it works. Refuses text that cannot fit the window.
+    pub fn scratch_bytes(&self, text_bytes: usize, window: usize) -> Result<u64> {
         let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));
         if text_bytes > most_bytes {
             return Err(Error::TooLong(format!(
-                "The messages hold {text_bytes} bytes of text. The limit is {most_bytes} for a context window of {window} tokens; shorten the conversation."
+                "The request holds {text_bytes} bytes of text, and at most {most_bytes} can fit this model's context. Shorten it."
             )));
         }
         Ok(text_bytes as u64 * TEXT_EXPANSION)
     }
 
     pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
-        self.scratch_bytes(conversation, options)?;
         let window = options.context_window;
-        let guard = unused_guard(conversation.messages.iter().flat_map(|message| message.texts()))
-            .ok_or_else(|| {
-                Error::InvalidRequest("The text holds every private-use character.".into())
-            })?;
+        self.scratch_bytes(conversation.text_bytes(), window)?;
+        let dialect = self.dialect.as_ref().ok_or_else(|| {
+            Error::InvalidRequest("The model has no chat template. Use its instruction-tuned version, or /v1/completions.".into())
+        })?;
+        let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
         let render = |open_reply| {
-            self.dialect.render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
+            dialect.render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
         };
-        let text = render(true)?;
+        let (text, calls) = render(true)?;
         let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;
         let mut prompt = self.place_images(tokens, conversation.images().collect(), options)?;
-        let opening =
-            self.tokens_beyond(&text, render(false).as_deref().unwrap_or(&text), guard)?;
+        let opening = self.tokens_beyond(
+            &text,
+            render(false).as_ref().map_or(&text, |closed| &closed.0),
+            guard,
+        )?;
         prompt.reply_start = prompt.tokens.len().saturating_sub(opening);
         prompt.turn_ends = self.turn_ends(&prompt.tokens);
+        prompt.reply_format = self.reply_format(conversation, &text, calls);
         match prompt.tokens.len() {
             0 => Err(Error::InvalidRequest("The conversation is empty.".into())),
             length if length >= window => Err(too_long(length, window)),
@@ -207,6 +221,11 @@ impl Prompter {
         }
         Ok(prompt)
     }
+}
+
+fn guard_for<'a>(texts: impl Iterator<Item = &'a str>) -> Result<char> {
+    unused_guard(texts)
+        .ok_or_else(|| Error::InvalidRequest("The text holds every private-use character.".into()))
 }
 
 fn too_long(tokens: usize, window: usize) -> Error {

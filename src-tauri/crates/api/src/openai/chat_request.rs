@@ -1,0 +1,96 @@
+//! Reads a chat completion request.
+
+use perch_pool::{ChatRequest, Message, Result, Role};
+
+use super::parts;
+use crate::common;
+use crate::fields::Fields;
+use crate::images::ImageReader;
+
+pub(crate) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
+    if !body.children("functions")?.is_empty() {
+        return Err(body.invalid("functions", "is not supported; use `tools`"));
+    }
+    if body.strings("modalities")?.iter().any(|modality| modality != "text") {
+        return Err(body.invalid("modalities", "may hold only \"text\""));
+    }
+    body.refuse(&["audio", "web_search_options"])?;
+    let mut request =
+        common::request(body, body.get("max_completion_tokens")?.or(body.get("max_tokens")?))?;
+    let top_logprobs = body.get::<usize>("top_logprobs")?;
+    request.logprobs =
+        (body.flag("logprobs")? || top_logprobs > Some(0)).then_some(top_logprobs.unwrap_or(0));
+    common::read_functions(body, &mut request)?;
+    common::read_format(body, "response_format", &mut request)?;
+    common::read_effort(body, "reasoning_effort", &mut request)?;
+    request.conversation.continues_reply = body.flag("continue_final_message")?;
+    request.conversation.messages = body
+        .children("messages")?
+        .iter()
+        .map(|fields| message(fields, images))
+        .collect::<Result<_>>()?;
+    Ok(request)
+}
+
+fn message(fields: &Fields, images: &ImageReader) -> Result<Message> {
+    let role = parts::role(fields)?;
+    let is_silent = role == Role::Assistant && fields.raw("content").is_null();
+    if fields.raw("images").as_array().is_some_and(|images| !images.is_empty()) {
+        return Err(fields.invalid(
+            "images",
+            "is not read; send each image as an `image_url` part of `content`",
+        ));
+    }
+    let mut message = Message::new(
+        role,
+        if is_silent { Vec::new() } else { parts::content(fields, "content", images)? },
+    );
+    for name in ["name", "tool_call_id", "reasoning_content"] {
+        message.fields.extend(fields.get::<&str>(name)?.map(|text| (name.into(), text.into())));
+    }
+    for call in fields.children("tool_calls")? {
+        let function =
+            call.child("function")?.ok_or_else(|| call.invalid("function", "is missing"))?;
+        common::add_call(
+            &mut message,
+            call.raw("id"),
+            function.require("name")?,
+            function.raw("arguments"),
+        );
+    }
+    Ok(message)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn any_json() -> impl Strategy<Value = Value> {
+        let word = "role|content|type|text|user|assistant|image_url|url|tool_calls|function|name|[a-z]{0,2}";
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<i64>().prop_map(Value::from),
+            word.prop_map(Value::from)
+        ];
+        leaf.prop_recursive(4, 32, 4, move |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+                prop::collection::vec((word, inner), 0..4)
+                    .prop_map(|fields| fields.into_iter().collect()),
+            ]
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn a_malformed_field_is_named(name in "messages|stop|seed|logit_bias|top_k|tools|tool_choice|response_format", value in any_json()) {
+            let body = json!({&name: value});
+            if let Err(failure) = read(&Fields::new(body.as_object().unwrap()), &ImageReader::default()) {
+                prop_assert!(failure.message.contains(&name), "{}", failure.message);
+            }
+        }
+    }
+}

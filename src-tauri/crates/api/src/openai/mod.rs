@@ -1,0 +1,90 @@
+//! OpenAI's Chat Completions and Completions, and what they share.
+
+pub(crate) mod chat;
+mod chat_request;
+pub(crate) mod completions;
+pub(crate) mod parts;
+
+use perch_pool::{Result, Summary, TokenChoice, TokenLogprob};
+use serde_json::{Value, json};
+
+pub(crate) use chat_request::read as read_chat_request;
+
+use crate::blocks::{random_id, unix_time};
+use crate::fields::Fields;
+
+/// JSON has no minus infinity; this is what OpenAI sends for it.
+const LOWEST_LOGPROB: f32 = -9999.0;
+
+/// What every chunk of one completion starts with.
+struct Envelope(Value);
+
+impl Envelope {
+    fn new(prefix: &str, object: &str, model: &str) -> Self {
+        Self(
+            json!({"id": format!("{prefix}-{}", random_id()), "object": object, "created": unix_time(), "model": model}),
+        )
+    }
+
+    fn around(&self, choices: Value) -> Value {
+        let mut object = self.0.clone();
+        object["choices"] = choices;
+        object
+    }
+
+    fn with_totals(&self, choices: Value, summary: &Summary) -> Value {
+        let mut object = self.around(choices);
+        object["usage"] = json!({
+            "prompt_tokens": summary.prompt_tokens,
+            "completion_tokens": summary.completion_tokens,
+            "total_tokens": summary.prompt_tokens + summary.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": summary.stats.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": summary.reasoning_tokens},
+        });
+        object["stats"] = stats(summary);
+        object
+    }
+
+    fn last_chunks(&self, choice: Value, summary: &Summary, style: Style) -> Vec<Value> {
+        let mut last = self.around(json!([choice]));
+        last["stats"] = stats(summary);
+        [last]
+            .into_iter()
+            .chain(style.streams_usage.then(|| self.with_totals(json!([]), summary)))
+            .collect()
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Style {
+    streams: bool,
+    streams_usage: bool,
+}
+
+impl Style {
+    fn read(body: &Fields) -> Result<Self> {
+        let streams_usage = body
+            .child("stream_options")?
+            .map_or(Ok(false), |options| options.flag("include_usage"))?;
+        Ok(Self { streams: body.flag("stream")?, streams_usage })
+    }
+}
+
+fn stats(summary: &Summary) -> Value {
+    let mut stats = json!(summary.stats);
+    stats["tokens_per_second"] = summary.tokens_per_second.into();
+    stats
+}
+
+fn logprob(token: &TokenLogprob) -> Value {
+    json!({"token": String::from_utf8_lossy(&token.bytes), "id": token.id, "logprob": token.logprob.max(LOWEST_LOGPROB), "bytes": token.bytes})
+}
+
+pub(crate) fn logprob_entries(choices: &[TokenChoice]) -> Value {
+    let entry = |choice: &TokenChoice| {
+        let mut entry = logprob(&choice.chosen);
+        entry["top_logprobs"] = choice.top.iter().map(logprob).collect();
+        entry
+    };
+    choices.iter().map(entry).collect()
+}

@@ -1,0 +1,62 @@
+//! Recent responses, for `previous_response_id`. They live in memory, and end with the process.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use perch_pool::{Code, Conversation, Result};
+use serde_json::Value;
+
+const MAX_RESPONSES: usize = 256;
+const MAX_BYTES: usize = 128 << 20;
+
+pub(super) struct Stored {
+    pub response: Value,
+    /// All of it so far, without the instructions.
+    pub conversation: Conversation,
+    bytes: usize,
+}
+
+/// Least recently used first.
+#[derive(Clone, Default)]
+pub(crate) struct Store(Arc<Mutex<VecDeque<Arc<Stored>>>>);
+
+impl Store {
+    /// The newest stays, whatever its size.
+    pub(super) fn put(&self, response: Value, conversation: Conversation) {
+        let images: usize = conversation.images().map(|image| image.bytes().len()).sum();
+        let bytes = images + conversation.text_bytes() + response.to_string().len();
+        let mut stored = self.0.lock();
+        stored.push_back(Arc::new(Stored { response, conversation, bytes }));
+        while stored.len() > MAX_RESPONSES
+            || stored.len() > 1 && stored.iter().map(|each| each.bytes).sum::<usize>() > MAX_BYTES
+        {
+            stored.pop_front();
+        }
+    }
+
+    pub(super) fn remove(&self, id: &str) -> Result<Arc<Stored>> {
+        let mut stored = self.0.lock();
+        stored
+            .iter()
+            .position(|each| each.response["id"] == id)
+            .and_then(|index| stored.remove(index))
+            .ok_or_else(|| gone(id))
+    }
+
+    pub(super) fn get(&self, id: &str) -> Result<Arc<Stored>> {
+        let mut stored = self.0.lock();
+        let found = stored
+            .iter()
+            .position(|each| each.response["id"] == id)
+            .and_then(|index| stored.remove(index));
+        stored.extend(found.clone());
+        found.ok_or_else(|| gone(id))
+    }
+}
+
+fn gone(id: &str) -> perch_pool::Failure {
+    Code::ResponseNotFound.because(format!(
+        "There is no response \"{id:.80}\". Perch keeps the last {MAX_RESPONSES} until it quits; send the whole conversation instead."
+    ))
+}

@@ -1,0 +1,182 @@
+//! Embedding and reranking: passages go through a model in batches, and each gives some numbers.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::Pooling;
+use perch_ledger::Reservation;
+use perch_models::{Bert, Costs, Decoder, Segment, SequenceState, list};
+use perch_prompt::Passage;
+use tokio::sync::oneshot;
+
+use crate::{Error, Result, Weights};
+
+/// Passages in one batch of a language model, each of which has a state of its own.
+const MAX_STATES: usize = 8;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Readout {
+    /// A language model always gives its last token's state, and a cross-encoder its logit.
+    Pooled(Pooling),
+    /// A language model's logits for these tokens.
+    Logits([u32; 2]),
+}
+
+pub struct ReadingJob {
+    pub weights: Weights,
+    pub passages: Vec<Passage>,
+    pub readout: Readout,
+    /// Covers [`reading_bytes`].
+    pub reservation: Reservation,
+}
+
+fn chunk_tokens(costs: &Costs) -> usize {
+    match costs {
+        Costs::Decoder(costs) => costs.chunk_tokens(0),
+        Costs::Encoder(costs) => costs.chunk_tokens(),
+    }
+}
+
+/// The passages from `start` that fit one step together, or one that does not.
+fn batch_from(start: usize, passages: &[Passage], costs: &Costs) -> Range<usize> {
+    let (chunk, most) = (
+        chunk_tokens(costs),
+        if matches!(costs, Costs::Decoder(_)) { MAX_STATES } else { usize::MAX },
+    );
+    let totals = passages[start..].iter().scan(0, |total, passage| {
+        *total += passage.tokens.len();
+        Some(*total)
+    });
+    start..start + totals.take(most).take_while(|&total| total <= chunk).count().max(1)
+}
+
+/// The most that any batch of the passages takes.
+pub fn reading_bytes(passages: &[Passage], costs: &Costs) -> u64 {
+    let (mut start, mut most, chunk) = (0, 0, chunk_tokens(costs));
+    while start < passages.len() {
+        let batch = batch_from(start, passages, costs);
+        let lengths = passages[batch.clone()].iter().map(|passage| passage.tokens.len());
+        most = most.max(match costs {
+            Costs::Encoder(costs) => {
+                costs.step_bytes(lengths.clone().sum(), lengths.max().unwrap_or(0))
+            }
+            Costs::Decoder(costs) => {
+                let each = |length: usize| {
+                    let count = length.min(chunk);
+                    costs.state_bytes(length, count)
+                        + costs.growth_bytes(length, length, count)
+                        + costs.step_bytes(count, length)
+                        + 2 * costs.logits_bytes()
+                };
+                lengths.map(each).sum()
+            }
+        });
+        start = batch.end;
+    }
+    most
+}
+
+pub(crate) enum Reader {
+    Decoder(Rc<Decoder>),
+    Encoder(Rc<Bert>),
+}
+
+pub(crate) struct Reading {
+    reader: Reader,
+    /// Of the batch that is under way.
+    states: Vec<SequenceState>,
+    results: Vec<Vec<f32>>,
+    job: ReadingJob,
+    pub reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
+}
+
+impl Reading {
+    pub fn new(
+        reader: Reader,
+        job: ReadingJob,
+        reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
+    ) -> Self {
+        Self { reader, states: Vec::new(), results: Vec::new(), job, reply }
+    }
+
+    /// One step. Says whether every passage has been read.
+    pub fn advance(&mut self) -> Result<bool> {
+        let ReadingJob { passages, readout, reservation, .. } = &self.job;
+        let batch = |costs| &passages[batch_from(self.results.len(), passages, &costs)];
+        let rows = match (&self.reader, *readout) {
+            (Reader::Encoder(bert), Readout::Pooled(pooling)) => {
+                bert.forward(batch(Costs::Encoder(bert.costs())), pooling, reservation)?
+            }
+            (Reader::Encoder(_), Readout::Logits(_)) => {
+                return Err(Error::Device("an encoder has no logits".into()));
+            }
+            (Reader::Decoder(decoder), _) => {
+                let batch = batch(Costs::Decoder(decoder.costs().clone()));
+                if self.states.is_empty() {
+                    self.states = batch
+                        .iter()
+                        .map(|passage| decoder.new_state(passage.tokens.len(), reservation))
+                        .collect();
+                }
+                decode(decoder, batch, &mut self.states, *readout, reservation)?
+            }
+        };
+        let rows = rows
+            .iter()
+            .map(|row| row.as_dtype(Dtype::Float32)?.reshape(&[-1])?.contiguous())
+            .collect::<mlx_rs::error::Result<Vec<_>>>()?;
+        mlx_rs::transforms::eval(
+            rows.iter().chain(self.states.iter().flat_map(SequenceState::arrays)),
+        )?;
+        for row in rows {
+            self.states.clear();
+            let numbers: Vec<f32> =
+                row.to_vec_exact().map_err(|error| Error::Device(error.to_string()))?;
+            if numbers.iter().any(|number| !number.is_finite()) {
+                return Err(Error::Device(
+                    "the model's output is not a number; its weights may be damaged".into(),
+                ));
+            }
+            self.results.push(numbers);
+        }
+        Ok(self.results.len() == passages.len())
+    }
+
+    /// Gives its memory back, and only then answers.
+    pub fn close(self, outcome: Result<()>) {
+        let Self { reader, states, results, job, reply } = self;
+        drop((reader, states, job));
+        drop(reply.send(outcome.map(|()| results)));
+    }
+}
+
+/// Gives no rows until a long passage's last chunk.
+fn decode(
+    decoder: &Decoder,
+    batch: &[Passage],
+    states: &mut [SequenceState],
+    readout: Readout,
+    reservation: &Reservation,
+) -> Result<Vec<Array>> {
+    let segments = batch.iter().zip(states).map(|(passage, state)| {
+        let rest = &passage.tokens[state.tokens()..];
+        let count = rest.len().min(decoder.costs().chunk_tokens(state.tokens()));
+        Segment {
+            tokens: &rest[..count],
+            images: Vec::new(),
+            wants_logits: count == rest.len(),
+            state,
+            reservation,
+        }
+    });
+    let mut segments: Vec<_> = segments.collect();
+    Ok(match readout {
+        Readout::Pooled(_) => decoder.last_states(&mut segments)?,
+        Readout::Logits(tokens) => decoder
+            .forward(&mut segments)?
+            .iter()
+            .map(|row| row.take(list(&tokens)))
+            .collect::<mlx_rs::error::Result<_>>()?,
+    })
+}

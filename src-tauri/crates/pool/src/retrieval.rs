@@ -1,0 +1,172 @@
+//! Embedding and reranking, through the same queue and guard as chat.
+
+use perch_checkpoint::{Pooling, SentenceSettings};
+use perch_engine::{ReadingJob, Readout, reading_bytes};
+use perch_models::Costs;
+use perch_prompt::{Passage, PassageLimit, Prompter, RawInput};
+
+use crate::admission::{Demand, Purpose};
+use crate::error::{blocking, sentence};
+use crate::settings::check_range;
+use crate::{Code, Failure, Kind, Pool, Result};
+
+const MAX_INPUTS: usize = 2048;
+
+#[derive(Debug, Clone)]
+pub struct EmbedRequest {
+    pub model: String,
+    pub inputs: Vec<RawInput>,
+    /// Keeps this many leading dimensions, and normalises again.
+    pub dimensions: Option<usize>,
+    pub truncates: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct RerankRequest {
+    pub model: String,
+    pub query: String,
+    pub documents: Vec<String>,
+    /// Read by language models only.
+    pub instruction: Option<String>,
+    pub truncates: bool,
+}
+
+/// One result for each input, in order.
+#[derive(Debug, Clone)]
+pub struct Retrieved<T> {
+    pub model: String,
+    pub results: Vec<T>,
+    pub tokens: usize,
+}
+
+struct Inputs<F> {
+    kind: Kind,
+    /// In bytes.
+    sizes: Vec<usize>,
+    truncates: bool,
+    /// Makes the passage of one input; told whether the model is a language model.
+    write: F,
+}
+
+impl Pool {
+    pub async fn embed(&self, request: EmbedRequest) -> Result<Retrieved<Vec<f32>>> {
+        let EmbedRequest { model, inputs, dimensions, truncates } = request;
+        let sizes = inputs.iter().map(RawInput::size).collect();
+        let write = move |prompter: &Prompter, _, index: usize, limit| {
+            prompter.passage(&inputs[index], limit)
+        };
+        let (mut read, settings) =
+            self.read(&model, Inputs { kind: Kind::Embedding, sizes, truncates, write }).await?;
+        for vector in &mut read.results {
+            check_range("dimensions", dimensions, 1..=vector.len())?;
+            vector.truncate(dimensions.unwrap_or(usize::MAX));
+            if settings.normalises || dimensions.is_some() {
+                let length =
+                    vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
+                vector.iter_mut().for_each(|value| *value /= length);
+            }
+        }
+        Ok(read)
+    }
+
+    pub async fn rerank(&self, request: RerankRequest) -> Result<Retrieved<f32>> {
+        let RerankRequest { model, query, documents, instruction, truncates } = request;
+        let shared = query.len() + instruction.as_ref().map_or(0, String::len);
+        let sizes = documents.iter().map(|document| shared + document.len()).collect();
+        let write = move |prompter: &Prompter, is_decoder, index: usize, limit| match is_decoder {
+            true => prompter.judgement(instruction.as_deref(), &query, &documents[index], limit),
+            false => prompter.pair(&query, &documents[index], limit),
+        };
+        let (read, settings) =
+            self.read(&model, Inputs { kind: Kind::Reranker, sizes, truncates, write }).await?;
+        let sigmoid = |logit: f32| (1.0 + (-logit).exp()).recip();
+        let score = |logits: &Vec<f32>| match logits[..] {
+            [no, yes] => sigmoid(yes - no),
+            _ if settings.scores_are_logits => logits[0],
+            _ => sigmoid(logits[0]),
+        };
+        Ok(Retrieved {
+            results: read.results.iter().map(score).collect(),
+            model: read.model,
+            tokens: read.tokens,
+        })
+    }
+
+    async fn read<F>(
+        &self,
+        name: &str,
+        inputs: Inputs<F>,
+    ) -> Result<(Retrieved<Vec<f32>>, SentenceSettings)>
+    where
+        F: Fn(&Prompter, bool, usize, PassageLimit) -> perch_prompt::Result<Passage>
+            + Send
+            + 'static,
+    {
+        let Inputs { kind, sizes, truncates, write } = inputs;
+        if !(1..=MAX_INPUTS).contains(&sizes.len()) {
+            return Err(Code::InvalidRequest.because(format!(
+                "A request needs from 1 to {MAX_INPUTS} inputs, and this has {}.",
+                sizes.len()
+            )));
+        }
+        let model = self.find(name).await?;
+        let (blueprint, stored) = (model.runnable()?, self.0.settings.get().model(&model.id));
+        model.check_serves(&stored, &[kind])?;
+        let settings = blueprint
+            .checkpoint
+            .sentence_settings()
+            .map_err(|cause| Failure::broken_model(&model.id, &sentence(cause)))?;
+        let is_decoder = matches!(blueprint.costs, Costs::Decoder(_));
+        if is_decoder && settings.pooling.is_some_and(|pooling| pooling != Pooling::Last) {
+            return Err(Failure::broken_model(
+                &model.id,
+                "A language model can be pooled by its last token only.",
+            ));
+        }
+        let limits = [settings.max_tokens, stored.max_context_window.map(|window| window as usize)];
+        let limit = PassageLimit {
+            tokens: limits.into_iter().flatten().fold(blueprint.context_window(), usize::min),
+            truncates,
+        };
+
+        let place = self.queue_up(&model.id, true)?;
+        let prompter = self.prompter(&model, &place).await?;
+        let readout = match kind {
+            Kind::Reranker if is_decoder => Readout::Logits(prompter.verdict_tokens()?),
+            _ => Readout::Pooled(settings.pooling.unwrap_or(Pooling::Mean)),
+        };
+        let (scratch, writer) = (
+            place
+                .scratch(
+                    prompter.scratch_bytes(sizes.iter().sum(), usize::MAX)?,
+                    "Reading the text",
+                )
+                .await?,
+            prompter.clone(),
+        );
+        let passages = blocking(move || {
+            let _scratch = scratch;
+            let passage = |index| {
+                write(&writer, is_decoder, index, limit)
+                    .map_err(|error| Failure::from(error).about(format!("Input {index}")))
+            };
+            (0..sizes.len()).map(passage).collect::<Result<Vec<_>>>()
+        });
+        let passages = passages.await??;
+
+        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        let demand = Demand {
+            purpose: Purpose::Reading(reading_bytes(&passages, &blueprint.costs)),
+            model,
+            prompter,
+        };
+        let (lease, reservation) =
+            place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
+        let results = self
+            .0
+            .engine
+            .read(ReadingJob { weights: lease.text.clone(), passages, readout, reservation })
+            .await?;
+        Ok((Retrieved { model: demand.model.id.clone(), results, tokens }, settings))
+    }
+}

@@ -1,0 +1,148 @@
+//! Reads one call, as far as it has come.
+
+use serde_json::Value;
+
+use super::cursor::{Cursor, Halt, Step};
+use super::typing::Types;
+use super::{CallFormat, Tool};
+
+#[derive(Debug, Default)]
+pub(crate) struct Reading {
+    pub name: Option<String>,
+    /// The start of a JSON object, or all of it once the call is complete.
+    pub arguments: String,
+    /// Of the text.
+    pub consumed: usize,
+    pub is_complete: bool,
+    pub is_malformed: bool,
+}
+
+struct Call<'a> {
+    format: CallFormat,
+    tools: &'a [Tool],
+    name: Option<String>,
+}
+
+/// `text` follows the opening marker. If it `is_all` there is, the closing marker may be missing.
+pub(crate) fn read(text: &str, format: CallFormat, tools: &[Tool], is_all: bool) -> Reading {
+    let (mut cursor, mut call) = (Cursor::new(text), Call { format, tools, name: None });
+    let outcome = call.body(&mut cursor).and_then(|()| {
+        serde_json::from_str::<Value>(&cursor.json).map_err(|_| Halt::Malformed)?;
+        match format.markers()[1] {
+            "" => Ok(()),
+            close => cursor.expect(close).or_else(|halt| {
+                cursor.rest =
+                    if is_all && halt == Halt::NeedsMore { "" } else { return Err(halt) };
+                Ok(())
+            }),
+        }
+    });
+    Reading {
+        name: call.name,
+        consumed: text.len() - cursor.rest.len(),
+        arguments: cursor.json,
+        is_complete: outcome.is_ok(),
+        is_malformed: outcome == Err(Halt::Malformed) || is_all && outcome.is_err(),
+    }
+}
+
+impl Call<'_> {
+    fn body(&mut self, cursor: &mut Cursor) -> Step {
+        if self.format == CallFormat::Gemma {
+            cursor.expect("call:")?;
+            self.named(cursor.word()?)?;
+            self.arguments(cursor)
+        } else if self.format == CallFormat::Tagged && cursor.eats("<function=")? {
+            self.named(cursor.word()?)?;
+            cursor.expect(">")?;
+            self.tagged_parameters(cursor)
+        } else {
+            self.envelope(cursor)
+        }
+    }
+
+    /// Without markers, only a known name tells a call from any other JSON.
+    fn named(&mut self, name: &str) -> Step {
+        if self.name.is_some()
+            || self.format == CallFormat::Bare && self.tools.iter().all(|tool| tool.name != name)
+        {
+            return Err(Halt::Malformed);
+        }
+        self.name = Some(name.to_owned());
+        Ok(())
+    }
+
+    fn types(&self, parameter: &str) -> Types {
+        let tool = self.tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
+        Types::of(tool.map_or(&Value::Null, |tool| &tool.parameters), parameter)
+    }
+
+    /// `{"name": …, "arguments": …}`, in either order.
+    fn envelope(&mut self, cursor: &mut Cursor) -> Step {
+        let mut put_off = Value::Object(Default::default());
+        cursor.expect("{")?;
+        loop {
+            let key = cursor.aside(|cursor| cursor.value(0))?;
+            cursor.expect(":")?;
+            let is_arguments =
+                (key == "arguments" || key == "parameters") && cursor.json.is_empty();
+            if is_arguments && self.name.is_some() && !cursor.is_at_string()? {
+                self.arguments(cursor)?;
+            } else {
+                match cursor.aside(|cursor| cursor.value(0))? {
+                    Value::String(name) if key == "name" => self.named(&name)?,
+                    value if is_arguments => put_off = value,
+                    _ => {}
+                }
+            }
+            if cursor.eats("}")? {
+                break;
+            }
+            cursor.expect(",")?;
+        }
+        self.name.as_ref().ok_or(Halt::Malformed)?;
+        if cursor.json.is_empty() {
+            let text = put_off.as_str().map_or_else(|| put_off.to_string(), str::to_owned);
+            let mut whole = Cursor::new(&text);
+            self.arguments(&mut whole).map_err(|_| Halt::Malformed)?;
+            cursor.json = whole.json;
+        }
+        Ok(())
+    }
+
+    fn arguments(&self, cursor: &mut Cursor) -> Step {
+        cursor.expect("{")?;
+        cursor.members(|cursor, key| {
+            let types = self.types(key);
+            let is_string = cursor.is_at_string()?;
+            // What needs no converting is written as it comes.
+            if is_string && types.allows("string") || cursor.sees("{")? || cursor.sees("[")? {
+                return cursor.value(1);
+            }
+            let value = cursor.aside(|cursor| cursor.value(1))?;
+            cursor.json.push_str(&types.convert(value).to_string());
+            Ok(())
+        })
+    }
+
+    fn tagged_parameters(&self, cursor: &mut Cursor) -> Step {
+        const ENDS: [&str; 2] = ["\n</parameter>", "</parameter>"];
+        cursor.json.push('{');
+        while !cursor.eats("</function>")? {
+            cursor.expect("<parameter=")?;
+            let key = cursor.aside(|cursor| cursor.raw_string(&[">"]))?;
+            cursor.rest = &cursor.rest[usize::from(cursor.sees("\n")?)..];
+            let separator = if cursor.json.len() > 1 { "," } else { "" };
+            cursor.json.push_str(&format!("{separator}{key}:"));
+            let types = self.types(key.as_str().unwrap_or_default());
+            if types.is_only_text() {
+                cursor.raw_string(&ENDS)?;
+            } else {
+                let text = cursor.aside(|cursor| cursor.raw_string(&ENDS))?;
+                cursor.json.push_str(&types.read(text.as_str().unwrap_or_default()).to_string());
+            }
+        }
+        cursor.json.push('}');
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! Tool calls, in the formats that models write them.
+
+mod cursor;
+mod formats;
+mod typing;
+
+use serde_json::{Value, json};
+
+pub(crate) use formats::read;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: String,
+    /// A JSON Schema of an object.
+    pub parameters: Value,
+    /// Its arguments are held to the schema even when the model may choose not to call it.
+    pub is_strict: bool,
+}
+
+impl Tool {
+    /// As chat templates expect it.
+    pub(crate) fn to_json(&self) -> Value {
+        json!({"type": "function", "function": {"name": self.name, "description": self.description, "parameters": self.parameters}})
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CallFormat {
+    /// `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, or, inside the same tags,
+    /// `<function=…><parameter=…>…</parameter></function>`.
+    Tagged,
+    /// `<|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>`
+    Gemma,
+    /// A whole reply of `{"name": …, "parameters": {…}}`.
+    Bare,
+}
+
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
+
+impl CallFormat {
+    /// What opens a call, and what closes it.
+    pub(crate) fn markers(self) -> [&'static str; 2] {
+        match self {
+            Self::Tagged => ["<tool_call>", "</tool_call>"],
+            Self::Gemma => ["<|tool_call>", "<tool_call|>"],
+            Self::Bare => ["", ""],
+        }
+    }
+
+    /// From how a template wrote a call of the function `name`.
+    pub(crate) fn recognise(rendered: &str, name: &str) -> Option<Self> {
+        let signs = [
+            (Self::Gemma, format!("<|tool_call>call:{name}")),
+            (Self::Tagged, format!("<tool_call>\n<function={name}>")),
+            (Self::Tagged, format!("<tool_call>\n{{\"name\": \"{name}\"")),
+            (Self::Tagged, format!("<tool_call>{{\"name\": \"{name}\"")),
+            (Self::Bare, format!("\n{{\"name\": \"{name}\", \"parameters\"")),
+        ];
+        signs.into_iter().find(|(_, sign)| rendered.contains(sign)).map(|(format, _)| format)
+    }
+}

@@ -1,0 +1,144 @@
+//! Writes what a request demands of its reply as a grammar for llguidance.
+
+use serde_json::{Value, json};
+
+use crate::calls::{CallFormat, Tool};
+use crate::{Error, Result, Vocabulary};
+
+/// A reply that must call a tool makes at most this many calls.
+const MAX_FORCED_CALLS: usize = 8;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum OutputFormat {
+    /// A JSON Schema.
+    Json(Value),
+    Regex(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Demands {
+    pub format: Option<OutputFormat>,
+    pub tool_choice: ToolChoice,
+    pub is_single_call: bool,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<usize>,
+}
+
+pub(super) struct Grammar {
+    pub lark: String,
+    /// The reply is free until it has written this, and the grammar takes over from there.
+    pub trigger: Option<&'static str>,
+}
+
+/// Whitespace is fixed, because a model that may pad JSON can pad it for ever.
+fn json_rule(schema: &Value, is_lenient: bool) -> String {
+    let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+    if let Some(fields) = schema.as_object_mut() {
+        let options = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": is_lenient, "coerce_one_of": is_lenient});
+        fields.insert("x-guidance".into(), options);
+    }
+    format!("%json {schema}")
+}
+
+fn regex_rule(pattern: &str) -> String {
+    let (mut rule, mut is_escaped) = (String::from("/"), false);
+    for letter in pattern.chars() {
+        match letter {
+            '/' if !is_escaped => rule.push_str("\\/"),
+            '\n' => rule.push_str(if is_escaped { "n" } else { "\\n" }),
+            _ => rule.push(letter),
+        }
+        is_escaped = letter == '\\' && !is_escaped;
+    }
+    rule + "/"
+}
+
+/// The rules `open` and `rest`, which make a call between them.
+fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> String {
+    let [open, close] = format.markers().map(|marker| {
+        match vocabulary.id(marker).filter(|&id| vocabulary.is_special(id)) {
+            Some(id) => format!("<[{id}]>"),
+            None => json!(marker).to_string(),
+        }
+    });
+    let (mut rules, mut choices) = (format!("open: {open}\n"), Vec::new());
+    for (index, tool) in tools.iter().enumerate() {
+        let name = json!(tool.name);
+        let (before, after) = match format {
+            CallFormat::Tagged => (format!("\n{{\"name\": {name}, \"arguments\": "), "}\n"),
+            CallFormat::Gemma => (format!("call:{}", tool.name), ""),
+            CallFormat::Bare => (format!("{{\"name\": {name}, \"parameters\": "), "}"),
+        };
+        let mut schema = tool.parameters.clone();
+        if let Some(fields) = schema.as_object_mut() {
+            fields.insert("type".into(), "object".into());
+            // Unless the schema says otherwise, a call has only the parameters that it lists.
+            if !["anyOf", "oneOf", "allOf", "$ref"].iter().any(|key| fields.contains_key(*key)) {
+                fields.entry("additionalProperties").or_insert(false.into());
+            }
+        }
+        choices.push(format!("{} arguments_{index} {}", json!(before), json!(after)));
+        rules += &format!("arguments_{index}: {}\n", json_rule(&schema, !tool.is_strict));
+    }
+    rules + &format!("rest: ({}) {close}\n", choices.join(" | "))
+}
+
+impl Demands {
+    /// `None` if the reply is free.
+    pub(super) fn grammar(
+        &self,
+        tools: &[Tool],
+        calls: Option<CallFormat>,
+        vocabulary: &Vocabulary,
+    ) -> Result<Option<Grammar>> {
+        let offered: Vec<&Tool> = match &self.tool_choice {
+            ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
+            _ => tools.iter().collect(),
+        };
+        let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        if must_call && offered.is_empty() {
+            return Err(Error::InvalidRequest(
+                "`tool_choice` asks for a tool that is not among the `tools`.".into(),
+            ));
+        }
+        let answer = self.format.as_ref().map(|format| match format {
+            OutputFormat::Json(schema) => json_rule(schema, false),
+            OutputFormat::Regex(pattern) => regex_rule(pattern),
+        });
+        let is_bound = must_call || answer.is_some() || offered.iter().any(|tool| tool.is_strict);
+        let Some(format) = calls.filter(|_| is_bound) else {
+            return Ok(answer.map(|answer| Grammar {
+                lark: format!("start: answer\nanswer: {answer}\n"),
+                trigger: None,
+            }));
+        };
+
+        let is_single = self.is_single_call
+            || format == CallFormat::Bare
+            || matches!(self.tool_choice, ToolChoice::Named(_));
+        let more = if is_single {
+            String::new()
+        } else {
+            format!("(\"\\n\"? open rest){{0,{}}}", MAX_FORCED_CALLS - 1)
+        };
+        let (start, trigger) = match answer {
+            _ if must_call => (format!("open rest {more}"), None),
+            Some(answer) => (format!("answer | open rest {more}\nanswer: {answer}"), None),
+            None if format == CallFormat::Bare => (r"/[^{\s](.|\n)*/ | rest".into(), None),
+            None => (format!("rest {more}"), Some(format.markers()[0])),
+        };
+        Ok(Some(Grammar {
+            lark: format!("start: {start}\n{}", call_rules(&offered, format, vocabulary)),
+            trigger,
+        }))
+    }
+}
