@@ -50,7 +50,12 @@ def test_loopback_addresses_need_a_flag(tiny, site):
 def test_images_by_address(serve, site):
     server = serve("--allow-private-urls")
     assert_equal(server.chat(MODEL, at(f"{site.url}/moved")), server.chat(MODEL, [user(picture())]))
-    for path, cause in [("loop", "redirects"), ("gone", "404"), ("huge", "50 MB"), ("file", "only http")]:
+    for path, cause in [
+        ("loop", "redirects"),
+        ("gone", "404"),
+        ("huge", "50 MB"),
+        ("file", "only http"),
+    ]:
         assert cause in refusal(server.ask(MODEL, at(f"{site.url}/{path}")), 400, "invalid_image")
 
 
@@ -68,7 +73,9 @@ def test_files_are_read_only_under_an_allowed_folder(serve, tiny, tmp_path):
 
 def test_listed_origins_and_hosts_get_in_and_a_key_opens_no_others(serve):
     origin = {"Origin": "https://app.example"}
-    server = serve("--api-key", "k", "--allow-origin", origin["Origin"], "--allow-host", "mac.example")
+    server = serve(
+        "--api-key", "k", "--allow-origin", origin["Origin"], "--allow-host", "mac.example"
+    )
 
     def get(headers):
         return server.http.get("/v1/models", headers={"x-api-key": "k"} | headers)
@@ -79,17 +86,25 @@ def test_listed_origins_and_hosts_get_in_and_a_key_opens_no_others(serve):
     assert get({"Host": "mac.example:8000"}).status_code == 200
     for foreign in [{"Origin": "https://other.example"}, {"Host": "other.example"}]:
         assert refusal(get(foreign), 403, "forbidden")
-    assert server.http.post("/v1/messages", json={}).json()["error"]["type"] == "authentication_error"
+    assert (
+        server.http.post("/v1/messages", json={}).json()["error"]["type"] == "authentication_error"
+    )
 
 
 def test_limits_refuse_at_once(tiny):
     deep = b'{"a":' * 200 + b"1" + b"}" * 200
-    assert "recursion" in refusal(tiny.http.post("/v1/responses", content=deep), 400, "invalid_request")
-    assert refusal(tiny.http.post("/v1/embeddings", content=bytes(257 << 20)), 413, "request_too_large")
+    assert "recursion" in refusal(
+        tiny.http.post("/v1/responses", content=deep), 400, "invalid_request"
+    )
+    assert refusal(
+        tiny.http.post("/v1/embeddings", content=bytes(257 << 20)), 413, "request_too_large"
+    )
     dots = [user(*[picture(size=(1, 1))] * 513)]
     assert "512 images" in refusal(tiny.ask(MODEL, dots), 400, "invalid_request")
     with socket.create_connection(("127.0.0.1", tiny.http.base_url.port)) as connection:
-        connection.sendall(b"POST /v1/rerank HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n")
+        connection.sendall(
+            b"POST /v1/rerank HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n"
+        )
         assert b" 413 " in connection.recv(100)
 
 

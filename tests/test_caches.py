@@ -9,7 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.chats import (
-    assert_equal, assistant, cached, distance, encoded, encoded_images, endless, picture, text_of, user, words,
+    assert_equal,
+    assistant,
+    cached,
+    distance,
+    encoded,
+    encoded_images,
+    endless,
+    picture,
+    text_of,
+    user,
+    words,
 )
 from support.checkpoints import copy, editing_tensors
 from support.perch import Server, refusal, wait_for
@@ -70,7 +80,9 @@ def test_the_reply_is_reused_where_the_template_keeps_it(serve, cold, family):
     server = serve()
     (token,) = server.encode(family, "7")
     first = server.chat(family, [turn(family, 0)], max_tokens=300, logit_bias={str(token): 100})
-    second = checked(server, cold, family, [turn(family, 0), assistant(text_of(first)), user("and")])
+    second = checked(
+        server, cold, family, [turn(family, 0), assistant(text_of(first)), user("and")]
+    )
     assert cached(second) >= prompt_tokens(first) + 299
 
 
@@ -92,12 +104,16 @@ def test_batched_equals_solo(serve, cold, family):
     stream = server.stream(family, max_tokens=4000, **endless(family))
     next(stream), next(stream)
     requests = [
-        ([turn(family, seed, 10 + 60 * seed) if seed % 2 else user(words(7 * seed + 1, seed))],
-         long | ({"temperature": 0.8, "seed": seed, "top_k": 5} if seed % 3 == 0 else {}))
+        (
+            [turn(family, seed, 10 + 60 * seed) if seed % 2 else user(words(7 * seed + 1, seed))],
+            long | ({"temperature": 0.8, "seed": seed, "top_k": 5} if seed % 3 == 0 else {}),
+        )
         for seed in range(7)
     ]
     with ThreadPoolExecutor(7) as pool:
-        answers = list(pool.map(lambda request: server.chat(family, request[0], **request[1]), requests))
+        answers = list(
+            pool.map(lambda request: server.chat(family, request[0], **request[1]), requests)
+        )
     stream.close()
     assert max(answer["stats"]["max_batch"] for answer in answers) > 2
     for answer, (messages, options) in zip(answers, requests, strict=True):
@@ -155,7 +171,9 @@ def test_damaged_files_cost_a_miss_once(serve, cold, family, damage):
     contents = [path.read_bytes() for path in files]
     for index, (path, data) in enumerate(zip(files, contents, strict=True)):
         flipped = data[:-40] + bytes([data[-40] ^ 1]) + data[-39:]
-        path.write_bytes({"flip": flipped, "cut": data[:-1], "swap": contents[index - 1]}.get(damage, data))
+        path.write_bytes(
+            {"flip": flipped, "cut": data[:-1], "swap": contents[index - 1]}.get(damage, data)
+        )
     (server.home / "cache/partial-leftover").write_bytes(b"PERCH")
     server = serve()
     if damage == "delete":
@@ -192,7 +210,9 @@ def test_two_processes_keep_one_budget_and_the_newest_entries(serve, cold):
 def test_without_a_disk_the_ram_tier_still_works(serve, tmp_path, obstacle):
     (home := tmp_path / "home").mkdir()
     settings = {"off": {"disk_bytes": 0}, "full": {"disk_floor_bytes": 1 << 60}}
-    (home / "settings.json").write_text(json.dumps({"version": 1, "cache": settings.get(obstacle, {})}))
+    (home / "settings.json").write_text(
+        json.dumps({"version": 1, "cache": settings.get(obstacle, {})})
+    )
     if obstacle == "unwritable":
         os.symlink("/dev/null", home / "cache")
     server = serve()
@@ -224,7 +244,9 @@ def test_clearing_empties_both_tiers(serve):
 
 def test_a_slow_reader_stalls_nobody_and_the_queue_is_bounded(serve, models):
     server = serve("--max-concurrent-requests", "1")
-    unread = server.stream("llama", max_tokens=1500, logprobs=True, top_logprobs=20, **endless("llama"))
+    unread = server.stream(
+        "llama", max_tokens=1500, logprobs=True, top_logprobs=20, **endless("llama")
+    )
     next(unread)
     assert server.chat("qwen3")["stats"]["max_batch"] == 1
     with ThreadPoolExecutor(90) as pool:

@@ -10,7 +10,10 @@ def test_many_requests_load_a_model_once(serve):
     server = serve()
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: server.chat("qwen3"), range(8)))
-    assert "".join(path.read_text() for path in (server.home / "logs").iterdir()).count("loaded qwen3") == 1
+    assert (
+        "".join(path.read_text() for path in (server.home / "logs").iterdir()).count("loaded qwen3")
+        == 1
+    )
 
 
 def test_an_idle_model_goes_after_its_ttl_unless_it_is_pinned(serve):

@@ -36,7 +36,9 @@ def tight(serve, large):
     probe.stop()
 
     def start(models, spare=50 * MB):
-        return serve("--memory-limit", str(int(base + 50 * MB + models * each + spare)), models=large)
+        return serve(
+            "--memory-limit", str(int(base + 50 * MB + models * each + spare)), models=large
+        )
 
     return start
 
@@ -69,7 +71,9 @@ def test_the_least_recently_used_model_makes_way_unless_it_is_pinned(tight):
 def test_alternating_requests_are_all_served_with_few_loads(tight):
     server = tight(1)
     with ThreadPoolExecutor(16) as pool:
-        responses = list(pool.map(lambda index: server.ask("ab"[index % 2], words(3, index)), range(16)))
+        responses = list(
+            pool.map(lambda index: server.ask("ab"[index % 2], words(3, index)), range(16))
+        )
     assert [response.status_code for response in responses] == [200] * 16
     assert decisions(server).count("Unloaded") <= 3
 
@@ -147,11 +151,15 @@ def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
             case 2:
                 return server.patch(seer, model_type_override=draw.choice(["llm", "vlm", None]))
             case 3 | 4:
-                return server.ask(seer, [user(draw.choice(photos), words(9, number))], max_image_side=640)
+                return server.ask(
+                    seer, [user(draw.choice(photos), words(9, number))], max_image_side=640
+                )
             case 5:
                 try:
                     body = server.body(model, words(900, number), max_tokens=500)
-                    return server.http.post("/v1/chat/completions", json=body, timeout=draw.random())
+                    return server.http.post(
+                        "/v1/chat/completions", json=body, timeout=draw.random()
+                    )
                 except httpx.TimeoutException:
                     return None
         return server.ask(model, text)

@@ -37,7 +37,11 @@ def measure(server, family):
 
 
 def assert_tight(pairs):
-    wrong = [(peak >> 20, price >> 20) for peak, price in pairs if not peak <= price <= 1.25 * peak + SLACK]
+    wrong = [
+        (peak >> 20, price >> 20)
+        for peak, price in pairs
+        if not peak <= price <= 1.25 * peak + SLACK
+    ]
     assert not wrong, "megabytes of peak and price"
 
 

@@ -42,7 +42,9 @@ def images_encoded(server):
 def chat(client, streams, **request):
     if not streams:
         return client.chat.completions.create(**request, **GREEDY)
-    with client.chat.completions.stream(**request, **GREEDY, stream_options={"include_usage": True}) as stream:
+    with client.chat.completions.stream(
+        **request, **GREEDY, stream_options={"include_usage": True}
+    ) as stream:
         return stream.until_done().current_completion_snapshot
 
 
@@ -52,7 +54,11 @@ def respond(client, streams, **request):
     with client.responses.stream(**request, **GREEDY) as stream:
         events = list(stream)
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert [event.type for event in events[:3]] == ["response.created", "response.in_progress", "response.output_item.added"]
+    assert [event.type for event in events[:3]] == [
+        "response.created",
+        "response.in_progress",
+        "response.output_item.added",
+    ]
     return events[-1].response
 
 
@@ -82,8 +88,14 @@ def test_chat_completions(serve, streams):
 @both_ways
 def test_responses(serve, streams):
     client, _ = clients(server := serve())
-    shared = {"model": MODEL, "tools": [{"type": "function", **FUNCTION}], "instructions": "Be brief"}
-    first = respond(client, streams, **shared, input="Look", tool_choice={"type": "function", "name": "capture"})
+    shared = {
+        "model": MODEL,
+        "tools": [{"type": "function", **FUNCTION}],
+        "instructions": "Be brief",
+    }
+    first = respond(
+        client, streams, **shared, input="Look", tool_choice={"type": "function", "name": "capture"}
+    )
     (call,) = first.output
     assert (first.status, call.type, call.name) == ("completed", "function_call", "capture")
     assert_fits(json.loads(call.arguments))
@@ -106,15 +118,32 @@ def test_responses(serve, streams):
 @both_ways
 def test_messages(serve, streams):
     (_, client), messages = clients(server := serve()), [{"role": "user", "content": "Look"}]
-    shared = {"model": MODEL, "tools": [{"name": "capture", "input_schema": SCHEMA}], "messages": messages}
-    first = message(client, streams, **shared, max_tokens=300, tool_choice={"type": "tool", "name": "capture"})
+    shared = {
+        "model": MODEL,
+        "tools": [{"name": "capture", "input_schema": SCHEMA}],
+        "messages": messages,
+    }
+    first = message(
+        client, streams, **shared, max_tokens=300, tool_choice={"type": "tool", "name": "capture"}
+    )
     (call,) = first.content
     assert (first.stop_reason, call.name) == ("tool_use", "capture")
     assert_fits(call.input)
 
-    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(encoded(picture())).decode()}
-    result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "image", "source": source}]}
-    messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(encoded(picture())).decode(),
+    }
+    result = {
+        "type": "tool_result",
+        "tool_use_id": call.id,
+        "content": [{"type": "image", "source": source}],
+    }
+    messages += [
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": [result]},
+    ]
     second = message(client, streams, **shared, max_tokens=9)
     assert second.stop_reason == "max_tokens" and images_encoded(server) == 1
     counted = client.messages.count_tokens(**shared).input_tokens
@@ -133,7 +162,12 @@ def test_messages(serve, streams):
 def test_completions(tiny, streams):
     client, _ = clients(tiny)
     expected = tiny.chat("llama", "Go")["choices"][0]["message"]["content"]
-    request = {"model": "llama", "prompt": tiny.tokens("llama", "Go"), "max_tokens": 8, "logprobs": 2}
+    request = {
+        "model": "llama",
+        "prompt": tiny.tokens("llama", "Go"),
+        "max_tokens": 8,
+        "logprobs": 2,
+    }
     answer = client.completions.create(**request, **GREEDY, stream=streams)
     choices = [chunk.choices[0] for chunk in (answer if streams else [answer])]
     assert "".join(choice.text for choice in choices) == expected
@@ -156,17 +190,23 @@ def test_reasoning_is_split_off_and_comes_before_a_grammar(serve, models, stream
     shared = {"model": "qwen3", "messages": [{"role": "user", "content": "Why?"}]}
     thought = chat(open_ai, streams, **shared, max_tokens=6).choices[0].message
     assert thought.reasoning_content and not thought.content
-    plain = chat(open_ai, streams, **shared, max_tokens=6, reasoning_effort="none").choices[0].message
+    plain = (
+        chat(open_ai, streams, **shared, max_tokens=6, reasoning_effort="none").choices[0].message
+    )
     assert plain.content and not hasattr(plain, "reasoning_content")
     (item,) = respond(open_ai, streams, model="qwen3", input="Why?", max_output_tokens=6).output
     assert (item.type, item.content[0].text) == ("reasoning", thought.reasoning_content)
 
     thinking = {"type": "enabled", "budget_tokens": 6}
     output = {"format": {"type": "json_schema", "schema": SCHEMA | {"additionalProperties": False}}}
-    first, second = message(claude, streams, **shared, max_tokens=99, thinking=thinking, output_config=output).content
+    first, second = message(
+        claude, streams, **shared, max_tokens=99, thinking=thinking, output_config=output
+    ).content
     assert first.thinking.startswith(thought.reasoning_content.strip())
     assert_fits(json.loads(second.text))
-    assert [block.type for block in message(claude, streams, **shared, max_tokens=6).content] == ["text"]
+    assert [block.type for block in message(claude, streams, **shared, max_tokens=6).content] == [
+        "text"
+    ]
 
 
 ROUND_TRIP = [
@@ -174,7 +214,10 @@ ROUND_TRIP = [
     {
         "role": "assistant",
         "content": None,
-        "tool_calls": [{"id": "a", "function": {"name": "capture", "arguments": '{"screen": "upper"}'}}] * 2,
+        "tool_calls": [
+            {"id": "a", "function": {"name": "capture", "arguments": '{"screen": "upper"}'}}
+        ]
+        * 2,
     },
     {"role": "tool", "tool_call_id": "a", "content": "all quiet"},
     {"role": "tool", "tool_call_id": "a", "content": [IMAGE]},
@@ -183,9 +226,13 @@ ROUND_TRIP = [
 
 def test_tools_never_vanish_and_an_llm_gets_a_placeholder(tiny):
     prompt = tiny.prompt("llama", ROUND_TRIP, tools=TOOLS)
-    assert all(text in prompt for text in ("Takes a screenshot", "upper", "all quiet", "cannot see"))
+    assert all(
+        text in prompt for text in ("Takes a screenshot", "upper", "all quiet", "cannot see")
+    )
     assert "base64" not in prompt
-    assert "Takes a screenshot" not in tiny.prompt("llama", ROUND_TRIP, tools=TOOLS, tool_choice="none")
+    assert "Takes a screenshot" not in tiny.prompt(
+        "llama", ROUND_TRIP, tools=TOOLS, tool_choice="none"
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,10 +242,12 @@ def test_tools_never_vanish_and_an_llm_gets_a_placeholder(tiny):
         ("qwen3_vl", "Qwen3-VL", '"arguments": {"screen": "upper"}'),
         ("qwen3_5", "Qwen3.6", "<parameter=screen>"),
         ("gemma4", "Gemma-4-31B-it", "<|tool_call>call:capture"),
-        ("llama", "Llama-3.2", '"arguments": {"screen": "upper"}'),
+        ("llama", "Llama-3.2", '"arguments": {"screen":"upper"}'),
     ],
 )
-def test_published_templates_carry_tools_in_their_own_format(serve, models, corpus, family, template, call):
+def test_published_templates_carry_tools_in_their_own_format(
+    serve, models, corpus, family, template, call
+):
     source = (corpus / f"chat-templates/{template}.jinja").read_text()
     (copy(family, models) / "chat_template.jinja").write_text(source)
     server, options = serve(models=models), {"tools": TOOLS, "enable_thinking": False}
@@ -218,7 +267,10 @@ def test_published_templates_carry_tools_in_their_own_format(serve, models, corp
 def test_a_billing_header_does_not_defeat_the_cache(serve):
     server = serve()
     for number in range(2):
-        system = {"role": "system", "content": f"x-anthropic-billing-header: cch={number}\n{words(60)}"}
+        system = {
+            "role": "system",
+            "content": f"x-anthropic-billing-header: cch={number}\n{words(60)}",
+        }
         answer = server.chat("llama", [system, user("Hi")])
     assert cached(answer) == answer["usage"]["prompt_tokens"] - 1
 

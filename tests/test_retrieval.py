@@ -17,11 +17,21 @@ TEXTS = EXPECTED["texts"]
 
 def embed(server, model, texts=TEXTS, **options):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-    return np.array([entry.embedding for entry in client.embeddings.create(model=model, input=texts, **options).data])
+    return np.array(
+        [
+            entry.embedding
+            for entry in client.embeddings.create(model=model, input=texts, **options).data
+        ]
+    )
 
 
 def rerank(server, model, **options):
-    body = {"model": model, "query": EXPECTED["query"], "documents": TEXTS, "instruction": "Find it"}
+    body = {
+        "model": model,
+        "query": EXPECTED["query"],
+        "documents": TEXTS,
+        "instruction": "Find it",
+    }
     return server.http.post("/v1/rerank", json=body | options)
 
 
@@ -37,7 +47,9 @@ def test_the_real_models(real):
     cosines = (embed(real, REAL_EMBEDDER) * EXPECTED[REAL_EMBEDDER]).sum(axis=1)
     assert cosines.min() >= 0.9999
     assert_scores(real, REAL_RERANKER, EXPECTED[REAL_RERANKER])
-    kinds = [real.models()[repo.replace("/", "--")]["kind"] for repo in (REAL_EMBEDDER, REAL_RERANKER)]
+    kinds = [
+        real.models()[repo.replace("/", "--")]["kind"] for repo in (REAL_EMBEDDER, REAL_RERANKER)
+    ]
     assert kinds == ["embedding", "reranker"]
 
 

@@ -13,26 +13,42 @@ from support.places import TINY
 
 WORD = {"type": "string", "maxLength": 6}
 SCHEMAS = [
-    {"type": "array", "items": {"type": "integer", "minimum": -40, "maximum": 900}, "minItems": 1, "maxItems": 4},
+    {
+        "type": "array",
+        "items": {"type": "integer", "minimum": -40, "maximum": 900},
+        "minItems": 1,
+        "maxItems": 4,
+    },
     {
         "type": "object",
-        "properties": {"name": WORD, "kind": {"enum": ["wren", "鳥", None]}, "seen": {"type": "boolean"}},
+        "properties": {
+            "name": WORD,
+            "kind": {"enum": ["wren", "鳥", None]},
+            "seen": {"type": "boolean"},
+        },
         "required": ["name", "kind"],
         "additionalProperties": False,
     },
-    {"$defs": {"word": WORD}, "anyOf": [{"$ref": "#/$defs/word"}, {"type": "number", "minimum": 0, "maximum": 1}]},
+    {
+        "$defs": {"word": WORD},
+        "anyOf": [{"$ref": "#/$defs/word"}, {"type": "number", "minimum": 0, "maximum": 1}],
+    },
     {"type": "string", "pattern": "^[a-f]{3}-[0-9]{2}$"},
 ]
 
 
 def as_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    }
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3_vl"])
 def test_two_hundred_generations_validate(tiny, model):
     rows = json.loads((TINY / "qwen3_vl/config.json").read_text())["text_config"]["vocab_size"]
-    assert refusal(tiny.ask("qwen3_vl", logit_bias={rows - 1: 1}), 400, "invalid_request"), "not padded"
+    assert refusal(tiny.ask("qwen3_vl", logit_bias={rows - 1: 1}), 400, "invalid_request"), (
+        "not padded"
+    )
 
     def generate(seed):
         schema, images = SCHEMAS[seed % len(SCHEMAS)], [picture(seed % 3)] * (model == "qwen3_vl")
@@ -50,7 +66,9 @@ def test_two_hundred_generations_validate(tiny, model):
 def test_regex_choice_and_json_object(tiny):
     pattern = r"^\d{2}/[a-c]+é?\n!$"
     bias = {"logit_bias": {tiny.encode("llama", "\n")[0]: 9}, "max_tokens": 200}
-    assert re.fullmatch(pattern, text_of(tiny.chat("llama", structured_outputs={"regex": pattern}, **bias)))
+    assert re.fullmatch(
+        pattern, text_of(tiny.chat("llama", structured_outputs={"regex": pattern}, **bias))
+    )
     assert text_of(tiny.chat("llama", guided_choice=["a.b", "(c"])) in ("a.b", "(c")
     closing = {tiny.encode("llama", "}")[0]: 50}
     answer = tiny.chat("llama", response_format={"type": "json_object"}, logit_bias=closing)

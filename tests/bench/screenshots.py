@@ -60,6 +60,18 @@ def measure(home, hub, _peers):
     off, first, last = f"{cold:.0f} s with caches off", added[0], added[-1]
     return [
         ("Text follow-up, first token", f"{warm:.2f} s", off, f"{cold / warm:.0f}", "at least 50"),
-        ("The same after a restart", f"{restarted:.2f} s", off, f"{cold / restarted:.0f}", "at least 20"),
-        ("Adding the 24th image", f"{last:.1f} s", f"{first:.1f} s for the first", f"{last / first:.2f}", "at most 1.5"),
+        (
+            "The same after a restart",
+            f"{restarted:.2f} s",
+            off,
+            f"{cold / restarted:.0f}",
+            "at least 20",
+        ),
+        (
+            "Adding the 24th image",
+            f"{last:.1f} s",
+            f"{first:.1f} s for the first",
+            f"{last / first:.2f}",
+            "at most 1.5",
+        ),
     ]

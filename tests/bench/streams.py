@@ -44,7 +44,11 @@ def tokens_per_second(api, model, streams):
     def one_round(number):
         started = time.perf_counter()
         with ThreadPoolExecutor(streams) as pool:
-            tokens = sum(pool.map(ask, range(100 * streams + 10 * number, 100 * streams + 10 * number + streams)))
+            tokens = sum(
+                pool.map(
+                    ask, range(100 * streams + 10 * number, 100 * streams + 10 * number + streams)
+                )
+            )
         return tokens / (time.perf_counter() - started)
 
     api.ask(model, "Warm up.").raise_for_status()
@@ -58,7 +62,9 @@ def measure(home, hub, peers):
 
     env = os.environ | ({"LD_PRELOAD": "libopenblas.so.0"} if ON_CPU else {})
     command = [peers / "bin/mlx_lm", "server", "--model", folder, "--host", "127.0.0.1"]
-    with running([*command, "--port", str(port), "--log-level", "ERROR"], env, stderr=subprocess.DEVNULL):
+    with running(
+        [*command, "--port", str(port), "--log-level", "ERROR"], env, stderr=subprocess.DEVNULL
+    ):
         wait_for(lambda: is_listening(port))
         peer = Api(f"http://127.0.0.1:{port}")
         theirs = [tokens_per_second(peer, str(folder), streams) for streams in counts]

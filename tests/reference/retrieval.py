@@ -29,19 +29,31 @@ _JUDGE = (
 
 
 def _real() -> Json:
-    embedder, reranker = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+    embedder, reranker = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    )
     scores = CrossEncoder(reranker).predict([(QUERY, text) for text in TEXTS])
-    return {embedder: SentenceTransformer(embedder).encode(TEXTS).tolist(), reranker: scores.tolist()}
+    return {
+        embedder: SentenceTransformer(embedder).encode(TEXTS).tolist(),
+        reranker: scores.tolist(),
+    }
 
 
 def _xlm_roberta(root: Path, tiny: Path) -> Json:
     tokenizer = Tokenizer.from_file(str(tiny / "qwen3/tokenizer.json"))
     frame = [(name, tokenizer.token_to_id(name)) for name in ("<|im_start|>", "<|im_end|>")]
     single = "<|im_start|> $A <|im_end|>"
-    tokenizer.post_processor = TemplateProcessing(single, f"{single} <|im_end|> $B <|im_end|>", frame)
+    tokenizer.post_processor = TemplateProcessing(
+        single, f"{single} <|im_end|> $B <|im_end|>", frame
+    )
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_labels": 1}
     config = XLMRobertaConfig(
-        vocab_size=tokenizer.get_vocab_size(), num_attention_heads=4, type_vocab_size=1, initializer_range=0.3, **sizes
+        vocab_size=tokenizer.get_vocab_size(),
+        num_attention_heads=4,
+        type_vocab_size=1,
+        initializer_range=0.3,
+        **sizes,
     )
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_config(config).eval()
@@ -65,7 +77,9 @@ def _xlm_roberta(root: Path, tiny: Path) -> Json:
 def _qwen3(root: Path, tiny: Path) -> Json:
     """The tiny Qwen3, with two of its rarest tokens renamed to the reranker's verdicts."""
     folder = root / "qwen3-reranker"
-    shutil.copytree(tiny / "qwen3", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("expected.json"))
+    shutil.copytree(
+        tiny / "qwen3", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("expected.json")
+    )
     stored = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = stored["model"]["vocab"]
     for verdict, spare in [("no", "Ā"), ("yes", "ā")]:
@@ -93,8 +107,14 @@ def main() -> None:
     parser.add_argument("tiny_dir", type=Path, help="the output of generate.py")
     args = parser.parse_args()
     with torch.no_grad():
-        answers = _real() | _xlm_roberta(args.out_dir, args.tiny_dir) | _qwen3(args.out_dir, args.tiny_dir)
-    (args.out_dir / "expected.json").write_text(json.dumps({"query": QUERY, "texts": TEXTS} | answers))
+        answers = (
+            _real()
+            | _xlm_roberta(args.out_dir, args.tiny_dir)
+            | _qwen3(args.out_dir, args.tiny_dir)
+        )
+    (args.out_dir / "expected.json").write_text(
+        json.dumps({"query": QUERY, "texts": TEXTS} | answers)
+    )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ def inflate(family, models, factor, name=None):
     allow_large_images(folder)
     with editing_tensors(folder) as tensors:
         for key, tensor in tensors.items():
-            fixed = next((axes for pattern, axes in FIXED_AXES.items() if re.search(pattern, key)), [])
+            fixed = next(
+                (axes for pattern, axes in FIXED_AXES.items() if re.search(pattern, key)), []
+            )
             repeats = [1 if axis in fixed else factor for axis in range(tensor.ndim)]
             grown = np.tile(tensor, repeats)
             if grown.ndim > 1:
