@@ -1,7 +1,6 @@
 """Nothing is computed twice, and the answers are those of a server with no caches."""
 
 import json
-import os
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -214,7 +213,7 @@ def test_without_a_disk_the_ram_tier_still_works(serve, tmp_path, obstacle):
         json.dumps({"version": 1, "cache": settings.get(obstacle, {})})
     )
     if obstacle == "unwritable":
-        os.symlink("/dev/null", home / "cache")
+        (home / "cache").symlink_to("/dev/null")
     server = serve()
     assert [cached(server.chat("llama", words(99))) > 99 for _ in range(2)] == [False, True]
     assert server.stop() == 0

@@ -79,9 +79,9 @@ export type ChatSummary = {
 	tokens_per_second: number | null,
 };
 
-export type ChatUpdate = { type: "progress"; done: number; total: number } | { type: "text"; text: string };
+export type ChatUpdate = { type: "progress"; done: number; total: number } | { type: "reasoning"; text: string } | { type: "text"; text: string };
 
-export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
+export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "response_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
 
 export type Decision = {
 	/**  In seconds since 1970. */
@@ -121,7 +121,7 @@ export type HubSettings = {
 	cache_dir: string | null,
 };
 
-export type Kind = "llm" | "vlm";
+export type Kind = "llm" | "vlm" | "embedding" | "reranker";
 
 export type MemoryChanged = MemoryReading;
 

@@ -33,7 +33,9 @@
         disabled={conversation.busy}
         bind:value={chat.modelId}
       >
-        {#each overview.models.filter(canChat) as { id, name } (id)}<option value={id}>{name}</option>{/each}
+        {#each overview.models.filter(canChat) as { id, name } (id)}<option value={id}
+            >{name}</option
+          >{/each}
       </select>
       <KindPicker {model} testid="chat-kind" disabled={conversation.busy} />
     {/if}
