@@ -5,7 +5,9 @@ import { parseGigabytes, toGigabytes } from "./gigabytes";
 test("what is shown reads back to within a megabyte", () => {
   fc.assert(
     fc.property(fc.integer({ min: 0, max: 2 ** 42 }), (bytes) => {
-      expect(Math.abs(parseGigabytes("Size", toGigabytes(bytes))! - bytes)).toBeLessThan(2 ** 20);
+      expect(Math.abs(Number(parseGigabytes("Size", toGigabytes(bytes))) - bytes)).toBeLessThan(
+        2 ** 20,
+      );
     }),
   );
 });
