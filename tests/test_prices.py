@@ -22,10 +22,10 @@ def grid(family):
         yield [user(words(9, seed), picture(seed, (300, 200))) for seed in range(10, 13)]
 
 
-def measure(server, family):
+def measure(server, family, batches=None):
     """Each batch runs twice, so that restores are priced too."""
     stats = []
-    for batch in grid(family):
+    for batch in batches or grid(family):
         for options in ({}, WARM):
 
             def ask(message, options=options):
@@ -53,7 +53,11 @@ def test_tiny_shapes(serve, family):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "4bit" not in name])
 def test_shapes_that_the_slack_does_not_decide(serve, models, family):
     inflate(family, models, 12)
-    pairs = measure(serve(models=models), family)
+    server = serve(models=models)
+    pairs = measure(server, family)
+    # With no wide tower or recurrent layer, only keys and values get large.
+    if family in ("llama", "idefics3", "qwen3", "qwen3_moe"):
+        pairs += measure(server, family, [[user(words(850, seed)) for seed in range(20, 28)]])
     assert max(peak for peak, _ in pairs) > 2 * SLACK
     assert_tight(pairs)
 

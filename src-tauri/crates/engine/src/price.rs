@@ -91,11 +91,16 @@ impl RequestPrice {
 
     /// The state after a step of the language model, and what the step holds beside it.
     pub(crate) fn with_state(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        let (room, widest) = (|tokens: usize| self.prompt_tokens.max(tokens), widest.max(tokens));
-        self.costs.state_bytes(room(done + tokens), widest)
-            + self.costs.growth_bytes(room(done), room(done + tokens), widest)
+        self.costs.state_bytes(self.prompt_tokens.max(done + tokens), widest.max(tokens))
+            + self.growth(done, tokens, widest)
             + self.costs.step_bytes(tokens, done)
             + self.sampling_bytes
+    }
+
+    /// The part of that which is held only while a buffer moves.
+    pub(crate) fn growth(&self, done: usize, tokens: usize, widest: usize) -> u64 {
+        let room = |tokens: usize| self.prompt_tokens.max(tokens);
+        self.costs.growth_bytes(room(done), room(done + tokens), widest.max(tokens))
     }
 
     /// The state, and what a step of a restore holds beside it.

@@ -129,7 +129,10 @@ fn alone(sequence: &mut Sequence, price: u64, work: impl FnOnce(&mut Sequence) -
 }
 
 fn run_batch(mut batch: Vec<(&mut Sequence, usize)>, options: &EngineOptions) {
-    let price = batch.iter().map(|(sequence, count)| sequence.chunk_price(*count)).sum();
+    let prices = || batch.iter().map(|(sequence, count)| sequence.chunk_price(*count));
+    // Buffers move one at a time.
+    let price = prices().map(|(step, _)| step).sum::<u64>()
+        + prices().map(|(_, growth)| growth).max().unwrap_or(0);
     let stage = if batch.iter().all(|(sequence, _)| sequence.is_streaming()) {
         Stage::Decode
     } else {

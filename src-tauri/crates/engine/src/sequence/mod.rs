@@ -144,11 +144,11 @@ impl Sequence {
         Ok(count)
     }
 
-    /// What a chunk of `count` tokens may add to MLX's memory.
-    pub fn chunk_price(&self, count: usize) -> u64 {
-        self.price
-            .with_state(self.done(), count, self.widest_chunk)
-            .saturating_sub(self.state.bytes())
+    /// What a chunk of `count` tokens may add to MLX's memory: for the step, and while a buffer moves.
+    pub fn chunk_price(&self, count: usize) -> (u64, u64) {
+        let growth = self.price.growth(self.done(), count, self.widest_chunk);
+        let whole = self.price.with_state(self.done(), count, self.widest_chunk);
+        ((whole - growth).saturating_sub(self.state.bytes()), growth)
     }
 
     pub fn segment(&mut self, count: usize) -> Segment<'_> {
