@@ -57,15 +57,17 @@ impl Pool {
         self.bring_up(model, Purpose::Load).await
     }
 
-    /// Nobody waits for the answer, so a failure becomes a notice.
     pub(crate) fn load_in_background(&self, id: String) {
         let pool = self.clone();
-        self.0.runtime.spawn(async move {
-            match pool.load(&id).await {
-                Err(failure) if failure.code != Code::Cancelled => pool.notify(failure.message),
-                _ => {}
-            }
-        });
+        self.0.runtime.spawn(async move { pool.load_or_notify(&id).await });
+    }
+
+    /// Nobody waits for the answer, so a failure becomes a notice.
+    pub(crate) async fn load_or_notify(&self, id: &str) {
+        match self.load(id).await {
+            Err(failure) if failure.code != Code::Cancelled => self.notify(failure.message),
+            _ => {}
+        }
     }
 
     async fn bring_up(&self, model: Arc<Model>, purpose: Purpose) -> Result<()> {

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Pool;
 use crate::home::write_atomically;
-use crate::{Code, Pool};
 
 const VERSION: u32 = 1;
 const FILE: &str = "loaded.json";
@@ -58,16 +58,11 @@ impl Pool {
             let pool = self.clone();
             self.0.tasks.lock().spawn_on(
                 async move {
-                    let outcome = pool.load(&id).await;
+                    pool.load_or_notify(&id).await;
                     if let Some(recall) = &mut *pool.0.recall.lock() {
                         recall.awaited.remove(&id);
                     }
                     pool.remember();
-                    outcome
-                        .err()
-                        .into_iter()
-                        .filter(|failure| failure.code != Code::Cancelled)
-                        .for_each(|failure| pool.notify(failure.message));
                 },
                 &self.0.runtime,
             );

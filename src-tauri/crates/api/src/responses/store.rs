@@ -36,23 +36,18 @@ impl Store {
     }
 
     pub(super) fn remove(&self, id: &str) -> Result<Arc<Stored>> {
-        let mut stored = self.0.lock();
-        stored
-            .iter()
-            .position(|each| each.response["id"] == id)
-            .and_then(|index| stored.remove(index))
-            .ok_or_else(|| gone(id))
+        take(&mut self.0.lock(), id)
     }
 
     pub(super) fn get(&self, id: &str) -> Result<Arc<Stored>> {
         let mut stored = self.0.lock();
-        let found = stored
-            .iter()
-            .position(|each| each.response["id"] == id)
-            .and_then(|index| stored.remove(index));
-        stored.extend(found.clone());
-        found.ok_or_else(|| gone(id))
+        take(&mut stored, id).inspect(|found| stored.push_back(found.clone()))
     }
+}
+
+fn take(stored: &mut VecDeque<Arc<Stored>>, id: &str) -> Result<Arc<Stored>> {
+    let index = stored.iter().position(|each| each.response["id"] == id);
+    index.and_then(|index| stored.remove(index)).ok_or_else(|| gone(id))
 }
 
 fn gone(id: &str) -> perch_pool::Failure {
