@@ -34,7 +34,7 @@ build: setup ui/dist/index.html
 bench: setup-test ui/dist/index.html
 	@bash $(SCRIPTS)/setup.sh bench
 	cargo build --locked --release --workspace --bin perch
-	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(VENV)-peers" $(ARGS)
+	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(dir $(VENV))peers" $(ARGS)
 
 test: setup-test ui/dist/index.html
 	cd ui && npm test

@@ -7,6 +7,7 @@ SCRIPTS=$ROOT/src-tauri/scripts
 # Outside the checkout, so that a fresh clone rebuilds nothing.
 CACHE=${PERCH_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/perch-build}
 VENV=$CACHE/test-venv
+PEERS=$CACHE/peers
 MLX_VERSION=0.32.2
 MLX_SYS_VERSION=0.7.0
 MLX_HOME=$CACHE/mlx-$MLX_VERSION-sys-$MLX_SYS_VERSION

@@ -63,6 +63,23 @@ python_packages() {
   cp "$ROOT/$2" "$1/installed.txt"
 }
 
+# vllm-mlx pins an older mlx-lm, so it has an environment of its own.
+install_peers() {
+  python_packages "$PEERS/mlx" tests/bench/requirements.txt
+  python_packages "$PEERS/vllm-mlx" tests/bench/vllm-requirements.txt
+  if [[ ! -d $PEERS/llama.cpp ]]; then
+    have micromamba || { say "llama.cpp is left out of the benchmarks: it comes through micromamba"; return; }
+    say "Installing llama.cpp"
+    micromamba create --quiet --yes --prefix "$PEERS/llama.cpp" --channel conda-forge \
+      "llama.cpp=9222$([[ $(uname) == Darwin ]] || echo '=cpu*')" >/dev/null
+  fi
+  if [[ ! -f $PEERS/converter/convert_hf_to_gguf.py ]]; then
+    "$PEERS/mlx/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python \
+      --dest "$PEERS/converter" llama-cpp-python==0.3.38
+    tar -xf "$PEERS"/converter/*.tar.gz -C "$PEERS/converter" --strip-components=3
+  fi
+}
+
 case $(uname) in
   Darwin)
     check_macos
@@ -77,5 +94,5 @@ case $(uname) in
 esac
 case ${1:-build} in
   test) install_test_tools ;;
-  bench) python_packages "$VENV-peers" tests/bench/requirements.txt ;;
+  bench) install_peers ;;
 esac

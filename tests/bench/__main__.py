@@ -1,30 +1,35 @@
-"""Measures Perch against itself with its caches off, and against mlx-lm."""
+"""Measures Perch beside each installed peer, and against itself with a feature turned off."""
 
 import argparse
 import os
 import tempfile
 from pathlib import Path
 
-from bench import screenshots, streams
-from support.perch import run
-from support.places import REAL_LLM, REAL_VLM
+from bench import drafting, overhead, race, screenshots
+from bench.contenders import NAMES
+from bench.setting import Setting
 
-BENCHMARKS = {"streams": streams.measure, "screenshots": screenshots.measure}
+BENCHMARKS = {
+    "text": race.text,
+    "images": race.images,
+    "overhead": overhead.measure,
+    "packed": overhead.packed,
+    "drafting": drafting.measure,
+    "screenshots": screenshots.measure,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--peers", type=Path, required=True, help="the environment that has mlx-lm")
-parser.add_argument("--only", choices=BENCHMARKS)
+parser.add_argument("--peers", type=Path, required=True, help="where setup.sh put the peers")
+parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
+parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES)
+parser.add_argument("--rounds", type=int, default=3)
 options = parser.parse_args()
 
 hub = {"HF_HOME": ""} | {name: value for name, value in os.environ.items() if name[:3] == "HF_"}
-rows = []
 with tempfile.TemporaryDirectory() as scratch:
-    for repo in (REAL_LLM, REAL_VLM):
-        run(Path(scratch), "pull", repo, env=hub).check_returncode()
-    for name, measure in BENCHMARKS.items():
-        if options.only in (None, name):
-            rows += measure(Path(scratch, name), hub, options.peers)
-
-print("| Measure | Perch | Against | Ratio | Target |\n|---|---|---|---|---|")
-for row in rows:
-    print(f"| {' | '.join(row)} |")
+    for name in options.only:
+        setting = Setting(Path(scratch, name), hub, options.peers, options.contenders, options.rounds)
+        header, *rows = BENCHMARKS[name](setting)
+        for row in (header, ["---"] * len(header), *rows):
+            print(f"| {' | '.join(row)} |")
+        print(flush=True)

@@ -6,6 +6,7 @@ import time
 
 from PIL import Image, ImageDraw, ImageFont
 
+from bench.setting import TARGET_HEADER
 from support.chats import assistant, user, words
 from support.perch import Server
 from support.places import REAL_VLM
@@ -38,7 +39,9 @@ def start(home, hub, *flags):
     return server
 
 
-def measure(home, hub, _peers):
+def measure(setting):
+    setting.download(REAL_VLM)
+    home, hub = setting.home, setting.hub
     messages, added = [], []
 
     def follow_up(server, number):
@@ -59,6 +62,7 @@ def measure(home, hub, _peers):
 
     off, first, last = f"{cold:.0f} s with caches off", added[0], added[-1]
     return [
+        TARGET_HEADER,
         ("Text follow-up, first token", f"{warm:.2f} s", off, f"{cold / warm:.0f}", "at least 50"),
         (
             "The same after a restart",

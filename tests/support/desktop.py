@@ -25,9 +25,9 @@ def free_port():
 
 
 @contextmanager
-def running(command, env, stderr=None):
+def running(command, env, stderr=None, stdout=subprocess.PIPE):
     """In a process group of its own, so that its children end with it."""
-    options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True, "start_new_session": True}
+    options = {"stdout": stdout, "stderr": stderr, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=env, **options) as process:
         try:
             yield process

@@ -116,7 +116,9 @@ impl Reading {
                 if self.states.is_empty() {
                     self.states = batch
                         .iter()
-                        .map(|passage| decoder.new_state(passage.tokens.len(), reservation))
+                        .map(|passage| {
+                            SequenceState::new(decoder.costs(), passage.tokens.len(), reservation)
+                        })
                         .collect();
                 }
                 decode(decoder, batch, &mut self.states, *readout, reservation)?
@@ -126,9 +128,7 @@ impl Reading {
             .iter()
             .map(|row| row.as_dtype(Dtype::Float32)?.reshape(&[-1])?.contiguous())
             .collect::<mlx_rs::error::Result<Vec<_>>>()?;
-        mlx_rs::transforms::eval(
-            rows.iter().chain(self.states.iter().flat_map(SequenceState::arrays)),
-        )?;
+        perch_models::wait(rows.iter().chain(self.states.iter().flat_map(SequenceState::arrays)))?;
         for row in rows {
             self.states.clear();
             let numbers: Vec<f32> =
@@ -160,14 +160,11 @@ fn decode(
     reservation: &Reservation,
 ) -> Result<Vec<Array>> {
     let segments = batch.iter().zip(states).map(|(passage, state)| {
-        let rest = &passage.tokens[state.tokens()..];
-        let count = rest.len().min(decoder.costs().chunk_tokens(state.tokens()));
+        let start = state.tokens();
+        let end = passage.tokens.len().min(start + decoder.costs().chunk_tokens(start));
         Segment {
-            tokens: &rest[..count],
-            images: Vec::new(),
-            wants_logits: count == rest.len(),
-            state,
-            reservation,
+            outputs: (end == passage.tokens.len()).into(),
+            ..Segment::new(state, &passage.tokens[..end], start, reservation)
         }
     });
     let mut segments: Vec<_> = segments.collect();
@@ -175,6 +172,7 @@ fn decode(
         Readout::Pooled(_) => decoder.last_states(&mut segments)?,
         Readout::Logits(tokens) => decoder
             .forward(&mut segments)?
+            .logits
             .iter()
             .map(|row| row.take(list(&tokens)))
             .collect::<mlx_rs::error::Result<_>>()?,

@@ -168,7 +168,7 @@ fn forward(batch: &mut [(&mut Sequence, usize)]) -> Result<Vec<Result<Option<Sam
     let decoder = batch[0].0.decoder.clone();
     let mut segments: Vec<_> =
         batch.iter_mut().map(|(sequence, count)| sequence.segment(*count)).collect();
-    let mut logits = decoder.forward(&mut segments)?.into_iter();
+    let mut logits = decoder.forward(&mut segments)?.logits.into_iter();
 
     let mut choices = Vec::new();
     for (sequence, _) in batch.iter_mut() {
@@ -176,9 +176,7 @@ fn forward(batch: &mut [(&mut Sequence, usize)]) -> Result<Vec<Result<Option<Sam
         choices.push(own.map(|logits| sequence.sampler.choose(&logits)).transpose()?);
     }
     let states = batch.iter().flat_map(|(sequence, _)| sequence.state().arrays());
-    mlx_rs::transforms::eval(
-        choices.iter().flatten().flat_map(|choice| choice.arrays()).chain(states),
-    )?;
+    perch_models::wait(choices.iter().flatten().flat_map(|choice| choice.arrays()).chain(states))?;
 
     let accepted = batch.iter_mut().zip(&choices).map(|((sequence, _), choice)| {
         choice.as_ref().map(|choice| sequence.sampler.accept(choice)).transpose()

@@ -1,10 +1,9 @@
 //! What differs between Metal and the CPU.
 
-use std::sync::LazyLock;
-
 use mlx_rs::Dtype;
 use perch_ledger::MIB;
 
+use crate::backend::has_cpu_kernels;
 use crate::weights::element_bytes;
 
 pub(crate) const METAL: bool = cfg!(target_os = "macos");
@@ -31,31 +30,29 @@ impl Default for Precision {
     }
 }
 
-/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
-pub fn kernels_enabled() -> bool {
-    static ENABLED: LazyLock<bool> =
-        LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
-    *ENABLED
-}
-
 /// What prices depend on beside shapes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Device {
     pub is_metal: bool,
     /// The bytes of one activation.
     pub element: u64,
-    uses_blas: bool,
+    /// The CPU kernels are in use.
+    pub has_kernels: bool,
+    multiplies_fast: bool,
 }
 
 impl Device {
     /// In half precision, whatever this machine is.
-    pub const METAL: Self = Self { is_metal: true, element: 2, uses_blas: false };
+    pub const METAL: Self =
+        Self { is_metal: true, element: 2, has_kernels: false, multiplies_fast: true };
 
-    pub fn this(dtype: Dtype, quantized: bool) -> Self {
+    /// `has_slow_weights` if some are packed in a way that the CPU multiplies one by one.
+    pub fn this(dtype: Dtype, has_slow_weights: bool) -> Self {
         Self {
             is_metal: METAL,
             element: element_bytes(dtype),
-            uses_blas: dtype == Dtype::Float32 && !quantized,
+            has_kernels: has_cpu_kernels(dtype),
+            multiplies_fast: dtype == Dtype::Float32 && !has_slow_weights,
         }
     }
 
@@ -65,6 +62,11 @@ impl Device {
         if self.is_metal { 256 * MIB } else { 16 * MIB }
     }
 
+    /// How many arrays like its input a norm makes.
+    pub fn norm_copies(self) -> u64 {
+        if self.has_kernels { 1 } else { 2 }
+    }
+
     /// Below this many tokens, a prefill mostly waits for the weights to be read.
     pub fn efficient_chunk(self) -> usize {
         if self.is_metal { 128 } else { 4 }
@@ -72,7 +74,7 @@ impl Device {
 
     /// About a second of arithmetic, on the slowest machine of each kind.
     pub fn flops_per_step(self) -> u64 {
-        match (self.is_metal, self.uses_blas) {
+        match (self.is_metal, self.multiplies_fast) {
             (true, _) => 2_000_000_000_000,
             (false, true) => 60_000_000_000,
             (false, false) => 2_000_000_000,
@@ -105,7 +107,7 @@ impl AttentionShape {
 
     /// The score matrix and its masked copy, where they exist.
     pub fn score_bytes(self, device: Device) -> u64 {
-        if self.is_fused(device.is_metal) {
+        if device.has_kernels || self.is_fused(device.is_metal) {
             0
         } else {
             2 * self.heads * self.queries * self.keys * device.element

@@ -3,6 +3,7 @@
 //! A family reads its config into a [`ModelSpec`]. A [`Blueprint`] checks that against the tensors
 //! on disk and prices it, without MLX. Only loading and running need the MLX thread.
 
+mod backend;
 mod blueprint;
 mod device;
 mod families;
@@ -13,14 +14,19 @@ mod state;
 mod text;
 mod vision;
 mod weights;
+mod work;
 
+pub use backend::{KernelCheck, check_kernels, kernels_enabled};
 pub use blueprint::{Blueprint, Costs, ModelSpec, check_config};
-pub use device::{Precision, kernels_enabled, working_bytes};
+pub use device::{Precision, working_bytes};
 pub use ops::{ArrayExt, list};
 pub use state::SequenceState;
-pub use text::{Bert, BertCosts, BertSpec, Decoder, DecoderSpec, ImageRows, Segment, TextCosts};
+pub use text::{
+    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, ImageRows, Output, Segment, TextCosts,
+};
 pub use vision::{Encoding, Features, Tower, TowerCosts};
 pub use weights::{LoadError, LoadPrice, Loading};
+pub use work::{Work, wait};
 
 /// mlx-rs seeds its random numbers from this Darwin function.
 #[cfg(not(target_os = "macos"))]

@@ -139,6 +139,7 @@ pub(crate) struct Scheme {
 }
 
 /// A quantized matrix, or a stack of them.
+#[derive(Clone, Copy)]
 pub(crate) struct Packed<'a> {
     pub weight: &'a Array,
     pub scales: &'a Array,

@@ -5,6 +5,7 @@ use mlx_rs::Array;
 use mlx_rs::error::Result;
 
 use crate::device::Device;
+use crate::work;
 
 /// Keeps what is alive within the current piece of work plus [`Device::run_ahead_bytes`].
 pub(crate) struct Pacer {
@@ -13,11 +14,13 @@ pub(crate) struct Pacer {
     behind: u64,
     current: u64,
     results: Vec<Array>,
+    /// How many of those the device has been started on.
+    submitted: usize,
 }
 
 impl Pacer {
     pub fn new(device: Device) -> Self {
-        Self { device, behind: 0, current: 0, results: Vec::new() }
+        Self { device, behind: 0, current: 0, results: Vec::new(), submitted: 0 }
     }
 
     /// Starts a piece, such as half a block, whose temporaries take `bytes`.
@@ -29,11 +32,16 @@ impl Pacer {
     /// Comes before work that takes `bytes` beside the piece's own.
     pub fn spend(&mut self, bytes: u64) -> Result<()> {
         if self.behind + bytes > self.device.run_ahead_bytes() {
-            mlx_rs::transforms::eval(&std::mem::take(&mut self.results))?;
-            self.behind = 0;
+            work::wait(&std::mem::take(&mut self.results))?;
+            (self.behind, self.submitted) = (0, 0);
         }
         self.behind += bytes;
         Ok(())
+    }
+
+    /// Starts the device on what has been noted, and does not wait.
+    pub fn submit(&mut self) -> Result<()> {
+        work::submit(&self.results[std::mem::replace(&mut self.submitted, self.results.len())..])
     }
 
     /// A result whose evaluation frees the temporaries behind it.

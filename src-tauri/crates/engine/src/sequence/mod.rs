@@ -71,7 +71,7 @@ impl Sequence {
             stats: Stats::default(),
             outcome: None,
             last_encoded: Instant::now(),
-            state: decoder.new_state(tokens.len(), &job.reservation),
+            state: SequenceState::new(decoder.costs(), tokens.len(), &job.reservation),
             prefix: Prefix::new(&job, &views),
             asked: None,
             widest_chunk: 0,
@@ -155,10 +155,13 @@ impl Sequence {
         let chunk = self.done()..self.done() + count;
         Segment {
             images: self.views.iter().filter_map(|view| view.rows(&chunk)).collect(),
-            wants_logits: chunk.end == self.tokens.len(),
-            tokens: &self.tokens[chunk],
-            state: &mut self.state,
-            reservation: &self.job.reservation,
+            outputs: (chunk.end == self.tokens.len()).into(),
+            ..Segment::new(
+                &mut self.state,
+                &self.tokens[..chunk.end],
+                chunk.start,
+                &self.job.reservation,
+            )
         }
     }
 

@@ -64,7 +64,7 @@ impl Sequence {
     }
 
     fn needs_checkpoints(&self) -> bool {
-        self.decoder.spec().needs_checkpoints()
+        self.decoder.costs().needs_checkpoints()
     }
 
     fn checkpoints_kept(&self) -> usize {
@@ -180,7 +180,8 @@ impl Sequence {
         // Blocks are of use up to a bad one; without its checkpoint, none is.
         let tokens = *restored;
         if !pieces.is_empty() && self.needs_checkpoints() {
-            self.state = decoder.new_state(self.tokens.len(), reservation);
+            self.state =
+                perch_models::SequenceState::new(decoder.costs(), self.tokens.len(), reservation);
             (self.prefix.phase, self.prefix.attempts) =
                 (Phase::Unplanned, self.prefix.attempts + 1);
             return Ok(());

@@ -36,7 +36,7 @@ pub(super) fn attention(text: Section, defaults: &Defaults) -> Result<SelfAttent
     let head_dim = defaults.head_dim.unwrap_or(text.size("hidden_size", defaults.hidden)? / heads);
     let kv_heads = text.size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?;
     let heads = AttentionSpec::new(heads, kv_heads, text.size("head_dim", head_dim)?)?;
-    Ok(SelfAttention { heads, rope: 0, window: None, borrows_from: None })
+    Ok(SelfAttention { heads, rope: 0, window: None, borrows_from: None, two_way_images: false })
 }
 
 /// A decoder whose every layer is `attention` and a gated MLP. Families change what differs.
@@ -82,7 +82,6 @@ pub(super) fn decoder(
         embedding_scale: None,
         logit_cap: None,
         per_layer_inputs: None,
-        two_way_images: false,
         padding_token: 0,
     })
 }

@@ -39,6 +39,14 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     let sliding = SelfAttention {
         heads: normed(plain.heads),
         window: Some(text.size("sliding_window", 512)? as usize),
+        two_way_images: match text.name("use_bidirectional_attention")? {
+            Some("all") => {
+                return Err(Error::Unsupported(
+                    "a model whose attention is all two-way cannot generate text".into(),
+                ));
+            }
+            scope => scope == Some("vision"),
+        },
         ..plain
     };
     let base = common::decoder(config, &DEFAULTS, sliding)?;
@@ -73,14 +81,6 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
             .map(|cap| cap as f32)
             .filter(|&cap| cap > 0.0),
         per_layer_inputs: (per_layer_width > 0).then_some(per_layer),
-        two_way_images: match text.name("use_bidirectional_attention")? {
-            Some("all") => {
-                return Err(Error::Unsupported(
-                    "a model whose attention is all two-way cannot generate text".into(),
-                ));
-            }
-            scope => scope == Some("vision"),
-        },
         padding_token: common::token(text, "pad_token_id", 0)?,
         ..base
     })
@@ -112,6 +112,7 @@ fn global_attention(
         rope: 1,
         window: None,
         borrows_from: None,
+        two_way_images: false,
     })
 }
 

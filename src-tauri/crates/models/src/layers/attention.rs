@@ -1,12 +1,14 @@
 //! One attention layer for decoders and towers. The caller decides which keys the queries see.
 
+use std::ops::Range;
+
 use mlx_rs::error::Result;
-use mlx_rs::fast::{self, ScaledDotProductAttentionMask};
 use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{Linear, Norm, RmsStyle};
-use crate::device::AttentionShape;
+use super::{Bundle, Linear, Norm, RmsStyle, Rotation};
+use crate::backend::{Mask, backend};
+use crate::device::{AttentionShape, Device};
 use crate::ops::ArrayExt;
 use crate::pacer::Pacer;
 use crate::weights::Scope;
@@ -59,17 +61,48 @@ impl AttentionSpec {
         AttentionShape { heads, kv_heads, head_dim, queries, keys }
     }
 
-    /// What one token takes on its way through the layer, without the scores. A rope that turns
-    /// by a table does so in float32.
-    pub fn temporary_bytes(&self, element: u64, turns_by_table: bool) -> u64 {
+    /// What one token takes on its way through the layer, without the scores.
+    pub fn temporary_bytes(&self, device: Device, has_rope: bool) -> u64 {
         let (queries, keys) =
             ((self.heads * self.head_dim) as u64, (self.kv_heads * self.head_dim) as u64);
-        let normed = 2
-            * (u64::from(self.norms_queries_and_keys) * (queries + keys)
-                + u64::from(self.norms_values) * keys);
-        let mixed = (3 + u64::from(self.gated)) * queries;
-        (self.width() + normed + mixed) * element
-            + 3 * (queries + keys) * if turns_by_table { 4 } else { element }
+        let normed = u64::from(self.norms_queries_and_keys) * (queries + keys)
+            + u64::from(self.norms_values) * keys;
+        let turned =
+            u64::from(has_rope) * (queries + keys) * if device.has_kernels { 1 } else { 3 };
+        let mixed = (if device.has_kernels { 2 } else { 3 } + u64::from(self.gated)) * queries;
+        (self.width() + device.norm_copies() * normed + turned + mixed) * device.element
+    }
+
+    /// Gives `[queries, heads * width]`. Where MLX would hold the whole score matrix, the queries go
+    /// in runs that bound it.
+    pub fn attend(
+        &self,
+        [queries, keys, values]: [&Array; 3],
+        mask: Mask,
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let (count, key_count) = (queries.dim(2), keys.dim(2));
+        let at_once =
+            self.shape(count as u64, key_count as u64).queries_at_once(pacer.device) as i32;
+        let mut outputs = Vec::new();
+        for start in (0..count).step_by(at_once as usize) {
+            let run = start..count.min(start + at_once);
+            let (mask, visible) = match mask {
+                Mask::None => (mask, key_count),
+                Mask::Causal => (mask, key_count - (count - run.end)),
+                Mask::Allowed(allowed) => {
+                    (Mask::Allowed(&allowed.narrow(0, run.clone())?), key_count)
+                }
+            };
+            pacer.spend(self.shape(run.len() as u64, visible as u64).score_bytes(pacer.device))?;
+            let inputs = [
+                &queries.narrow(2, run)?,
+                &keys.narrow(2, 0..visible)?,
+                &values.narrow(2, 0..visible)?,
+            ];
+            outputs.push(pacer.note(backend(queries).attention(inputs, self.scale, mask)?));
+        }
+        ops::concatenate(&outputs, 0)
     }
 
     /// Of queries, keys, values and the output together.
@@ -78,24 +111,52 @@ impl AttentionSpec {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Mask<'a> {
-    None,
-    Causal,
-    Allowed(&'a Array),
-}
-
-/// Each is `[1, heads, tokens, head_dim]`, before rope.
+/// Each is `[1, heads, tokens, head_dim]`, after rope.
 pub(crate) struct Heads {
     pub queries: Array,
-    pub keys_and_values: Option<(Array, Array)>,
+    pub keys_and_values: Option<[Array; 2]>,
+}
+
+impl Heads {
+    /// From `[tokens, heads, head_dim]`.
+    pub fn by_head(x: &Array) -> Result<Array> {
+        match *x.shape() {
+            [1, heads, width] => x.reshape(&[1, heads, 1, width]),
+            _ => x.swap_axes(0, 1)?.expand_dims(0),
+        }
+    }
+
+    pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
+        let own = |x: &Array| x.narrow(2, rows.clone());
+        let keys_and_values = match &self.keys_and_values {
+            Some([keys, values]) => Some([own(keys)?, own(values)?]),
+            None => None,
+        };
+        Ok(Self { queries: own(&self.queries)?, keys_and_values })
+    }
+
+    /// Every token sees every other of its own span.
+    pub fn attend_within(
+        &self,
+        spans: &[Range<i32>],
+        spec: &AttentionSpec,
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let outputs = spans.iter().map(|span| match self.rows(span.clone())? {
+            Self { queries, keys_and_values: Some([keys, values]) } => {
+                spec.attend([&queries, &keys, &values], Mask::None, pacer)
+            }
+            _ => Err(mlx_rs::error::Exception::custom("an encoder's layer has no keys")),
+        });
+        ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Attention {
-    spec: AttentionSpec,
-    /// Those of the query, key and value projections that the layer has, or the fused one.
-    inputs: Vec<Linear>,
+    pub spec: AttentionSpec,
+    /// Those of the query, key and value projections that the layer has.
+    inputs: Bundle,
     output: Linear,
     query_norm: Option<Norm>,
     key_norm: Option<Norm>,
@@ -118,21 +179,22 @@ impl Attention {
             ("k_proj", kv_width),
             ("v_proj", kv_width),
         ];
-        let inputs: &[_] = match spec.projections {
-            Projections::Separate => &separate,
-            Projections::KeysAreValues => &separate[..2],
-            Projections::QueriesOnly => &separate[..1],
-            Projections::Fused => &[("qkv", width + 2 * kv_width)],
+        let bundle = |count| Bundle::declare(scope, hidden, &separate[..count], &linear);
+        let inputs = match spec.projections {
+            Projections::Separate => bundle(3)?,
+            Projections::KeysAreValues => bundle(2)?,
+            Projections::QueriesOnly => bundle(1)?,
+            Projections::Fused => Bundle::stored(
+                linear("qkv", hidden, width + 2 * kv_width)?,
+                &[width, kv_width, kv_width],
+            ),
         };
         let norm = |name, wanted: bool| {
             wanted.then(|| norms.declare(&scope.at(name), spec.head_dim)).transpose()
         };
         Ok(Self {
             spec,
-            inputs: inputs
-                .iter()
-                .map(|&(name, outputs)| linear(name, hidden, outputs))
-                .collect::<Declared<_>>()?,
+            inputs,
             output: linear(output_name, width, hidden)?,
             query_norm: norm("q_norm", spec.norms_queries_and_keys)?,
             key_norm: norm(
@@ -143,79 +205,58 @@ impl Attention {
         })
     }
 
-    /// `mix` turns the heads into `[1, heads, tokens, head_dim]`, by way of [`Self::attend`].
-    pub fn apply(&self, x: &Array, mix: impl FnOnce(Heads) -> Result<Array>) -> Result<Array> {
-        let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
-        let tokens = x.dim(0);
-        let mut projected =
-            self.inputs.iter().map(|linear| linear.apply(x)).collect::<Result<Vec<_>>>()?;
-        if self.spec.projections == Projections::Fused {
-            projected = projected[0]
-                .split_at_indices(&[heads * head_dim, (heads + kv_heads) * head_dim], -1)?;
-        }
-        let mut queries = projected[0].reshape(&[1, tokens, heads, -1])?;
-        let mut gate = None;
-        if self.spec.gated {
-            let halves = queries.halves(-1)?;
-            (queries, gate) = (halves.0, Some(halves.1));
-        }
-        let by_head = |x: Array, norm| Norm::apply_if(norm, x)?.swap_axes(1, 2);
-        let kv = |x: &Array, norm| by_head(x.reshape(&[1, tokens, kv_heads, head_dim])?, norm);
-        let keys_and_values = match &projected[1..] {
-            [keys, .., values] => Some((kv(keys, &self.key_norm)?, kv(values, &self.value_norm)?)),
-            [both] => Some((kv(both, &self.key_norm)?, kv(both, &self.value_norm)?)),
-            [] => None,
-        };
-
-        let mut mixed =
-            mix(Heads { queries: by_head(queries, &self.query_norm)?, keys_and_values })?
-                .swap_axes(1, 2)?;
+    /// `mix` turns the heads into `[tokens, heads * head_dim]`, by way of [`AttentionSpec::attend`].
+    pub fn apply(
+        &self,
+        x: &Array,
+        rotation: Option<&Rotation>,
+        mix: impl FnOnce(Heads) -> Result<Array>,
+    ) -> Result<Array> {
+        let (parts, gate) = self.project(x, rotation)?;
+        let parts = parts.iter().map(Heads::by_head).collect::<Result<Vec<_>>>()?;
+        let keys_and_values = parts[1..].first_chunk().cloned();
+        let mut mixed = mix(Heads { queries: parts[0].clone(), keys_and_values })?;
         if let Some(gate) = gate {
-            mixed = mixed.multiply(ops::sigmoid(gate)?)?;
+            mixed = ops::sigmoid(gate)?.reshape(mixed.shape())?.multiply(mixed)?;
         }
-        self.output.apply(&mixed.reshape(&[tokens, -1])?)
+        self.output.apply(&mixed)
     }
 
-    /// Where MLX would hold the whole score matrix, the queries go in runs that bound it.
-    pub fn attend(
+    /// The queries and any keys and values, each `[tokens, heads, head_dim]`, and the gate.
+    fn project(
         &self,
-        queries: &Array,
-        (keys, values): (&Array, &Array),
-        mask: Mask,
-        pacer: &mut Pacer,
-    ) -> Result<Array> {
-        let (count, key_count) = (queries.dim(2), keys.dim(2));
-        let at_once =
-            self.spec.shape(count as u64, key_count as u64).queries_at_once(pacer.device) as i32;
-        let mut outputs = Vec::new();
-        for start in (0..count).step_by(at_once as usize) {
-            let run = start..count.min(start + at_once);
-            let rows;
-            // A causal mask lines the last query up with the last key.
-            let (mask, visible) = match mask {
-                Mask::None => (None, key_count),
-                Mask::Causal => {
-                    (Some(ScaledDotProductAttentionMask::Causal), key_count - (count - run.end))
-                }
-                Mask::Allowed(allowed) => {
-                    rows = allowed.narrow(0, run.clone())?;
-                    (Some(ScaledDotProductAttentionMask::Array(&rows)), key_count)
-                }
-            };
-            pacer.spend(
-                self.spec.shape(run.len() as u64, visible as u64).score_bytes(pacer.device),
-            )?;
-            let (keys, values) = (keys.narrow(2, 0..visible)?, values.narrow(2, 0..visible)?);
-            let output = fast::scaled_dot_product_attention(
-                queries.narrow(2, run)?,
-                keys,
-                values,
-                self.spec.scale,
-                mask,
-                None,
-            )?;
-            outputs.push(pacer.note(output));
+        x: &Array,
+        rotation: Option<&Rotation>,
+    ) -> Result<(Vec<Array>, Option<Array>)> {
+        let AttentionSpec { heads, kv_heads, head_dim, projections, gated, .. } = self.spec;
+        let by_token = |x: &Array| x.reshape(&[x.dim(0), -1, head_dim]);
+        let turn =
+            |x: Array| rotation.map_or(Ok(x.clone()), |rotation| backend(&x).rope(&x, rotation));
+        let is_bare = !gated && self.query_norm.is_none() && self.value_norm.is_none();
+        // With nothing between the projection and rope, queries and keys turn as one array.
+        if is_bare
+            && self.inputs.is_joined()
+            && matches!(projections, Projections::Separate | Projections::Fused)
+        {
+            let halves =
+                by_token(&self.inputs.whole(x)?)?.split_at_indices(&[heads + kv_heads], 1)?;
+            let mut parts = turn(halves[0].clone())?.split_at_indices(&[heads], 1)?;
+            parts.push(halves[1].clone());
+            return Ok((parts, None));
         }
-        ops::concatenate(&outputs, 2)
+        let projected = self.inputs.parts(x)?;
+        let (queries, gate) = match gated {
+            true => projected[0]
+                .reshape(&[x.dim(0), heads, -1])?
+                .halves(-1)
+                .map(|(queries, gate)| (queries, Some(gate)))?,
+            false => (by_token(&projected[0])?, None),
+        };
+        let mut parts = vec![turn(Norm::apply_if(&self.query_norm, queries)?)?];
+        if let Some((keys, values)) = projected.get(1).zip(projected.last()) {
+            parts.push(turn(Norm::apply_if(&self.key_norm, by_token(keys)?)?)?);
+            parts.push(Norm::apply_if(&self.value_norm, by_token(values)?)?);
+        }
+        Ok((parts, gate))
     }
 }

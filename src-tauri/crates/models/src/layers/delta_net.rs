@@ -1,13 +1,15 @@
 //! The gated delta-net layer: a short convolution, then a matrix memory of fixed size.
 
+use std::ops::Range;
+
 use mlx_rs::error::Result;
-use mlx_rs::{Array, Dtype, fast, ops};
+use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::delta_rule::{self, Inputs};
-use super::{Activation, Linear, Norm, RmsStyle};
+use super::{Activation, Bundle, Linear, Norm, RmsStyle};
+use crate::backend::{DeltaInputs, backend, delta_rule};
+use crate::device::Device;
 use crate::ops::ArrayExt;
-use crate::state::Recurrent;
 use crate::weights::{Param, Scope};
 
 const LENGTH_EPS: f32 = 1e-6;
@@ -35,20 +37,28 @@ impl DeltaSpec {
         Ok(self)
     }
 
+    pub fn decays_per_head(&self) -> i32 {
+        1
+    }
+
     pub fn memory_elements(&self) -> u64 {
         self.value_heads as u64 * self.value_dim as u64 * self.key_dim as u64
     }
 
-    pub fn state_bytes(&self, element: u64) -> u64 {
-        4 * self.memory_elements() + element * (self.kernel - 1) as u64 * self.channels() as u64
-    }
-
-    /// What `tokens` of one sequence take on their way through the layer.
-    pub fn temporary_bytes(&self, tokens: u64, element: u64) -> u64 {
+    /// What one token takes on its way to the rule and back.
+    pub fn bytes_per_token(&self, element: u64) -> u64 {
         let (channels, values) =
             (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
-        let around = tokens * ((4 * channels + 3 * values) * element + 4 * (channels + 3 * values));
-        around + delta_rule::temporary_bytes(self, tokens)
+        (4 * channels + 3 * values) * element + 4 * (channels + 3 * values)
+    }
+
+    /// What the rule holds for `tokens` of one sequence.
+    pub fn rule_bytes(&self, tokens: u64, device: Device) -> u64 {
+        if device.has_kernels {
+            4 * self.memory_elements()
+        } else {
+            delta_rule::temporary_bytes(self, tokens)
+        }
     }
 
     /// Queries, keys and values side by side.
@@ -57,13 +67,30 @@ impl DeltaSpec {
     }
 }
 
+/// What the layer makes of each token before it looks at any other.
+pub(crate) struct Projected {
+    /// `[tokens, channels]`, before the convolution.
+    pub qkv: Array,
+    strength: Array,
+    log_decay: Array,
+}
+
+impl Projected {
+    pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
+        let own = |x: &Array| x.narrow(0, rows.clone());
+        Ok(Self {
+            qkv: own(&self.qkv)?,
+            strength: own(&self.strength)?,
+            log_decay: own(&self.log_decay)?,
+        })
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct DeltaNet {
     spec: DeltaSpec,
-    qkv: Linear,
-    output_gate: Linear,
-    write_strength: Linear,
-    time_step: Linear,
+    /// Queries, keys and values; the output's gate; the strength of a write; the time step.
+    inward: Bundle,
     /// `[channels, kernel, 1]`
     convolution: Param,
     time_step_bias: Param,
@@ -82,13 +109,17 @@ impl DeltaNet {
     pub fn declare(scope: &Scope, spec: DeltaSpec, hidden: i32, eps: f32) -> Declared<Self> {
         let (channels, heads, width) =
             (spec.channels(), spec.value_heads, spec.value_heads * spec.value_dim);
-        let inward = |name, outputs| Linear::declare(&scope.at(name), hidden, outputs, false);
+        let parts = [
+            ("in_proj_qkv", channels),
+            ("in_proj_z", width),
+            ("in_proj_b", heads),
+            ("in_proj_a", heads),
+        ];
         Ok(Self {
             spec,
-            qkv: inward("in_proj_qkv", channels)?,
-            output_gate: inward("in_proj_z", width)?,
-            write_strength: inward("in_proj_b", heads)?,
-            time_step: inward("in_proj_a", heads)?,
+            inward: Bundle::declare(scope, hidden, &parts, |name, inputs, outputs| {
+                Linear::declare(&scope.at(name), inputs, outputs, false)
+            })?,
             convolution: match Self::is_unconverted(scope)? {
                 true => scope.prepared("conv1d.weight", &[channels, 1, spec.kernel], |weight| {
                     weight.reshape(&[weight.dim(0), -1, 1])
@@ -107,79 +138,49 @@ impl DeltaNet {
         })
     }
 
-    /// `sequences` gives the length and the state of each stretch of `x`.
-    pub fn apply<'a>(
+    /// `recur` gives what each token reads, by way of [`Self::rule_inputs`].
+    pub fn apply(
         &self,
         x: &Array,
-        sequences: impl Iterator<Item = (i32, &'a mut Option<Recurrent>)>,
+        recur: impl FnOnce(Projected) -> Result<Array>,
     ) -> Result<Array> {
-        let DeltaSpec { value_heads, value_dim, .. } = self.spec;
-        let qkv = self.qkv.apply(x)?;
-        let strength = ops::sigmoid(self.write_strength.apply(x)?.as_dtype(Dtype::Float32)?)?;
-        let time = ops::logaddexp(
-            self.time_step.apply(x)?.add(&*self.time_step_bias)?,
-            Array::from_f32(0.0),
-        )?;
-        let log_decay = time.multiply(&*self.rate)?;
-
-        let (mut outputs, mut start) = (Vec::new(), 0);
-        for (length, state) in sequences {
-            let own = |array: &Array| array.narrow(0, start..start + length);
-            outputs.push(self.recur(&own(&qkv)?, own(&strength)?, own(&log_decay)?, state)?);
-            start += length;
-        }
-        let read = self.norm.apply(&ops::concatenate(&outputs, 0)?.as_dtype(x.dtype())?)?;
-        let gate = self
-            .output_gate
-            .apply(x)?
-            .reshape(&[-1, value_heads, value_dim])?
-            .as_dtype(Dtype::Float32)?;
-        let gated = Activation::Silu.apply(&gate)?.multiply(read)?.as_dtype(x.dtype())?;
+        let parts = self.inward.parts(x)?;
+        let time = ops::logaddexp(parts[3].add(&*self.time_step_bias)?, Array::from_f32(0.0))?;
+        let read = recur(Projected {
+            qkv: parts[0].clone(),
+            strength: ops::sigmoid(parts[2].as_dtype(Dtype::Float32)?)?,
+            log_decay: time.multiply(&*self.rate)?.expand_dims(-1)?,
+        })?;
+        let read = self.norm.apply(&read.as_dtype(x.dtype())?)?.as_dtype(Dtype::Float32)?;
+        let gate = parts[1].reshape(read.shape())?.as_dtype(Dtype::Float32)?;
+        let gated = Activation::Silu.apply(&gate, Some(&read))?.as_dtype(x.dtype())?;
         self.output.apply(&gated.reshape(&[x.dim(0), -1])?)
     }
 
-    fn recur(
+    /// `window` is one sequence's `qkv`, after the rows that the convolution held.
+    pub fn rule_inputs(
         &self,
-        qkv: &Array,
-        strength: Array,
-        log_decay: Array,
-        state: &mut Option<Recurrent>,
-    ) -> Result<Array> {
-        let DeltaSpec { key_heads, value_heads, key_dim, value_dim, kernel } = self.spec;
-        let (tokens, channels) = (qkv.dim(0), qkv.dim(1));
-        let Recurrent { recent, memory } = match state.take() {
-            Some(state) => state,
-            None => Recurrent {
-                recent: ops::zeros_dtype(&[kernel - 1, channels], qkv.dtype())?,
-                memory: ops::zeros_dtype(&[value_heads, value_dim, key_dim], Dtype::Float32)?,
-            },
-        };
-        let window = ops::concatenate(&[&recent, qkv], 0)?;
-        let mixed = ops::conv1d(window.expand_dims(0)?, &*self.convolution, 1, 0, 1, channels)?;
-        let mixed = Activation::Silu.apply(&mixed)?.as_dtype(Dtype::Float32)?;
+        window: &Array,
+        Projected { strength, log_decay, .. }: Projected,
+    ) -> Result<DeltaInputs> {
+        let DeltaSpec { key_heads, value_heads, key_dim, value_dim, .. } = self.spec;
+        let mixed =
+            ops::conv1d(window.expand_dims(0)?, &*self.convolution, 1, 0, 1, window.dim(1))?;
+        let mixed = Activation::Silu.apply(&mixed, None)?.as_dtype(Dtype::Float32)?;
         let parts = mixed.split_at_indices(&[key_heads * key_dim, 2 * key_heads * key_dim], -1)?;
         // An RMS norm gives a length of the root of the width.
         let root = (key_dim as f32).sqrt();
         let with_length = |x: &Array, length: f32| {
-            fast::rms_norm(
-                x.reshape(&[tokens, key_heads, key_dim])?,
-                None,
-                LENGTH_EPS / key_dim as f32,
-            )?
-            .times(length / root)
+            backend(x)
+                .norm(&x.reshape(&[-1, key_heads, key_dim])?, &[], LENGTH_EPS / key_dim as f32)?
+                .times(length / root)
         };
-        let inputs = Inputs {
+        Ok(DeltaInputs {
             queries: with_length(&parts[0], root.recip())?,
             keys: with_length(&parts[1], 1.0)?,
-            values: parts[2].reshape(&[tokens, value_heads, value_dim])?,
+            values: parts[2].reshape(&[-1, value_heads, value_dim])?,
             log_decay,
             strength,
-        };
-        let (read, memory) = delta_rule::run(&inputs, &memory)?;
-        *state = Some(Recurrent {
-            recent: window.narrow(0, tokens..tokens + kernel - 1)?.contiguous()?,
-            memory,
-        });
-        Ok(read)
+        })
     }
 }

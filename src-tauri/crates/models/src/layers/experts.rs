@@ -77,9 +77,9 @@ impl Experts {
                 false => experts.shape("down_proj")? == [count, inner, hidden],
             };
             let stack = |name, [count, outputs, inputs]: [i32; 3]| match transposed {
-                true => {
-                    experts.prepared(name, &[count, inputs, outputs], |stack| stack.swap_axes(1, 2))
-                }
+                true => experts.prepared(name, &[count, inputs, outputs], |stack| {
+                    stack.swap_axes(1, 2)?.contiguous()
+                }),
                 false => experts.float(name, &[count, outputs, inputs]),
             };
             (
@@ -109,13 +109,14 @@ impl Experts {
     pub fn apply(&self, x: &Array, chosen: &Array, weights: &Array) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
         let outputs = if tokens * active < SORT_FROM {
-            self.through(&x.reshape(&[tokens, 1, 1, -1])?, chosen, false)?
+            self.through(x, chosen, false)?
         } else {
             let chosen = chosen.reshape(&[-1])?;
             let order = ops::argsort(&chosen)?;
             let owners = order.floor_divide(Array::from_slice(&[active as u32], &[]))?;
-            let rows = x.take_axis(owners, 0)?.expand_dims(1)?;
-            self.through(&rows, &chosen.take(&order)?, true)?.take_axis(ops::argsort(&order)?, 0)?
+            let sorted = chosen.take(&order)?.reshape(&[-1, 1])?;
+            self.through(&x.take_axis(owners, 0)?, &sorted, true)?
+                .take_axis(ops::argsort(&order)?, 0)?
         };
         let weights = weights.as_dtype(x.dtype())?.expand_dims(-1)?;
         outputs.reshape(&[tokens, active, -1])?.multiply(weights)?.sum_axis(1, false)
@@ -128,6 +129,10 @@ impl Experts {
                 (gate.apply_chosen(rows, chosen, sorted)?, up.apply_chosen(rows, chosen, sorted)?)
             }
         };
-        self.down.apply_chosen(&self.activation.apply(&gate)?.multiply(up)?, chosen, sorted)
+        self.down.apply_chosen(
+            &self.activation.apply(&gate, Some(&up))?,
+            &chosen.reshape(&[-1, 1])?,
+            sorted,
+        )
     }
 }

@@ -4,8 +4,8 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use crate::device::METAL;
-use crate::ops::{Packed, Scheme, gather_matmul};
+use crate::backend::{Weights, backend};
+use crate::ops::{Packed, Scheme};
 use crate::weights::{Param, Scope};
 
 /// `[outputs, inputs]`, or a stack of such matrices.
@@ -49,6 +49,7 @@ impl Matrix {
                 scope.shape("weight").unwrap_or_default()
             ))
         })?;
+        scope.manifest().note_packing(scheme);
         let (per_group, affine) = ([rows, &[groups]].concat(), scales_type.is_float());
         Ok(Self::Quantized {
             weight: scope.declare(
@@ -69,30 +70,35 @@ impl Matrix {
         })
     }
 
-    /// `x` times the transpose.
-    pub fn apply(&self, x: &Array) -> Result<Array> {
+    fn weights(&self) -> Weights<'_> {
         match self {
-            Self::Dense(weight) => x.matmul(weight.swap_axes(-1, -2)?),
-            Self::Quantized { weight, scales, biases, scheme, .. } => {
-                Packed { weight, scales, biases: biases.as_deref(), scheme: *scheme }.matmul(x)
+            Self::Dense(weight) => Weights::Dense(weight),
+            Self::Quantized { weight, scales, biases, scheme, .. } => Weights::Packed(Packed {
+                weight,
+                scales,
+                biases: biases.as_deref(),
+                scheme: *scheme,
+            }),
+        }
+    }
+
+    fn params(&self) -> Vec<&Param> {
+        match self {
+            Self::Dense(weight) => vec![weight],
+            Self::Quantized { weight, scales, biases, .. } => {
+                [weight, scales].into_iter().chain(biases).collect()
             }
         }
     }
 
-    /// `x` times the transposes of the stack's matrices at `indices`.
-    pub fn apply_chosen(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
-        match self {
-            Self::Dense(stack) => {
-                // MLX gathers only float32 on the CPU.
-                let dtype = if METAL { x.dtype() } else { Dtype::Float32 };
-                let stack = stack.as_dtype(dtype)?.swap_axes(-1, -2)?;
-                gather_matmul(&x.as_dtype(dtype)?, &stack, indices, sorted)?.as_dtype(x.dtype())
-            }
-            Self::Quantized { weight, scales, biases, scheme, .. } => {
-                Packed { weight, scales, biases: biases.as_deref(), scheme: *scheme }
-                    .gather_matmul(x, indices, sorted)
-            }
-        }
+    /// `x` times the transpose, plus `bias`.
+    pub fn apply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        backend(x).product(x, self.weights(), bias)
+    }
+
+    /// See [`crate::backend::Backend::chosen_product`].
+    pub fn apply_chosen(&self, x: &Array, chosen: &Array, is_sorted: bool) -> Result<Array> {
+        backend(x).chosen_product(x, self.weights(), chosen, is_sorted)
     }
 
     /// The matrix as an embedding table.
@@ -153,12 +159,25 @@ impl Linear {
     }
 
     fn unclipped(&self, x: &Array) -> Result<Array> {
-        match (&self.matrix, &self.bias) {
-            (Matrix::Dense(weight), Some(bias)) => {
-                ops::addmm(&**bias, x, weight.swap_axes(-1, -2)?, None, None)
-            }
-            (matrix, Some(bias)) => matrix.apply(x)?.add(&**bias),
-            (matrix, None) => matrix.apply(x),
+        self.matrix.apply(x, self.bias.as_deref())
+    }
+
+    /// One layer that gives the outputs of all, if their tensors are stored alike; else the same.
+    pub(super) fn join(scope: &Scope, mut linears: Vec<Self>) -> Vec<Self> {
+        let params: Vec<Vec<_>> = linears
+            .iter()
+            .map(|linear| linear.matrix.params().into_iter().chain(&linear.bias).collect())
+            .collect();
+        let is_alike = linears.iter().all(|linear| linear.clips.is_none())
+            && params.iter().all(|own| own.len() == params[0].len());
+        let groups = || {
+            (0..params[0].len())
+                .map(|index| params.iter().map(|own| own[index]).collect())
+                .collect::<Vec<_>>()
+        };
+        if is_alike && scope.manifest().join(&groups()) {
+            linears.truncate(1);
         }
+        linears
     }
 }

@@ -6,15 +6,17 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared, Section};
 
-use super::Linear;
+use super::{Bundle, Linear};
+use crate::backend::backend;
 use crate::ops::ArrayExt;
 use crate::weights::Scope;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    QuickGelu,
 }
 
 impl Activation {
@@ -24,31 +26,46 @@ impl Activation {
             Some("silu" | "swish") => Ok(Self::Silu),
             Some("gelu") => Ok(Self::Gelu),
             Some("gelu_pytorch_tanh" | "gelu_new" | "gelu_fast") => Ok(Self::GeluTanh),
+            Some("quick_gelu") => Ok(Self::QuickGelu),
             Some(other) => {
                 Err(Error::Unsupported(format!("the activation `{other}` is not supported")))
             }
         }
     }
 
-    pub fn apply(self, x: &Array) -> Result<Array> {
-        let gate = match self {
-            Self::Silu => ops::sigmoid(x)?,
-            Self::Gelu => ops::erf(x.times(FRAC_1_SQRT_2)?)?.plus(1.0)?.times(0.5)?,
+    /// The activation of `x`, times `up`.
+    pub fn apply(self, x: &Array, up: Option<&Array>) -> Result<Array> {
+        backend(x).activation(self, x, up)
+    }
+
+    /// `[a, b]`, if it is `x` times the sigmoid of `a x + b x³`.
+    pub fn logistic(self) -> Option<[f32; 2]> {
+        match self {
+            Self::Silu => Some([1.0, 0.0]),
+            Self::QuickGelu => Some([1.702, 0.0]),
             // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-            Self::GeluTanh => {
-                let slope = 2.0 * FRAC_2_PI.sqrt();
-                ops::sigmoid(x.square()?.times(0.044715 * slope)?.plus(slope)?.multiply(x)?)?
+            Self::GeluTanh => Some([1.0, 0.044715].map(|factor| factor * 2.0 * FRAC_2_PI.sqrt())),
+            Self::Gelu => None,
+        }
+    }
+
+    pub fn by_operations(self, x: &Array) -> Result<Array> {
+        let gate = match self.logistic() {
+            Some([1.0, 0.0]) => ops::sigmoid(x)?,
+            Some([linear, 0.0]) => ops::sigmoid(x.times(linear)?)?,
+            Some([linear, cubic]) => {
+                ops::sigmoid(x.square()?.times(cubic)?.plus(linear)?.multiply(x)?)?
             }
+            None => ops::erf(x.times(FRAC_1_SQRT_2)?)?.plus(1.0)?.times(0.5)?,
         };
-        x.multiply(gate)
+        gate.multiply(x)
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct Mlp {
-    activated: Linear,
-    /// Multiplies the activation, in a gated layer.
-    up: Option<Linear>,
+    /// What is activated and, in a gated layer, what multiplies that.
+    inward: Bundle,
     down: Linear,
     activation: Activation,
 }
@@ -56,14 +73,19 @@ pub(crate) struct Mlp {
 impl Mlp {
     /// `linear` declares a layer from its name, inputs and outputs.
     pub fn gated(
+        scope: &Scope,
         hidden: i32,
         inner: i32,
         activation: Activation,
         linear: impl Fn(&str, i32, i32) -> Declared<Linear>,
     ) -> Declared<Self> {
         Ok(Self {
-            activated: linear("gate_proj", hidden, inner)?,
-            up: Some(linear("up_proj", hidden, inner)?),
+            inward: Bundle::declare(
+                scope,
+                hidden,
+                &[("gate_proj", inner), ("up_proj", inner)],
+                &linear,
+            )?,
             down: linear("down_proj", inner, hidden)?,
             activation,
         })
@@ -77,18 +99,17 @@ impl Mlp {
         activation: Activation,
     ) -> Declared<Self> {
         Ok(Self {
-            activated: Linear::declare(&scope.at(names[0]), inputs, inner, true)?,
-            up: None,
+            inward: Bundle::stored(
+                Linear::declare(&scope.at(names[0]), inputs, inner, true)?,
+                &[inner],
+            ),
             down: Linear::declare(&scope.at(names[1]), inner, outputs, true)?,
             activation,
         })
     }
 
     pub fn apply(&self, x: &Array) -> Result<Array> {
-        let mut inner = self.activation.apply(&self.activated.apply(x)?)?;
-        if let Some(up) = &self.up {
-            inner = inner.multiply(up.apply(x)?)?;
-        }
-        self.down.apply(&inner)
+        let parts = self.inward.parts(x)?;
+        self.down.apply(&self.activation.apply(&parts[0], parts.get(1))?)
     }
 }

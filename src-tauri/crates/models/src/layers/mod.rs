@@ -2,16 +2,16 @@
 //! axis: a batch is the tokens of several sequences, end to end.
 
 mod attention;
+mod bundle;
 mod delta_net;
-mod delta_rule;
 mod experts;
-mod kernel;
 mod linear;
 mod mlp;
 mod norm;
 mod rope;
 
-pub(crate) use attention::{Attention, AttentionSpec, Mask, Projections};
+pub(crate) use attention::{Attention, AttentionSpec, Heads, Projections};
+pub(crate) use bundle::Bundle;
 pub(crate) use delta_net::{DeltaNet, DeltaSpec};
 pub(crate) use experts::{Experts, ExpertsSpec, route};
 pub(crate) use linear::{Linear, Matrix};

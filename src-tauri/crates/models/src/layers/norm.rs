@@ -1,9 +1,10 @@
 //! Normalisation, and the residual connection that it frames.
 
+use mlx_rs::Array;
 use mlx_rs::error::Result;
-use mlx_rs::{Array, fast};
 use perch_checkpoint::Result as Declared;
 
+use crate::backend::backend;
 use crate::ops::ArrayExt;
 use crate::weights::{Param, Scope};
 
@@ -53,8 +54,8 @@ impl Norm {
 
     pub fn apply(&self, x: &Array) -> Result<Array> {
         match self {
-            Self::Rms { weight, eps } => fast::rms_norm(x, weight.as_deref(), *eps),
-            Self::Layer { weight, bias, eps } => fast::layer_norm(x, &**weight, &**bias, *eps),
+            Self::Rms { weight, eps } => backend(x).norm(x, weight.as_deref().as_slice(), *eps),
+            Self::Layer { weight, bias, eps } => backend(x).norm(x, &[weight, bias], *eps),
         }
     }
 

@@ -1,12 +1,13 @@
 //! Rotary positions, along one axis or several.
 
+use std::cell::OnceCell;
 use std::f64::consts::TAU;
 
 use mlx_rs::error::Result;
-use mlx_rs::{Array, fast, ops};
+use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared, Section};
 
-use crate::ops::{ArrayExt, list};
+use crate::ops::ArrayExt;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct RopeSpec {
@@ -121,87 +122,52 @@ impl RopeSpec {
                 "the tower's rope cannot turn {head_dim} channels with base {theta}"
             )));
         }
+        Ok(Self::axial_in_runs(theta, head_dim, runs))
+    }
+
+    pub fn axial_in_runs(theta: f64, head_dim: i32, runs: i32) -> Self {
         let half = geometric(theta, head_dim / 2).map(|speed| speed as f32);
         let axes = (0..head_dim / 2).map(|pair| usize::from(pair >= head_dim / 4)).collect();
-        Ok(Self { speeds: half.clone().chain(half).collect(), axes, runs, gain: 1.0 })
+        Self { speeds: half.clone().chain(half).collect(), axes, runs, gain: 1.0 }
     }
 
     pub fn has_axes(&self) -> bool {
         self.axes.iter().any(|&axis| axis > 0)
     }
 
-    /// For tokens that follow each other from `offset`, on every axis alike.
-    pub fn starting_at(&self, offset: usize) -> Rotation {
-        let periods: Vec<f32> = self.speeds.iter().map(|speed| speed.recip()).collect();
-        Rotation::Run { periods: list(&periods), offset: offset as i32, gain: self.gain }
-    }
-
-    pub fn at<const AXES: usize>(&self, positions: &[[u32; AXES]]) -> Result<Rotation> {
-        let angles = positions.iter().flat_map(|position| {
-            self.speeds.iter().zip(&self.axes).map(|(speed, &axis)| position[axis] as f32 * speed)
-        });
-        let angles = list(&angles.collect::<Vec<_>>()).reshape(&[
-            positions.len() as i32,
-            self.runs,
-            1,
-            -1,
-        ])?;
-        Ok(Rotation::Table {
-            cos: angles.cos()?.times(self.gain)?,
-            sin: angles.sin()?.times(self.gain)?,
-        })
+    pub fn at<const AXES: usize>(&self, positions: &[[u32; AXES]]) -> Rotation {
+        let (pairs, per_run) = (self.speeds.len(), self.speeds.len() / self.runs as usize);
+        let mut turns = vec![0.0; positions.len() * 2 * pairs];
+        for (turns, position) in turns.chunks_mut(2 * pairs).zip(positions) {
+            for (pair, (speed, &axis)) in self.speeds.iter().zip(&self.axes).enumerate() {
+                let ((sin, cos), first) =
+                    ((position[axis] as f32 * speed).sin_cos(), pair + pair / per_run * per_run);
+                (turns[first], turns[first + per_run]) = (cos * self.gain, sin * self.gain);
+            }
+        }
+        let turns = Array::from_slice(&turns, &[positions.len() as i32, 2 * pairs as i32]);
+        Rotation { turns, runs: self.runs, factors: OnceCell::new() }
     }
 }
 
-/// The turn of each token of one sequence in one step. All layers share it.
+/// The turn of each token of a step, whatever its sequence. All layers share it.
 #[derive(Debug)]
-pub(crate) enum Rotation {
-    Run {
-        periods: Array,
-        offset: i32,
-        gain: f32,
-    },
-    /// `[tokens, runs, 1, pairs in a run]`
-    Table {
-        cos: Array,
-        sin: Array,
-    },
+pub(crate) struct Rotation {
+    /// `[tokens, turned channels]`: for each run, its cosines and then its sines.
+    pub turns: Array,
+    pub runs: i32,
+    factors: OnceCell<[Array; 2]>,
 }
 
 impl Rotation {
-    /// `x` is `[1, heads, tokens, head_dim]`.
-    pub fn apply(&self, x: &Array) -> Result<Array> {
-        let width = x.dim(-1);
-        let (turned, dims) = match self {
-            Self::Run { periods, offset, gain } => {
-                let dims = 2 * periods.dim(0);
-                let turned = fast::rope(x, dims, false, None, 1.0, *offset, periods)?;
-                if *gain == 1.0 {
-                    return Ok(turned);
-                }
-                (turned.narrow(-1, 0..dims)?.times(*gain)?, dims)
-            }
-            Self::Table { cos, sin } => {
-                let (heads, tokens, runs, pairs) = (x.dim(1), x.dim(2), cos.dim(1), cos.dim(3));
-                let dims = 2 * runs * pairs;
-                let (a, b) =
-                    x.narrow(-1, 0..dims)?.reshape(&[heads, tokens, runs, 2, pairs])?.halves(-2)?;
-                let halves = [
-                    a.multiply(cos)?.subtract(b.multiply(sin)?)?,
-                    b.multiply(cos)?.add(a.multiply(sin)?)?,
-                ];
-                (
-                    ops::concatenate(&halves, -2)?
-                        .reshape(&[1, heads, tokens, dims])?
-                        .as_dtype(x.dtype())?,
-                    dims,
-                )
-            }
-        };
-        if dims == width {
-            Ok(turned)
-        } else {
-            ops::concatenate(&[turned, x.narrow(-1, dims..width)?], -1)
+    /// What a run's first half and its second give to both: each `[tokens, 1, runs, 2, pairs]`.
+    pub fn factors(&self) -> Result<&[Array; 2]> {
+        if let Some(factors) = self.factors.get() {
+            return Ok(factors);
         }
+        let by_first = self.turns.reshape(&[self.turns.dim(0), 1, self.runs, 2, -1])?;
+        let (cos, sin) = by_first.halves(3)?;
+        let by_second = ops::concatenate(&[sin.negative()?, cos], 3)?;
+        Ok(self.factors.get_or_init(|| [by_first, by_second]))
     }
 }

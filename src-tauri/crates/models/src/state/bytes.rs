@@ -13,7 +13,7 @@ pub(crate) fn with_bytes<'a>(
     let views = arrays
         .map(|array| Ok((array, array.contiguous()?.view_dtype(Dtype::Uint8)?)))
         .collect::<Result<Vec<_>>>()?;
-    mlx_rs::transforms::eval(views.iter().map(|(_, view)| view))?;
+    crate::wait(views.iter().map(|(_, view)| view))?;
     for (array, view) in &views {
         visit(array, view.try_as_slice().map_err(|error| Exception::custom(error.to_string()))?);
     }

@@ -7,9 +7,7 @@ use perch_ledger::Reservation;
 use perch_prompt::Passage;
 
 use crate::device::Device;
-use crate::layers::{
-    Activation, Attention, AttentionSpec, Linear, Mask, Matrix, Mlp, Norm, RmsStyle,
-};
+use crate::layers::{Activation, Attention, AttentionSpec, Linear, Matrix, Mlp, Norm, RmsStyle};
 use crate::ops::{ArrayExt, list};
 use crate::pacer::Pacer;
 use crate::weights::{Manifest, Scope};
@@ -46,7 +44,7 @@ impl BertCosts {
     fn piece_bytes(&self, tokens: usize) -> u64 {
         let (spec, element) = (&self.spec, self.device.element);
         let wider =
-            spec.attention.temporary_bytes(element, false).max(2 * spec.inner as u64 * element);
+            spec.attention.temporary_bytes(self.device, false).max(2 * spec.inner as u64 * element);
         tokens as u64 * (wider + 5 * spec.hidden as u64 * element)
     }
 
@@ -129,21 +127,9 @@ impl Layer {
         pacer: &mut Pacer,
     ) -> Result<Array> {
         pacer.begin(piece)?;
-        let mixed = self.attention.apply(x, |heads| {
-            let (keys, values) = heads
-                .keys_and_values
-                .ok_or_else(|| Exception::custom("an encoder's layer has no keys"))?;
-            let outputs = spans.iter().map(|span| {
-                let own = |x: &Array| x.narrow(2, span.clone());
-                self.attention.attend(
-                    &own(&heads.queries)?,
-                    (&own(&keys)?, &own(&values)?),
-                    Mask::None,
-                    pacer,
-                )
-            });
-            ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 2)
-        })?;
+        let mixed = self
+            .attention
+            .apply(x, None, |heads| heads.attend_within(spans, &self.attention.spec, pacer))?;
         let x = pacer.note(self.norms[0].apply(&x.add(mixed)?)?);
         pacer.begin(piece)?;
         Ok(pacer.note(self.norms[1].apply(&x.add(self.mlp.apply(&x)?)?)?))

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device};
-use crate::layers::DeltaSpec;
-use crate::state::KvCache;
+use crate::state::{Layout, TrackSpec};
 
 #[derive(Debug, Clone)]
 pub struct TextCosts {
     spec: Arc<DecoderSpec>,
+    layout: Arc<Layout>,
     pub(crate) device: Device,
 }
 
@@ -17,11 +17,6 @@ impl SelfAttention {
     fn shape(&self, tokens: usize, past: usize) -> AttentionShape {
         let visible = self.window.map_or(past, |window| past.min(window - 1));
         self.heads.shape(tokens as u64, (visible + tokens) as u64)
-    }
-
-    /// Of a key and a value.
-    pub(crate) fn elements_per_token(&self) -> u64 {
-        2 * self.heads.kv_heads as u64 * self.heads.head_dim as u64
     }
 }
 
@@ -46,7 +41,7 @@ impl TextCosts {
     pub const MAX_CHUNK: usize = 2048;
 
     pub(crate) fn new(spec: Arc<DecoderSpec>, device: Device) -> Self {
-        Self { spec, device }
+        Self { layout: Arc::new(spec.layout_of(spec.layers.len())), spec, device }
     }
 
     /// What the model costs on a Mac in half precision, whatever this machine is.
@@ -58,98 +53,140 @@ impl TextCosts {
         &self.spec
     }
 
-    fn recurrent_bytes(&self) -> u64 {
-        self.spec
-            .delta_layers()
-            .map(|delta: &DeltaSpec| delta.state_bytes(self.device.element))
-            .sum()
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
     }
 
-    /// Of the layers for which `slots` gives a count.
-    fn cache_bytes(
+    /// Whether some of a sequence's state holds only for the position where it is.
+    pub fn needs_checkpoints(&self) -> bool {
+        self.recurrent_bytes() > 0 || self.layout.tracks.iter().any(|track| track.window.is_some())
+    }
+
+    fn recurrent_bytes(&self) -> u64 {
+        let elements = |shape: &[i32]| shape.iter().map(|&size| size as u64).product::<u64>();
+        self.layout.memories.iter().map(|shape| 4 * elements(shape)).sum::<u64>()
+            + self
+                .layout
+                .recents
+                .iter()
+                .map(|shape| self.device.element * elements(shape))
+                .sum::<u64>()
+    }
+
+    /// Of the tracks for which `slots` gives a count.
+    fn track_bytes(
         &self,
-        slots: impl Fn(Option<usize>) -> Option<usize>,
+        slots: impl Fn(&TrackSpec) -> Option<usize>,
     ) -> impl Iterator<Item = u64> {
-        let layers = self.spec.cached_layers();
-        layers.filter_map(move |layer| {
-            Some(slots(layer.window)? as u64 * layer.elements_per_token() * self.device.element)
+        self.layout.tracks.iter().filter_map(move |track| {
+            Some(slots(track)? as u64 * track.elements_per_token() * self.device.element)
         })
     }
 
     /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
     pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
-        self.cache_bytes(|window| Some(KvCache::capacity(window, length, chunk))).sum::<u64>()
+        self.track_bytes(|track| Some(track.capacity(length, chunk))).sum::<u64>()
             + self.recurrent_bytes()
     }
 
     /// What is held beside the state while it goes from room for `from` tokens to room for `to`:
-    /// one layer's old buffers, and the padding of its new ones. A window may move at any step.
+    /// one track's old buffer. A window may move at any step.
     pub fn growth_bytes(&self, from: usize, to: usize, chunk: usize) -> u64 {
-        let slots = |window| {
-            let (old, new) =
-                (KvCache::capacity(window, from, chunk), KvCache::capacity(window, to, chunk));
-            if window.is_some() { Some(2 * new) } else { (new > old).then_some(new) }
+        let slots = |track: &TrackSpec| {
+            let (old, new) = (track.capacity(from, chunk), track.capacity(to, chunk));
+            (track.window.is_some() || new > old).then_some(new)
         };
-        self.cache_bytes(slots).max().unwrap_or(0)
+        self.track_bytes(slots).max().unwrap_or(0)
     }
 
     pub fn block_bytes(&self, tokens: usize) -> u64 {
-        self.cache_bytes(|window| window.is_none().then_some(tokens)).sum()
+        self.track_bytes(|track| track.window.is_none().then_some(tokens)).sum()
     }
 
     pub fn checkpoint_bytes(&self, tokens: usize) -> u64 {
-        self.cache_bytes(|window| Some(tokens.min(window? - 1))).sum::<u64>()
+        self.track_bytes(|track| Some(tokens.min(track.window? - 1))).sum::<u64>()
             + self.recurrent_bytes()
     }
 
-    /// What restoring holds beside the state: one layer of a block or of a checkpoint.
+    /// What restoring holds beside the state: one track of a block or of a checkpoint.
     pub fn restore_bytes(&self, block: usize, tokens: usize) -> u64 {
-        self.cache_bytes(|window| Some(window.map_or(block, |window| tokens.min(window))))
+        self.track_bytes(|track| Some(track.window.map_or(block, |window| tokens.min(window))))
             .max()
             .unwrap_or(0)
     }
 
-    /// The temporaries of a block's two halves, for one sequence's `tokens`.
-    pub(crate) fn piece_bytes(&self, layer: &LayerSpec, tokens: usize) -> [u64; 2] {
-        let (hidden, count, element) =
-            (self.spec.hidden as u64, tokens as u64, self.device.element);
-        let mixing = match &layer.mixer {
-            MixerSpec::Attention(attention) => {
-                let by_table = self.spec.ropes[attention.rope].has_axes();
-                count * attention.heads.temporary_bytes(element, by_table)
+    /// What a tentative step of `tokens` keeps, so that it can be taken back.
+    pub fn undo_bytes(&self, tokens: usize) -> u64 {
+        let inputs =
+            self.spec.delta_layers().map(|delta| delta.bytes_per_token(self.device.element));
+        let rows =
+            self.layout.recents.iter().map(|&[_, channels]| channels as u64 * self.device.element);
+        self.recurrent_bytes() + tokens as u64 * inputs.chain(rows).sum::<u64>()
+    }
+
+    /// What one memory takes to read the first `tokens` of such a step again.
+    pub(crate) fn redo_bytes(&self, tokens: usize) -> u64 {
+        self.spec
+            .delta_layers()
+            .map(|delta| delta.rule_bytes(tokens as u64, self.device))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// For each token, around either half of a block.
+    fn residual_bytes(&self) -> u64 {
+        let norms = self.device.norm_copies() * (1 + u64::from(self.spec.sandwich_norms));
+        (1 + norms) * self.spec.hidden as u64 * self.device.element
+    }
+
+    /// The temporaries of a block's first half, for one sequence's `tokens`.
+    pub(crate) fn mixing_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
+        let count = tokens as u64;
+        count * self.residual_bytes()
+            + match &layer.mixer {
+                MixerSpec::Attention(attention) => {
+                    count * attention.heads.temporary_bytes(self.device, true)
+                }
+                MixerSpec::Delta(delta) => {
+                    count * delta.bytes_per_token(self.device.element)
+                        + delta.rule_bytes(count, self.device)
+                }
             }
-            MixerSpec::Delta(delta) => delta.temporary_bytes(count, element),
-        };
-        let (inner, routed) = layer.feed_forward.widths();
+    }
+
+    /// The same for its second half.
+    pub(crate) fn feeding_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
+        let (hidden, (inner, routed)) = (self.spec.hidden as u64, layer.feed_forward.widths());
         let gate = self.spec.per_layer_inputs.map_or(0, |inputs| 2 * inputs.width as u64 + hidden);
-        let residual = 3 * hidden;
-        [
-            mixing + count * residual * element,
-            count * (3 * inner + 3 * routed * hidden + gate + residual) * element,
-        ]
+        tokens as u64
+            * ((3 * inner + 3 * routed * hidden + gate) * self.device.element
+                + self.residual_bytes())
     }
 
     /// What one step holds beside the state and the logits, to run `tokens` after `past` earlier ones.
     pub fn step_bytes(&self, tokens: usize, past: usize) -> u64 {
         let layers = self.spec.layers.iter().map(|layer| {
-            let [mixing, feeding] = self.piece_bytes(layer, tokens);
             let scores = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
                     attention.shape(tokens, past).excess_score_bytes(self.device)
                 }
                 MixerSpec::Delta(_) => 0,
             };
-            feeding.max(mixing + scores)
+            self.feeding_bytes(layer, tokens).max(self.mixing_bytes(layer, tokens) + scores)
         });
-        let masks = self
-            .spec
-            .attention_layers()
-            .filter(|layer| layer.window.is_some())
-            .map(|layer| layer.shape(tokens, past));
-        let mask = masks.map(|shape| shape.queries * shape.keys).max().unwrap_or(0);
+        let mask = |is_windowed: bool| {
+            let mut masked = self.spec.attention_layers().filter(|layer| {
+                layer.window.is_some() == is_windowed && (is_windowed || layer.two_way_images)
+            });
+            masked
+                .next()
+                .map(|layer| layer.shape(tokens, past))
+                .map_or(0, |shape| shape.queries * shape.keys)
+        };
         let per_token = self.spec.hidden as u64 + self.per_layer_width();
         layers.max().unwrap_or(0).max(self.embedding_bytes(tokens))
-            + mask
+            + mask(true)
+            + mask(false)
             + tokens as u64 * per_token * self.device.element
     }
 
@@ -185,8 +222,9 @@ impl TextCosts {
             mixing + 6 * hidden * layer.feed_forward.widths().0
         });
         let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
-        let pieces =
-            self.spec.layers.iter().flat_map(|layer| self.piece_bytes(layer, Self::MAX_CHUNK));
+        let pieces = self.spec.layers.iter().flat_map(|layer| {
+            [self.mixing_bytes(layer, Self::MAX_CHUNK), self.feeding_bytes(layer, Self::MAX_CHUNK)]
+        });
         let per_token = pieces.max().unwrap_or(0).div_ceil(Self::MAX_CHUNK as u64);
         let tokens = tokens.min((2 * self.device.run_ahead_bytes() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.

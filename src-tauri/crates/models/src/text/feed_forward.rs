@@ -47,7 +47,7 @@ impl FeedForward {
     ) -> Declared<Self> {
         let (hidden, mlp) = (model.hidden, block.at("mlp"));
         let dense = |scope: &Scope, inner| {
-            Mlp::gated(hidden, inner, model.activation, |name, inputs, outputs| {
+            Mlp::gated(scope, hidden, inner, model.activation, |name, inputs, outputs| {
                 Linear::declare(&scope.at(name), inputs, outputs, model.mlp_bias)
             })
         };

@@ -1,17 +1,19 @@
 //! The one decoder that every family's language model is an instance of.
 
+mod batch;
 mod bert;
 mod block;
 mod costs;
 mod decoder;
 mod feed_forward;
+mod mixer;
 mod per_layer;
 mod segment;
 mod spec;
 
 pub use bert::{Bert, BertCosts, BertSpec};
 pub use costs::TextCosts;
-pub use decoder::Decoder;
+pub use decoder::{Decoder, Output};
 pub use segment::{ImageRows, Segment};
 pub use spec::DecoderSpec;
 pub(crate) use spec::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};

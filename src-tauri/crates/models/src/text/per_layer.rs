@@ -89,7 +89,7 @@ impl PerLayerGate {
     }
 
     pub fn apply(&self, x: &Array, input: &Array) -> Result<Array> {
-        let gated = self.activation.apply(&self.gate.apply(x)?)?.multiply(input)?;
+        let gated = self.activation.apply(&self.gate.apply(x)?, Some(input))?;
         x.add(self.norm.apply(&self.projection.apply(&gated)?)?)
     }
 }

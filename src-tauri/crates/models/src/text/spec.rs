@@ -1,6 +1,7 @@
 //! A language model as plain numbers. Families fill this in from their configs.
 
 use crate::layers::{Activation, AttentionSpec, DeltaSpec, ExpertsSpec, RopeSpec};
+use crate::state::{Layout, TrackSpec};
 
 #[derive(Debug, Clone)]
 pub struct DecoderSpec {
@@ -25,8 +26,6 @@ pub struct DecoderSpec {
     pub(crate) embedding_scale: Option<f32>,
     pub(crate) logit_cap: Option<f32>,
     pub(crate) per_layer_inputs: Option<PerLayerSpec>,
-    /// In windowed layers, the tokens of an image all see each other.
-    pub(crate) two_way_images: bool,
     /// What is looked up where an image's features go.
     pub(crate) padding_token: u32,
 }
@@ -52,6 +51,8 @@ pub(crate) struct SelfAttention {
     pub window: Option<usize>,
     /// The earlier layer whose keys and values this one reads.
     pub borrows_from: Option<usize>,
+    /// The tokens of an image all see each other.
+    pub two_way_images: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -86,13 +87,35 @@ impl DecoderSpec {
 
     /// Whether a prefill chunk must hold an image whole.
     pub fn keeps_images_whole(&self) -> bool {
-        self.two_way_images
+        self.attention_layers().any(|attention| attention.two_way_images)
     }
 
-    /// Whether some of a sequence's state holds only for the position where it is.
-    pub fn needs_checkpoints(&self) -> bool {
-        self.delta_layers().next().is_some()
-            || self.cached_layers().any(|layer| layer.window.is_some())
+    /// Every token below this has its embeddings.
+    pub fn known_tokens(&self) -> u32 {
+        self.per_layer_inputs.map_or(i32::MAX, |inputs| inputs.vocabulary).min(self.vocabulary)
+            as u32
+    }
+
+    /// The state that the first `layers` keep.
+    pub(crate) fn layout_of(&self, layers: usize) -> Layout {
+        let mut layout = Layout::default();
+        for layer in &self.layers[..layers] {
+            match layer.mixer {
+                MixerSpec::Attention(SelfAttention {
+                    heads, window, borrows_from: None, ..
+                }) => {
+                    layout.tracks.extend(
+                        [TrackSpec { heads: heads.kv_heads, width: heads.head_dim, window }; 2],
+                    );
+                }
+                MixerSpec::Attention(_) => {}
+                MixerSpec::Delta(delta) => {
+                    layout.recents.push([delta.kernel - 1, delta.channels()]);
+                    layout.memories.push([delta.value_heads, delta.value_dim, delta.key_dim]);
+                }
+            }
+        }
+        layout
     }
 
     pub(crate) fn attention_layers(&self) -> impl Iterator<Item = &SelfAttention> {
@@ -100,11 +123,6 @@ impl DecoderSpec {
             MixerSpec::Attention(attention) => Some(attention),
             MixerSpec::Delta(_) => None,
         })
-    }
-
-    /// The attention layers that keep keys and values.
-    pub(crate) fn cached_layers(&self) -> impl Iterator<Item = &SelfAttention> {
-        self.attention_layers().filter(|attention| attention.borrows_from.is_none())
     }
 
     pub(crate) fn delta_layers(&self) -> impl Iterator<Item = &DeltaSpec> {

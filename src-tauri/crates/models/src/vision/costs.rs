@@ -43,8 +43,9 @@ impl TowerCosts {
         let (patches, element, hidden) =
             (self.patches(view), self.device.element, self.spec.hidden as u64);
         let inner = self.spec.inner_copies * self.spec.inner as u64;
-        let attention = self.spec.attention.temporary_bytes(element, self.spec.has_rope);
-        [patches * (attention + 3 * hidden * element), patches * (inner + 3 * hidden) * element]
+        let attention = self.spec.attention.temporary_bytes(self.device, self.spec.has_rope);
+        let residual = (2 + self.device.norm_copies() / 2) * hidden;
+        [patches * (attention + residual * element), patches * (inner + residual) * element]
     }
 
     /// What encoding holds beside the features.
@@ -52,9 +53,9 @@ impl TowerCosts {
         let (patches, attention) = (self.patches(view), &self.spec.attention);
         let [attending, feeding] = self.piece_bytes(view);
         let scores = attention.shape(patches, patches).excess_score_bytes(self.device);
-        // The hidden state, and rope's angles, cosines and sines.
+        // The hidden state, and rope's cosines and sines, twice.
         let kept = patches
-            * (self.spec.hidden as u64 * self.device.element + 6 * attention.head_dim as u64);
+            * (self.spec.hidden as u64 * self.device.element + 10 * attention.head_dim as u64);
         kept + self.embedding_bytes(view).max(attending + scores).max(feeding)
     }
 

@@ -1,11 +1,11 @@
 //! The transformer blocks of a tower, in which every patch sees every other.
 
 use mlx_rs::Array;
-use mlx_rs::error::{Exception, Result};
+use mlx_rs::error::Result;
 use perch_checkpoint::{Error, Result as Declared};
 
 use crate::layers::{
-    Activation, Attention, AttentionSpec, Linear, Mask, Mlp, Norm, Residual, RmsStyle, Rotation,
+    Activation, Attention, AttentionSpec, Linear, Mlp, Norm, Residual, RmsStyle, Rotation,
 };
 use crate::pacer::Pacer;
 use crate::weights::Scope;
@@ -101,19 +101,11 @@ impl EncoderBlock {
         pieces: [u64; 2],
         pacer: &mut Pacer,
     ) -> Result<Array> {
-        let turn = |x: Array| rotation.map_or(Ok(x.clone()), |rotation| rotation.apply(&x));
+        let whole = 0..x.dim(0);
         pacer.begin(pieces[0])?;
         let x = self.residuals[0].around(x, |normed| {
-            self.attention.apply(normed, |heads| {
-                let (keys, values) = heads
-                    .keys_and_values
-                    .ok_or_else(|| Exception::custom("a tower's layer has no keys"))?;
-                self.attention.attend(
-                    &turn(heads.queries)?,
-                    (&turn(keys)?, &values),
-                    Mask::None,
-                    pacer,
-                )
+            self.attention.apply(normed, rotation, |heads| {
+                heads.attend_within(&[whole], &self.attention.spec, pacer)
             })
         })?;
         let x = pacer.note(x);

@@ -50,9 +50,13 @@ impl GemmaSpec {
                 "o_proj",
                 |name, inputs, outputs| linear(&attention, name, inputs, outputs),
             )?,
-            mlp: Mlp::gated(spec.hidden, spec.inner, spec.activation, |name, inputs, outputs| {
-                linear(&mlp, name, inputs, outputs)
-            })?,
+            mlp: Mlp::gated(
+                &mlp,
+                spec.hidden,
+                spec.inner,
+                spec.activation,
+                |name, inputs, outputs| linear(&mlp, name, inputs, outputs),
+            )?,
             residuals: Residual::pair(scope, spec.hidden, norms, true)?,
         })
     }
@@ -110,7 +114,7 @@ impl Ends for Gemma {
         let ids: Vec<u32> = places.iter().flat_map(|&[x, y]| [x, per_axis + y]).collect();
         let table = self.positions.reshape(&[2 * per_axis as i32, -1])?;
         let learned = table.take_axis(list(&ids).reshape(&[-1, 2])?, 0)?.sum_axis(1, false)?;
-        Ok((self.patch_embedding.apply(patches)?.add(learned)?, Some(self.rope.at(&places)?)))
+        Ok((self.patch_embedding.apply(patches)?.add(learned)?, Some(self.rope.at(&places))))
     }
 
     fn project(&self, hidden: &Array) -> Result<Array> {

@@ -121,7 +121,7 @@ impl Ends for Qwen {
             hidden = hidden
                 .add(self.positions.rows(&list(&ids))?.multiply(list(&shares).expand_dims(1)?)?)?;
         }
-        Ok((hidden.as_dtype(patches.dtype())?, Some(self.spec.rope.at(&cells)?)))
+        Ok((hidden.as_dtype(patches.dtype())?, Some(self.spec.rope.at(&cells))))
     }
 
     fn tap(&self, block: usize, hidden: &Array) -> Result<Option<Array>> {

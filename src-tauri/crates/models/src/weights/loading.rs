@@ -47,10 +47,10 @@ impl Wanted {
         // A recycled buffer may be larger than asked for, and would stay so for the model's life.
         mlx_rs::memory::clear_cache()?;
         let mut bytes = vec![0; self.stored_bytes() as usize];
-        for (tensor, part) in
-            self.sources.iter().zip(bytes.chunks_mut(self.sources[0].bytes.max(1)))
-        {
-            tensor.read_into(part)?;
+        let mut filled = 0;
+        for tensor in &self.sources {
+            tensor.read_into(&mut bytes[filled..][..tensor.bytes])?;
+            filled += tensor.bytes;
         }
         // SAFETY: the header was checked to give each tensor the bytes of its shape and type,
         // `declare` checked both against these, and MLX copies the data.

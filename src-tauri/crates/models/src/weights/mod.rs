@@ -1,10 +1,11 @@
 //! Loading in two phases. Layers first *declare* their tensors on a [`Manifest`], which checks
 //! names and shapes and adds up the price without MLX. [`Loading`] then fills them one by one.
 
+mod joining;
 mod loading;
 mod scope;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,7 +17,9 @@ pub use loading::{LoadError, LoadPrice, Loading};
 pub(crate) use scope::Scope;
 
 use crate::Precision;
+use crate::backend::has_cpu_kernels;
 use crate::device::Device;
+use crate::ops::Scheme;
 
 /// A declared tensor. [`Loading`] hands a model out only once all of its parameters are filled.
 #[derive(Debug, Clone, Default)]
@@ -34,7 +37,7 @@ impl Deref for Param {
 pub(crate) type Prepare = fn(Array) -> mlx_rs::error::Result<Array>;
 
 struct Wanted {
-    /// Several are laid end to end, along a new first axis.
+    /// Several are laid end to end.
     sources: Vec<Tensor>,
     shape: Vec<i32>,
     stored: Dtype,
@@ -50,6 +53,7 @@ pub(crate) struct Manifest {
     /// Of activations, and of all weights that are not packed.
     pub dtype: Dtype,
     wanted: RefCell<Vec<Wanted>>,
+    has_slow_weights: Cell<bool>,
 }
 
 impl Manifest {
@@ -58,7 +62,7 @@ impl Manifest {
             Precision::Float32 => Dtype::Float32,
             Precision::Native => commonest_float(&checkpoint),
         };
-        Self { checkpoint, dtype, wanted: RefCell::default() }
+        Self { checkpoint, dtype, wanted: RefCell::default(), has_slow_weights: Cell::new(false) }
     }
 
     /// The first of `roots` that has tensors under `witness`; failing that, the first of all, so
@@ -70,10 +74,13 @@ impl Manifest {
 
     /// Ask once all is declared: a packed matrix changes how fast the CPU multiplies.
     pub fn device(&self) -> Device {
-        Device::this(
-            self.dtype,
-            self.wanted.borrow().iter().any(|wanted| wanted.stored == Dtype::Uint32),
-        )
+        Device::this(self.dtype, self.has_slow_weights.get())
+    }
+
+    pub fn note_packing(&self, scheme: Scheme) {
+        let has_kernel =
+            has_cpu_kernels(self.dtype) && scheme.mode == c"affine" && matches!(scheme.bits, 4 | 8);
+        self.has_slow_weights.update(|is_slow| is_slow || !has_kernel);
     }
 }
 

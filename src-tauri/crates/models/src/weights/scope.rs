@@ -29,6 +29,10 @@ impl<'a> Scope<'a> {
         Self { stack: Some(count), ..self.at("*") }
     }
 
+    pub fn manifest(&self) -> &'a Manifest {
+        self.manifest
+    }
+
     pub fn dtype(&self) -> Dtype {
         self.manifest.dtype
     }

@@ -54,7 +54,7 @@ impl Bench {
     /// The last logits and the state, and whether a chunk ended inside an image.
     fn prefill(&self, chunk: usize) -> (Array, SequenceState, bool) {
         let total = self.prompt.tokens.len();
-        let mut state = self.decoder.new_state(total, &self.plenty);
+        let mut state = SequenceState::new(self.decoder.costs(), total, &self.plenty);
         let views: Vec<_> =
             self.prompt.images.iter().flat_map(|image| &image.slots).zip(&self.features).collect();
         let mut cut_an_image = false;
@@ -77,15 +77,12 @@ impl Bench {
                     at: from - start,
                 })
             });
-            let (tokens, images) = (&self.prompt.tokens[start..end], images.collect());
             let segment = Segment {
-                state: &mut state,
-                tokens,
-                images,
-                wants_logits: end == total,
-                reservation: &self.plenty,
+                images: images.collect(),
+                outputs: (end == total).into(),
+                ..Segment::new(&mut state, &self.prompt.tokens[..end], start, &self.plenty)
             };
-            let logits = self.decoder.forward(&mut [segment]).unwrap().pop();
+            let logits = self.decoder.forward(&mut [segment]).unwrap().logits.pop();
             mlx_rs::transforms::eval(state.arrays()).unwrap();
             if let Some(logits) = logits {
                 return (logits, state, cut_an_image);

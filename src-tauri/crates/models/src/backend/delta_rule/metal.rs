@@ -6,7 +6,7 @@ use mlx_rs::fast::{
 };
 use mlx_rs::{Array, Dtype};
 
-use super::{Inputs, Kernel};
+use super::{DeltaInputs, Kernel, Sizes};
 
 /// Threads in a SIMD group on Apple GPUs.
 const LANES: i32 = 32;
@@ -27,10 +27,9 @@ const SOURCE: &str = r"
     for (int token = 0; token < values_shape[0]; ++token) {
         const int gate = token * HEADS + head;
         const int first_key = (token * KEY_HEADS + key_head) * KEY_DIM + lane;
-        const float decay = metal::precise::exp(log_decay[gate]);
         float recalled = 0.0f;
         for (int c = 0; c < COLUMNS; ++c) {
-            cells[c] *= decay;
+            cells[c] *= metal::precise::exp(log_decay[gate * DECAYS + (lane + 32 * c) % DECAYS]);
             recalled += cells[c] * keys[first_key + 32 * c];
         }
         const float change = strength[gate] * (values[gate * VALUE_DIM + row] - simd_sum(recalled));
@@ -49,8 +48,8 @@ const SOURCE: &str = r"
     }
 ";
 
-pub(super) fn compile(sizes: [i32; 4]) -> Result<Option<Kernel>> {
-    let [_, heads, value_dim, key_dim] = sizes;
+pub(super) fn compile(sizes: Sizes) -> Result<Option<Kernel>> {
+    let [_, heads, value_dim, key_dim, _] = sizes;
     if key_dim % LANES != 0 || value_dim % 4 != 0 {
         return Ok(None);
     }
@@ -61,12 +60,12 @@ pub(super) fn compile(sizes: [i32; 4]) -> Result<Option<Kernel>> {
         SOURCE,
         MetalKernelOptions { ensure_row_contiguous: true, ..Default::default() },
     )?;
-    let names = ["KEY_HEADS", "HEADS", "VALUE_DIM", "KEY_DIM"].map(String::from);
+    let names = ["KEY_HEADS", "HEADS", "VALUE_DIM", "KEY_DIM", "DECAYS"].map(String::from);
     let options = MetalKernelApplyOptions {
         template_args: names.into_iter().zip(sizes.map(TemplateArg::Int)).collect(),
         ..Default::default()
     };
-    Ok(Some(Box::new(move |inputs: &Inputs, memory: &Array| {
+    Ok(Some(Box::new(move |inputs: &DeltaInputs, memory: &Array| {
         let arrays = [
             &inputs.queries,
             &inputs.keys,

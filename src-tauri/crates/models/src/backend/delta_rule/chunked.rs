@@ -4,14 +4,17 @@
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Inputs, Outcome, per_value_head};
+use super::{DeltaInputs, Outcome, per_value_head};
 use crate::ops::ArrayExt;
 
-pub(super) const CHUNK: i32 = 64;
+/// With a decay for each channel, a chunk holds its length squared times the keys' width.
+pub(super) fn chunk(decays_per_head: i32) -> i32 {
+    if decays_per_head == 1 { 64 } else { 8 }
+}
 
-pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     let (tokens, heads) = (inputs.keys.dim(0), memory.dim(0));
-    let size = CHUNK.min((tokens as u32).next_power_of_two() as i32);
+    let size = chunk(inputs.log_decay.dim(2)).min((tokens as u32).next_power_of_two() as i32);
     let count = (tokens + size - 1) / size;
     // To `[count, heads, size, width]`. Padding has no strength and no decay, so it changes nothing.
     let chunks = |x: &Array| {
@@ -30,17 +33,31 @@ pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
     let log_left = chunks(&inputs.log_decay)?.cumsum(2, None, None)?;
     let log_at_end = log_left.narrow(2, size - 1..size)?;
     let left = log_left.exp()?;
-    let between = ops::tril(ops::tril(log_left.subtract(transposed(&log_left)?)?, 0)?.exp()?, 0)?;
+    // `[count, heads, later token, earlier token, decays]`. A token leaves nothing to earlier ones.
+    let gaps = ops::minimum(
+        log_left.expand_dims(3)?.subtract(log_left.expand_dims(2)?)?,
+        Array::from_f32(0.0),
+    )?;
+    let between = gaps.exp()?;
+    let against_keys = |x: &Array| {
+        let products = match between.dim(4) {
+            1 => x.matmul(transposed(&keys)?)?.multiply(between.squeeze_axes(&[4])?)?,
+            _ => between
+                .multiply(keys.expand_dims(2)?)?
+                .matmul(x.expand_dims(4)?)?
+                .squeeze_axes(&[4])?,
+        };
+        ops::tril(products, 0)
+    };
 
     // Each write depends on the earlier writes of its chunk: a triangular system.
     let strong_keys = keys.multiply(&strength)?;
-    let untangle =
-        invert_unit_lower(&strong_keys.matmul(transposed(&keys)?)?.multiply(&between)?, size)?;
+    let untangle = invert_unit_lower(&against_keys(&strong_keys)?, size)?;
     let per_chunk = [
         untangle.matmul(values.multiply(&strength)?)?,
         untangle.matmul(strong_keys.multiply(&left)?)?,
         queries.multiply(&left)?,
-        queries.matmul(transposed(&keys)?)?.multiply(&between)?,
+        against_keys(&queries)?,
         keys.multiply(log_at_end.subtract(&log_left)?.exp()?)?,
         log_at_end.exp()?,
     ];

@@ -11,41 +11,69 @@ mod metal;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops, random};
 
-use super::kernel::Guarded;
+use super::guarded::Guarded;
+use crate::layers::DeltaSpec;
+use crate::ops::ArrayExt;
 
 /// All in float32.
-pub(super) struct Inputs {
+#[derive(Debug)]
+pub(crate) struct DeltaInputs {
     /// `[tokens, key_heads, key_dim]`, as are the keys
     pub queries: Array,
     pub keys: Array,
     /// `[tokens, value_heads, value_dim]`
     pub values: Array,
-    /// `[tokens, value_heads]`, as is the strength
+    /// `[tokens, value_heads, 1 or key_dim]`
     pub log_decay: Array,
+    /// `[tokens, value_heads]`
     pub strength: Array,
 }
 
+impl DeltaInputs {
+    pub fn arrays(&self) -> [&Array; 5] {
+        [&self.queries, &self.keys, &self.values, &self.log_decay, &self.strength]
+    }
+
+    pub fn rows(&self, rows: std::ops::Range<i32>) -> Result<Self> {
+        let [queries, keys, values, log_decay, strength] =
+            self.arrays().map(|x| x.narrow(0, rows.clone()));
+        Ok(Self {
+            queries: queries?,
+            keys: keys?,
+            values: values?,
+            log_decay: log_decay?,
+            strength: strength?,
+        })
+    }
+}
+
+/// Key heads, value heads, the width of a value and of a key, and decays for each head.
+type Sizes = [i32; 5];
 /// The outputs, `[tokens, value_heads, value_dim]`, and the new memory.
 type Outcome = (Array, Array);
-type Kernel = Box<dyn Fn(&Inputs, &Array) -> Result<Outcome>>;
+type Kernel = Box<dyn Fn(&DeltaInputs, &Array) -> Result<Outcome>>;
 
 thread_local! {
-    static KERNEL: Guarded<[i32; 4], Kernel> = Guarded::new("gated delta rule");
+    static KERNEL: Guarded<Sizes, Kernel> = Guarded::new("gated delta rule");
 }
 
 /// By MLX's own operations, which hold more than the kernel does.
-pub(super) fn temporary_bytes(spec: &super::DeltaSpec, tokens: u64) -> u64 {
-    let size = tokens.next_power_of_two().min(chunked::CHUNK as u64);
+pub(crate) fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
+    let decays = spec.decays_per_head();
+    let size = tokens.next_power_of_two().min(chunked::chunk(decays) as u64);
     let (keys, values) = (spec.key_dim as u64, spec.value_dim as u64);
-    let per_token = spec.value_heads as u64 * (9 * keys + 7 * values + 12 * size);
+    let per_token = spec.value_heads as u64
+        * (9 * keys + 7 * values + 12 * size + (decays as u64 - 1) * (4 + 3 * size));
     4 * (tokens.next_multiple_of(size) * per_token
         + (1 + 2 * tokens.div_ceil(size)) * spec.memory_elements())
 }
 
-pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
-    let sizes = [inputs.keys.dim(1), memory.dim(0), memory.dim(1), memory.dim(2)];
-    // The kernel walks the tokens in order, which suits decoding but not a long prefill.
-    if inputs.keys.dim(0) < chunked::CHUNK
+pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
+    let sizes =
+        [inputs.keys.dim(1), memory.dim(0), memory.dim(1), memory.dim(2), inputs.log_decay.dim(2)];
+    // The kernel walks the tokens in order, which suits decoding. It suits a long prefill only where
+    // each channel has its own decay, which makes chunks dear.
+    if (inputs.keys.dim(0) < chunked::chunk(1) || sizes[4] > 1)
         && let Some(kernel) = KERNEL
             .with(|guarded| guarded.get(sizes, || compile(sizes), |kernel| trial(kernel, sizes)))
     {
@@ -58,11 +86,11 @@ pub(super) fn run(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
 use metal::compile;
 
 #[cfg(not(target_os = "macos"))]
-fn compile(_: [i32; 4]) -> Result<Option<Kernel>> {
+fn compile(_: Sizes) -> Result<Option<Kernel>> {
     Ok(None)
 }
 
-fn with_operations(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+fn with_operations(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     if inputs.keys.dim(0) == 1 { one_token(inputs, memory) } else { chunked::run(inputs, memory) }
 }
 
@@ -71,14 +99,14 @@ fn per_value_head(x: &Array, value_heads: i32) -> Result<Array> {
     ops::repeat_axis::<f32>(x.clone(), value_heads / x.dim(1), 1)
 }
 
-fn one_token(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+fn one_token(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     let heads = memory.dim(0);
     let column = |x: &Array| x.reshape(&[heads, -1, 1]);
     let (query, key) = (
         column(&per_value_head(&inputs.queries, heads)?)?,
         column(&per_value_head(&inputs.keys, heads)?)?,
     );
-    let decayed = memory.multiply(column(&inputs.log_decay)?.exp()?)?;
+    let decayed = memory.multiply(inputs.log_decay.reshape(&[heads, 1, -1])?.exp()?)?;
     let change = column(&inputs.values)?
         .subtract(decayed.matmul(&key)?)?
         .multiply(column(&inputs.strength)?)?;
@@ -86,26 +114,32 @@ fn one_token(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
     Ok((memory.matmul(query)?.reshape(&[1, heads, -1])?, memory))
 }
 
-fn sample(
+pub(super) fn sample(
     tokens: i32,
-    [key_heads, heads, value_dim, key_dim]: [i32; 4],
-) -> Result<(Inputs, Array)> {
+    [key_heads, heads, value_dim, key_dim, decays]: Sizes,
+) -> Result<(DeltaInputs, Array)> {
     let draw = |seed, low: f32, high: f32, shape: &[i32]| {
         random::uniform::<f32, f32>(low, high, shape, &random::key(seed)?)
     };
     let reach = (key_dim as f32).sqrt().recip();
-    let inputs = Inputs {
+    let inputs = DeltaInputs {
         queries: draw(1, -reach, reach, &[tokens, key_heads, key_dim])?,
         keys: draw(2, -reach, reach, &[tokens, key_heads, key_dim])?,
         values: draw(3, -1.0, 1.0, &[tokens, heads, value_dim])?,
-        log_decay: draw(4, -0.5, 0.0, &[tokens, heads])?,
+        log_decay: draw(4, -0.5, 0.0, &[tokens, heads, decays])?,
         strength: draw(5, 0.0, 1.0, &[tokens, heads])?,
     };
     Ok((inputs, draw(6, -1.0, 1.0, &[heads, value_dim, key_dim])?))
 }
 
+/// `None` where there is no such kernel.
+pub(super) fn try_metal_kernel() -> Result<Option<Vec<[Array; 2]>>> {
+    let sizes = [2, 4, 32, 64, 1];
+    compile(sizes)?.map(|kernel| trial(&kernel, sizes)).transpose()
+}
+
 /// What the kernel and its twin make of the same small input.
-fn trial(kernel: &Kernel, sizes: [i32; 4]) -> Result<Vec<[Array; 2]>> {
+fn trial(kernel: &Kernel, sizes: Sizes) -> Result<Vec<[Array; 2]>> {
     let (inputs, memory) = sample(9, sizes)?;
     let (theirs, ours) = (kernel(&inputs, &memory)?, with_operations(&inputs, &memory)?);
     Ok(vec![[theirs.0, ours.0], [theirs.1, ours.1]])
@@ -114,30 +148,20 @@ fn trial(kernel: &Kernel, sizes: [i32; 4]) -> Result<Vec<[Array; 2]>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::ArrayExt;
 
-    const SIZES: [i32; 4] = [2, 4, 8, 32];
+    const SIZES: Sizes = [2, 4, 8, 32, 1];
 
-    fn token_by_token(inputs: &Inputs, memory: &Array) -> Result<Outcome> {
+    fn token_by_token(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
         let (mut outputs, mut memory) = (Vec::new(), memory.clone());
         for token in 0..inputs.keys.dim(0) {
-            let [queries, keys, values, log_decay, strength] = [
-                &inputs.queries,
-                &inputs.keys,
-                &inputs.values,
-                &inputs.log_decay,
-                &inputs.strength,
-            ]
-            .map(|x| x.narrow(0, token..token + 1).unwrap());
-            let (output, next) =
-                one_token(&Inputs { queries, keys, values, log_decay, strength }, &memory)?;
+            let (output, next) = one_token(&inputs.rows(token..token + 1)?, &memory)?;
             outputs.push(output);
             memory = next;
         }
         Ok((ops::concatenate(&outputs, 0)?, memory))
     }
 
-    fn assert_chunks_agree(inputs: &Inputs, memory: &Array) {
+    fn assert_chunks_agree(inputs: &DeltaInputs, memory: &Array) {
         let (chunks, steps) =
             (chunked::run(inputs, memory).unwrap(), token_by_token(inputs, memory).unwrap());
         assert!(chunks.0.all_close(steps.0, 1e-4, 1e-4, None).unwrap());
@@ -147,8 +171,10 @@ mod tests {
     #[test]
     fn chunks_equal_the_recurrence() {
         for tokens in [2, 7, 64, 65, 150] {
-            let (inputs, memory) = sample(tokens, SIZES).unwrap();
-            assert_chunks_agree(&inputs, &memory);
+            for sizes in [SIZES, [4, 4, 8, 32, 32]] {
+                let (inputs, memory) = sample(tokens, sizes).unwrap();
+                assert_chunks_agree(&inputs, &memory);
+            }
         }
     }
 
@@ -157,7 +183,7 @@ mod tests {
         let (mut inputs, memory) = sample(130, SIZES).unwrap();
         inputs.keys = inputs.keys.times(0.0).unwrap().plus(32f32.sqrt().recip()).unwrap();
         inputs.log_decay = inputs.log_decay.times(0.0).unwrap();
-        inputs.strength = inputs.log_decay.plus(1.0).unwrap();
+        inputs.strength = inputs.strength.times(0.0).unwrap().plus(1.0).unwrap();
         assert_chunks_agree(&inputs, &memory);
     }
 

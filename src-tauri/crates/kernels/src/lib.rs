@@ -1,0 +1,27 @@
+//! Threaded AVX2 versions of the few operations that MLX's x86 back end runs slowly. Each is a
+//! lazy MLX operation on float32 arrays. On any other target this crate is empty.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+mod attention;
+mod bridge;
+mod delta_rule;
+mod lanes;
+mod product;
+mod rowwise;
+mod team;
+mod weights;
+
+pub use attention::Visibility;
+pub use rowwise::Curve;
+pub use weights::Weights;
+
+/// Proof that the processor has the instructions that the kernels use.
+#[derive(Debug, Clone, Copy)]
+pub struct Kernels(());
+
+impl Kernels {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+}

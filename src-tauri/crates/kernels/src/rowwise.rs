@@ -1,0 +1,170 @@
+//! Activations, norms and rope: one pass over each row, where MLX makes many scalar ones.
+
+use std::arch::x86_64::*;
+
+use mlx_rs::Array;
+use mlx_rs::error::Result;
+
+use crate::bridge::{Raw, are_floats, defer, require};
+use crate::lanes::{LANES, Lanes, exp, load, polynomial, store, sum};
+use crate::{Kernels, team};
+
+const ELEMENTS_PER_TASK: usize = 8192;
+
+/// An activation is its input times this curve of it.
+#[derive(Debug, Clone, Copy)]
+pub enum Curve {
+    /// The sigmoid of `linear * x + cubic * x³`.
+    Logistic { linear: f32, cubic: f32 },
+    /// The normal distribution's.
+    Normal,
+}
+
+/// An array like the first input. `fill` gets the arrays and the number of a row to write.
+fn by_rows(
+    inputs: &[&Array],
+    fill: impl Fn(&[Raw], usize) + Send + Sync + 'static,
+) -> Result<Array> {
+    require(are_floats(inputs), "a row")?;
+    let [out] = defer([inputs[0].shape()], inputs, move |arrays| {
+        let (rows, width) = (arrays[0].rows(), arrays[0].width());
+        let at_once = ELEMENTS_PER_TASK.div_ceil(width);
+        team::share(rows.div_ceil(at_once), 8 * rows * width, |tasks| {
+            tasks
+                .flat_map(|task| task * at_once..rows.min((task + 1) * at_once))
+                .for_each(|row| fill(arrays, row));
+        });
+    })?;
+    Ok(out)
+}
+
+impl Kernels {
+    /// The activation of `x`, times `up`.
+    pub fn activation(self, x: &Array, curve: Curve, up: Option<&Array>) -> Result<Array> {
+        require(up.is_none_or(|up| up.shape() == x.shape()), "the activation")?;
+        let inputs: Vec<_> = [x].into_iter().chain(up).collect();
+        // SAFETY: the shapes were checked, and `Kernels` stands for the instructions.
+        by_rows(&inputs, move |arrays, row| unsafe { activate(arrays, row, curve) })
+    }
+
+    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
+    pub fn norm(self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array> {
+        require(
+            x.ndim() > 0 && affine.iter().all(|array| array.shape() == [x.dim(-1)]),
+            "the norm",
+        )?;
+        // SAFETY: as in `activation`.
+        by_rows(&[&[x], affine].concat(), move |arrays, row| unsafe { normalise(arrays, row, eps) })
+    }
+
+    /// `x` is `[tokens, heads, width]`. A token's `turns` are, for each of `runs` runs of channels,
+    /// the cosines and then the sines by which its first half turns with its second.
+    pub fn rope(self, x: &Array, turns: &Array, runs: usize) -> Result<Array> {
+        require(
+            x.ndim() == 3
+                && turns.ndim() == 2
+                && turns.dim(0) == x.dim(0)
+                && turns.dim(1) <= x.dim(2)
+                && runs > 0
+                && (turns.dim(1) as usize).is_multiple_of(2 * runs),
+            "the rope",
+        )?;
+        // SAFETY: as in `activation`.
+        by_rows(&[x, turns], move |arrays, row| unsafe { turn(arrays, row, runs) })
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn height(curve: Curve, x: Lanes) -> Lanes {
+    let (one, square) = (_mm256_set1_ps(1.0), _mm256_mul_ps(x, x));
+    match curve {
+        Curve::Logistic { linear, cubic } => _mm256_div_ps(
+            one,
+            _mm256_add_ps(one, exp(_mm256_mul_ps(x, polynomial(square, [-cubic, -linear])))),
+        ),
+        // Formula 26.2.17 of Abramowitz and Stegun, good to 1e-7.
+        Curve::Normal => {
+            let size = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
+            let t = _mm256_div_ps(one, polynomial(size, [0.231_641_9, 1.0]));
+            let series = polynomial(
+                t,
+                [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53, 0.0],
+            );
+            let tail = _mm256_mul_ps(series, exp(polynomial(square, [-0.5, -0.918_938_5])));
+            _mm256_blendv_ps(_mm256_sub_ps(one, tail), tail, x)
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma")]
+unsafe fn activate(arrays: &[Raw], row: usize, curve: Curve) {
+    let (out, x, width) = (arrays[0].row::<f32>(row), arrays[1].row::<f32>(row), arrays[0].width());
+    let up = arrays.get(2).map(|up| up.row::<f32>(row));
+    for at in (0..width).step_by(LANES) {
+        // SAFETY: each row is `width` long.
+        unsafe {
+            let x = load(x.add(at), width - at);
+            let mut value = _mm256_mul_ps(x, height(curve, x));
+            if let Some(up) = up {
+                value = _mm256_mul_ps(value, load(up.add(at), width - at));
+            }
+            store(out.add(at), width - at, value);
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma")]
+unsafe fn normalise(arrays: &[Raw], row: usize, eps: f32) {
+    let (out, width) = (arrays[0].row::<f32>(row), arrays[0].width());
+    let (mut x, starts) = (arrays[1].row::<f32>(row), (0..width).step_by(LANES));
+    let [weight, bias] = [2, 3].map(|index| arrays.get(index).map(|array| array.row::<f32>(0)));
+    // SAFETY: each row is `width` long.
+    unsafe {
+        let lanes = |row: *mut f32, at: usize| load(row.add(at), width - at);
+        if bias.is_some() {
+            let total = starts
+                .clone()
+                .fold(_mm256_setzero_ps(), |total, at| _mm256_add_ps(total, lanes(x, at)));
+            let mean = _mm256_set1_ps(sum(total) / width as f32);
+            for at in starts.clone() {
+                store(out.add(at), width - at, _mm256_sub_ps(lanes(x, at), mean));
+            }
+            x = out;
+        }
+        let squares = starts.clone().fold(_mm256_setzero_ps(), |total, at| {
+            _mm256_fmadd_ps(lanes(x, at), lanes(x, at), total)
+        });
+        let factor = _mm256_set1_ps((sum(squares) / width as f32 + eps).sqrt().recip());
+        for at in starts {
+            let mut value = _mm256_mul_ps(lanes(x, at), factor);
+            if let Some(weight) = weight {
+                value = _mm256_mul_ps(value, lanes(weight, at));
+            }
+            if let Some(bias) = bias {
+                value = _mm256_add_ps(value, lanes(bias, at));
+            }
+            store(out.add(at), width - at, value);
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma")]
+unsafe fn turn(arrays: &[Raw], row: usize, runs: usize) {
+    let (out, x) = (arrays[0].row::<f32>(row), arrays[1].row::<f32>(row));
+    let (turns, turned) = (arrays[2].row::<f32>(row / arrays[0].size(1)), arrays[2].width());
+    let pairs = turned / runs / 2;
+    // SAFETY: the first `turned` channels have turns, and the others are copied.
+    unsafe {
+        for run in (0..turned).step_by(2 * pairs) {
+            for pair in (0..pairs).step_by(LANES) {
+                let (first, second, left) = (run + pair, run + pairs + pair, pairs - pair);
+                let (a, b) = (load(x.add(first), left), load(x.add(second), left));
+                let (cos, sin) = (load(turns.add(first), left), load(turns.add(second), left));
+                store(out.add(first), left, _mm256_fmsub_ps(a, cos, _mm256_mul_ps(b, sin)));
+                store(out.add(second), left, _mm256_fmadd_ps(b, cos, _mm256_mul_ps(a, sin)));
+            }
+        }
+        out.add(turned).copy_from_nonoverlapping(x.add(turned), arrays[0].width() - turned);
+    }
+}

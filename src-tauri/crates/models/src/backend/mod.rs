@@ -1,0 +1,96 @@
+//! The few operations that a custom kernel may stand in for. Layers call them, and do not know
+//! which kind runs.
+
+mod chain;
+#[cfg(cpu_kernels)]
+mod cpu;
+pub(crate) mod delta_rule;
+mod guarded;
+mod plain;
+mod twins;
+
+use std::sync::LazyLock;
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype};
+
+pub(crate) use delta_rule::DeltaInputs;
+pub use twins::{KernelCheck, check_kernels};
+
+use self::plain::Plain;
+use crate::layers::{Activation, Rotation};
+use crate::ops::Packed;
+
+/// `[outputs, inputs]`, or a stack of such matrices.
+#[derive(Clone, Copy)]
+pub(crate) enum Weights<'a> {
+    Dense(&'a Array),
+    Packed(Packed<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Mask<'a> {
+    None,
+    /// The last query lines up with the last key.
+    Causal,
+    /// `[queries, keys]`
+    Allowed(&'a Array),
+}
+
+pub(crate) trait Backend: Sync {
+    /// `x` times the transpose, plus `bias`.
+    fn product(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array>;
+
+    /// Each of `[rows, inputs]` times the transposes of the stack's matrices that it has `chosen`,
+    /// `[rows, choices]`. Gives `[rows * choices, outputs]`.
+    fn chosen_product(
+        &self,
+        x: &Array,
+        stack: Weights,
+        chosen: &Array,
+        is_sorted: bool,
+    ) -> Result<Array>;
+
+    /// From queries, keys and values of `[1, heads, tokens, width]` to `[queries, heads * width]`.
+    fn attention(&self, inputs: [&Array; 3], scale: f32, mask: Mask) -> Result<Array>;
+
+    /// The activation of `x`, times `up`.
+    fn activation(&self, kind: Activation, x: &Array, up: Option<&Array>) -> Result<Array>;
+
+    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
+    fn norm(&self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array>;
+
+    /// `x` is `[tokens, heads, width]`.
+    fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array>;
+
+    /// The outputs, shaped like the values, and the new memory.
+    fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)>;
+}
+
+/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
+pub fn kernels_enabled() -> bool {
+    static ENABLED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
+    *ENABLED
+}
+
+#[cfg(cpu_kernels)]
+use cpu::kernels as cpu_kernels;
+
+#[cfg(not(cpu_kernels))]
+fn cpu_kernels() -> Option<&'static dyn Backend> {
+    None
+}
+
+fn kernels_for(dtype: Dtype) -> Option<&'static dyn Backend> {
+    cpu_kernels().filter(|_| dtype == Dtype::Float32 && kernels_enabled())
+}
+
+pub(crate) fn has_cpu_kernels(dtype: Dtype) -> bool {
+    kernels_for(dtype).is_some()
+}
+
+/// The one for arrays like `x`.
+pub(crate) fn backend(x: &Array) -> &'static dyn Backend {
+    kernels_for(x.dtype()).unwrap_or(&Plain)
+}

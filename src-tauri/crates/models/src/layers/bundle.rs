@@ -1,0 +1,64 @@
+//! Linear layers that read the same input. Where their weights are stored alike, they load as one
+//! matrix and take one product.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
+
+use super::Linear;
+use crate::weights::Scope;
+
+#[derive(Debug)]
+pub(crate) struct Bundle {
+    /// One, if they are joined.
+    linears: Vec<Linear>,
+    /// Where each part but the first starts.
+    starts: Vec<i32>,
+}
+
+impl Bundle {
+    /// `linear` declares a layer from its name, inputs and outputs.
+    pub fn declare(
+        scope: &Scope,
+        inputs: i32,
+        parts: &[(&str, i32)],
+        linear: impl Fn(&str, i32, i32) -> perch_checkpoint::Result<Linear>,
+    ) -> perch_checkpoint::Result<Self> {
+        let apart = parts
+            .iter()
+            .map(|&(name, outputs)| linear(name, inputs, outputs))
+            .collect::<perch_checkpoint::Result<_>>()?;
+        let widths: Vec<_> = parts.iter().map(|part| part.1).collect();
+        Ok(Self { linears: Linear::join(scope, apart), starts: starts(&widths) })
+    }
+
+    /// Of a layer that is stored joined.
+    pub fn stored(linear: Linear, widths: &[i32]) -> Self {
+        Self { linears: vec![linear], starts: starts(widths) }
+    }
+
+    fn products(&self, x: &Array) -> Result<Vec<Array>> {
+        self.linears.iter().map(|linear| linear.apply(x)).collect()
+    }
+
+    pub fn parts(&self, x: &Array) -> Result<Vec<Array>> {
+        match self.products(x)? {
+            whole if whole.len() <= self.starts.len() => {
+                whole[0].split_at_indices(&self.starts, -1)
+            }
+            parts => Ok(parts),
+        }
+    }
+
+    /// The parts side by side.
+    pub fn whole(&self, x: &Array) -> Result<Array> {
+        ops::concatenate(&self.products(x)?, -1)
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.linears.len() == 1
+    }
+}
+
+fn starts(widths: &[i32]) -> Vec<i32> {
+    (1..widths.len()).map(|part| widths[..part].iter().sum()).collect()
+}

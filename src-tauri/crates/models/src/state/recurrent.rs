@@ -1,0 +1,84 @@
+//! State whose size does not depend on the length. It cannot be sliced, so a tentative step keeps
+//! what it takes to redo a part of it.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype, ops};
+
+use crate::backend::{DeltaInputs, backend};
+use crate::ops::ArrayExt;
+
+/// The last few inputs of a convolution or a pooling.
+#[derive(Debug)]
+pub(crate) struct Recent {
+    /// `[rows, channels]`
+    pub shape: [i32; 2],
+    /// `None` before the first token.
+    pub rows: Option<Array>,
+    undo: Option<Array>,
+}
+
+impl Recent {
+    pub fn new(shape: [i32; 2]) -> Self {
+        Self { shape, rows: None, undo: None }
+    }
+
+    /// Gives what it held, followed by `rows`.
+    pub fn extend(&mut self, rows: &Array, is_tentative: bool) -> Result<Array> {
+        let held =
+            self.rows.take().map_or_else(|| ops::zeros_dtype(&self.shape, rows.dtype()), Ok)?;
+        let window = ops::concatenate(&[&held, rows], 0)?;
+        self.keep(&window, rows.dim(0))?;
+        if is_tentative {
+            self.undo.get_or_insert(window.clone());
+        }
+        Ok(window)
+    }
+
+    fn keep(&mut self, window: &Array, tokens: i32) -> Result<()> {
+        self.rows = Some(window.narrow(0, tokens..tokens + self.shape[0])?.contiguous()?);
+        Ok(())
+    }
+
+    /// Keeps this many of the tentative tokens, or all of them.
+    pub fn settle(&mut self, kept: Option<i32>) -> Result<()> {
+        self.undo.take().zip(kept).map_or(Ok(()), |(window, kept)| self.keep(&window, kept))
+    }
+}
+
+/// What the delta rule has learned.
+#[derive(Debug)]
+pub(crate) struct Memory {
+    /// `[heads, value_dim, key_dim]`
+    pub shape: [i32; 3],
+    /// In float32. `None` before the first token.
+    pub cells: Option<Array>,
+    undo: Option<(Array, DeltaInputs)>,
+}
+
+impl Memory {
+    pub fn new(shape: [i32; 3]) -> Self {
+        Self { shape, cells: None, undo: None }
+    }
+
+    /// Gives what each token reads.
+    pub fn run(&mut self, inputs: DeltaInputs, is_tentative: bool) -> Result<Array> {
+        let before =
+            self.cells.take().map_or_else(|| ops::zeros_dtype(&self.shape, Dtype::Float32), Ok)?;
+        let (read, after) = backend(&before).delta_rule(&inputs, &before)?;
+        self.cells = Some(after);
+        if is_tentative {
+            self.undo.get_or_insert((before, inputs));
+        }
+        Ok(read)
+    }
+
+    /// Keeps this many of the tentative tokens, or all of them.
+    pub fn settle(&mut self, kept: Option<i32>) -> Result<()> {
+        let Some(((before, inputs), kept)) = self.undo.take().zip(kept) else { return Ok(()) };
+        self.cells = Some(before);
+        if kept > 0 {
+            self.run(inputs.rows(0..kept)?, false)?;
+        }
+        Ok(())
+    }
+}

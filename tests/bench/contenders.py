@@ -1,0 +1,80 @@
+"""Starts Perch or a peer on loopback, with its caches on."""
+
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from bench.setting import ON_CPU
+from support.desktop import free_port, running
+from support.perch import Api, environment, wait_for
+from support.places import BIN
+
+PERCH, PLAIN, LLAMA, MLX, VLLM = NAMES = ("Perch", "Kernels off", "llama.cpp", "mlx-lm, mlx-vlm", "vllm-mlx")
+
+
+class Contender(Api):
+    def __init__(self, port, model, process):
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.model, self.process = model, process
+
+    def complete(self, messages, **options):
+        return self.ask(self.model, messages, **options).raise_for_status().json()
+
+    def answers(self):
+        assert self.process.poll() is None, f"{self.process.args} ended"
+        try:
+            return self.ask(self.model, "Warm up.").is_success
+        except httpx.TransportError:
+            return False
+
+    def peak_megabytes(self):
+        """macOS keeps no such mark, so there it is what the process holds at the end."""
+        if ON_CPU:
+            return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
+
+
+def program(setting, name):
+    mlx, vllm, llama = (setting.peers / place / "bin" for place in ("mlx", "vllm-mlx", "llama.cpp"))
+    return {MLX: mlx / "python", VLLM: vllm / "vllm-mlx", LLAMA: llama / "llama-server"}.get(name, BIN / "perch")
+
+
+def installed(setting):
+    return [name for name in setting.contenders if program(setting, name).exists()]
+
+
+def arguments(setting, name, folder):
+    sees = (folder / "preprocessor_config.json").exists()
+    if name == MLX:
+        return ["-m", "mlx_vlm.server" if sees else "mlx_lm.server", "--model", folder]
+    if name == VLLM:
+        return ["serve", folder, "--continuous-batching", *(["--mllm"] if sees else [])]
+    if name != LLAMA:
+        return ["serve", "--model-dir", folder]
+    converter = [setting.peers / "converter/convert_hf_to_gguf.py", folder, "--outtype", "f32" if ON_CPU else "bf16"]
+    flags = ["--model", setting.convert(folder, ".gguf", *converter, "--outfile")]
+    if sees:
+        flags += ["--mmproj", setting.convert(folder, "-tower.gguf", *converter, "--mmproj", "--outfile")]
+    slots = 1 if sees else 8
+    return [*flags, "--parallel", str(slots), "--ctx-size", str(2048 * slots), "--threads", str(os.cpu_count())]
+
+
+@contextmanager
+def start(setting, name, folder, env=None):
+    setting.home.mkdir(exist_ok=True)
+    port, home = free_port(), Path(tempfile.mkdtemp(dir=setting.home))
+    env = environment(home, env) | {"APC_ENABLED": "1", "HF_HUB_OFFLINE": "1"}
+    if name == PLAIN:
+        env["PERCH_KERNELS"] = "off"
+    if name in (MLX, VLLM) and ON_CPU:
+        env["LD_PRELOAD"] = "libopenblas.so.0"
+    command = [program(setting, name), *arguments(setting, name, folder), "--host", "127.0.0.1", "--port", str(port)]
+    with running(command, env, subprocess.DEVNULL, subprocess.DEVNULL) as process:
+        contender = Contender(port, folder.name if name in (PERCH, PLAIN) else str(folder), process)
+        wait_for(contender.answers, 600)
+        yield contender

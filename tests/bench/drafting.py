@@ -1,0 +1,58 @@
+"""SmolLM2 with and without drafting: where it should pay, and where it cannot."""
+
+import shutil
+import statistics
+import time
+
+import numpy as np
+
+from bench.setting import TARGET_HEADER
+from support.chats import text_of
+from support.checkpoints import editing, editing_tensors
+from support.perch import Server
+from support.places import REAL_LLM
+
+CODE = "\n".join(
+    f"def {name}_total(rows):\n    return sum(row.{name} for row in rows if row.{name} is not None)\n"
+    for name in ("price", "weight", "height", "volume", "margin", "length")
+)
+COPYING = f"Repeat this code exactly, with no changes:\n\n{CODE}"
+WRITING = "Write a long story about a lighthouse keeper."
+
+
+def useless_drafter(folder, models):
+    """A third of the model's layers, with its vocabulary shuffled."""
+    drafter = shutil.copytree(folder, models / "useless")
+    with editing(drafter / "config.json") as config, editing_tensors(drafter) as tensors:
+        config["num_hidden_layers"] //= 3
+        table = "model.embed_tokens.weight"
+        tensors[table] = np.random.default_rng(0).permutation(tensors[table])
+
+
+def compare(setting, server, model, prompt, **drafting):
+    """Rounds alternate, so that a change in the machine's speed meets both sides."""
+    speeds, texts = {True: [], False: []}, set()
+    server.chat(model, prompt)
+    for drafts in [False, True] * 2 * setting.rounds:
+        server.patch(model, **(drafting if drafts else dict.fromkeys(drafting))).raise_for_status()
+        started = time.perf_counter()
+        reply = server.ask(model, prompt, max_tokens=128).raise_for_status().json()
+        speeds[drafts].append(reply["usage"]["completion_tokens"] / (time.perf_counter() - started))
+        texts.add(text_of(reply))
+    server.patch(model, **dict.fromkeys(drafting))
+    ours, plain = (statistics.median(speeds[drafts]) for drafts in (True, False))
+    note = "" if len(texts) == 1 else " (the texts differ)"
+    return f"{ours:.1f} tokens/s{note}", f"{plain:.1f} without", f"{ours / plain:.2f}"
+
+
+def measure(setting):
+    folder, models = setting.weights(REAL_LLM), setting.home / "models"
+    useless_drafter(folder, models)
+    yield TARGET_HEADER
+    with Server(setting.home, "--model-dir", folder, "--model-dir", models) as server:
+        for label, prompt, drafting, target in [
+            ("Prompt lookup, copying code", COPYING, {"prompt_lookup": True}, 1.5),
+            ("Prompt lookup, free writing", WRITING, {"prompt_lookup": True}, 0.95),
+            ("A useless drafter", WRITING, {"draft_model": "useless"}, 0.95),
+        ]:
+            yield label, *compare(setting, server, folder.name, prompt, **drafting), f"at least {target}"
