@@ -29,6 +29,12 @@ def serve(tmp_path):
         server.stop()
 
 
+@pytest.fixture(scope="session", params=["kernels", "plain"])
+def kernels(request):
+    """Variables for a server. With the kernels off it runs the graph that a Mac runs."""
+    return {"PERCH_KERNELS": "off"} if request.param == "plain" else {}
+
+
 @pytest.fixture
 def models(tmp_path):
     (tmp_path / "models").mkdir()

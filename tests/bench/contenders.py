@@ -28,9 +28,10 @@ class Contender(Api):
     def answers(self):
         assert self.process.poll() is None, f"{self.process.args} ended"
         try:
-            return self.ask(self.model, "Warm up.").is_success
+            response = self.ask(self.model, "Warm up.")
         except httpx.TransportError:
             return False
+        return response.status_code != 503 and response.raise_for_status()
 
     def peak_megabytes(self):
         """macOS keeps no such mark, so there it is what the process holds at the end."""

@@ -39,11 +39,10 @@ class Setting:
 
     def weights(self, source):
         """A copy that every contender computes with alike: float32 on the CPU, one tile an image."""
-        source = source if isinstance(source, Path) else self.download(source)
-        name = source.parents[1].name if source.parent.name == "snapshots" else source.name
-        folder = self.peers / "weights" / name
+        folder = self.peers / "weights" / Path(source).name
         if folder.exists():
             return folder
+        source = source if isinstance(source, Path) else self.download(source)
         unfinished = shutil.copytree(source, folder.with_name("unfinished"), dirs_exist_ok=True)
         if ON_CPU:
             with editing_tensors(unfinished) as tensors, editing(unfinished / "config.json") as config:

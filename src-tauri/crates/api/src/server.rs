@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use axum::serve::ListenerExt;
 use perch_pool::{
-    Announcement, Bytes, CacheSettings, Instance, MemorySettings, Pool, PoolOptions,
+    Announcement, Bytes, CacheSettings, EngineOptions, Instance, MemorySettings, Pool, PoolOptions,
     ResourceSettings, Tier,
 };
 use tokio::net::TcpListener;
@@ -60,6 +60,9 @@ pub struct ServeArgs {
     /// Requests that run at once on one model
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub max_concurrent_requests: u16,
+    /// Guess this many tokens a step wherever drafting is on, whether or not it pays
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=7))]
+    pub draft_depth: Option<u8>,
 }
 
 impl ServeArgs {
@@ -80,6 +83,10 @@ impl ServeArgs {
             },
             falls_back_to_default: self.fallback_to_default,
             max_running: self.max_concurrent_requests.into(),
+            engine: EngineOptions {
+                draft_depth: self.draft_depth.map(Into::into),
+                ..EngineOptions::default()
+            },
             ..PoolOptions::default()
         }
     }

@@ -19,6 +19,9 @@ pub struct Job {
     pub text: Weights,
     /// Needed if the prompt has images.
     pub tower: Option<Weights>,
+    pub drafter: Option<Weights>,
+    /// Guess tokens by finding the reply's last few earlier in the text.
+    pub prompt_lookup: bool,
     /// Stands for the weights in the caches.
     pub model_key: Key,
     pub prompt: Prompt,
@@ -50,20 +53,23 @@ pub struct Sampling {
     pub top_p: f32,
     pub min_p: f32,
     pub seed: Option<u64>,
-    /// How many of the likeliest tokens to report at each step.
-    pub top_logprobs: usize,
+    /// How many of the likeliest tokens to report at each step. With `None`, what is reported of the
+    /// chosen one is its logit, which spares a pass over the vocabulary.
+    pub top_logprobs: Option<usize>,
 }
 
 impl Sampling {
+    pub(crate) fn is_penalised(&self) -> bool {
+        (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
     /// How many arrays the size of the logits it takes to choose a token.
     pub(crate) fn logit_copies(&self) -> u64 {
-        let is_penalised = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
-            != (1.0, 0.0, 0.0);
         let draws = self.temperature > 0.0;
         let extras = [
             (!self.logit_bias.is_empty(), 1),
-            (is_penalised, 1),
-            (self.top_logprobs > 0, 2),
+            (self.is_penalised(), 1),
+            (self.top_logprobs > Some(0), 2),
             (draws, 5),
             (draws && self.top_p < 1.0, 6),
         ];
@@ -88,7 +94,7 @@ impl Default for Sampling {
             top_p: 1.0,
             min_p: 0.0,
             seed: None,
-            top_logprobs: 0,
+            top_logprobs: None,
         }
     }
 }
@@ -127,7 +133,7 @@ pub struct Stats {
     pub peak_bytes: u64,
     /// The most sequences that shared a step with it, itself included.
     pub max_batch: usize,
-    /// Tokens guessed ahead of the model, and those that it kept. No model has a drafter.
+    /// Tokens guessed ahead of the model, and those that it kept.
     pub draft_tokens: usize,
     pub accepted_tokens: usize,
     /// From arrival to admission, a load included. The engine leaves it to its caller.
@@ -135,6 +141,21 @@ pub struct Stats {
     /// From admission to the first token.
     pub prefill_seconds: f64,
     pub decode_seconds: f64,
+    /// Each decode step, where operations are counted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepWork>,
+}
+
+/// Of the whole batch, without the drafter's own work.
+#[derive(Debug, Clone, Serialize)]
+pub struct StepWork {
+    /// The request's own.
+    pub guesses: Vec<u32>,
+    pub tokens: usize,
+    pub operations: u64,
+    pub waits: u64,
+    /// How far MLX's memory rose.
+    pub bytes: u64,
 }
 
 #[derive(Debug)]

@@ -1,6 +1,8 @@
 //! The one thread that owns MLX. Everything else talks to it in plain data, through [`Engine`].
 
+mod batch;
 mod device;
+mod drafting;
 mod headroom;
 mod job;
 mod load;
@@ -21,13 +23,15 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 use perch_cache::Cache;
 use perch_ledger::{Ledger, Reservation, Shortfall};
-use perch_models::Blueprint;
+use perch_models::KernelCheck;
 use tokio::sync::oneshot;
 
 pub use device::MlxMemory;
 pub use headroom::Relief;
-pub use job::{Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, Ticket};
-pub use load::Component;
+pub use job::{
+    Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, StepWork, Ticket,
+};
+pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
 pub use price::RequestPrice;
@@ -90,15 +94,13 @@ impl Engine {
     /// `reservation` covers the peak of the load. Dropping the future cancels it.
     pub async fn load(
         &self,
-        blueprint: Arc<Blueprint>,
-        component: Component,
+        source: Source,
         reservation: Reservation,
         progress: impl Fn(f32) + Send + 'static,
     ) -> Result<Weights> {
         let (reply, answer) = oneshot::channel();
         self.send(Command::Load(load::Request {
-            blueprint,
-            component,
+            source,
             reservation,
             progress: Box::new(progress),
             reply,
@@ -110,6 +112,13 @@ impl Engine {
     pub async fn read(&self, job: ReadingJob) -> Result<Vec<Vec<f32>>> {
         let (reply, answer) = oneshot::channel();
         self.send(Command::Read(job, reply));
+        answer.await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Compares each custom kernel with its twin in MLX's own operations.
+    pub async fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::CheckKernels(reply));
         answer.await.unwrap_or(Err(Error::Stopped))
     }
 

@@ -1,30 +1,62 @@
-//! Loads a language model or a tower, a slice at a time.
+//! Loads a language model, a tower or a drafter, a slice at a time.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use perch_ledger::Reservation;
-use perch_models::{Bert, Blueprint, Costs, Decoder, LoadError, Loading, Tower};
+use perch_models::{
+    Bert, Blueprint, Costs, Decoder, DraftBlueprint, Drafter, LoadError, LoadPrice, Loading, Tower,
+};
 use tokio::sync::oneshot;
 
+use crate::drafting::{Helper, Timings};
 use crate::{Error, Result, Weights};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Component {
     Text,
     Tower,
+    Drafter,
+}
+
+#[derive(Debug, Clone)]
+pub enum Source {
+    Text(Arc<Blueprint>),
+    Tower(Arc<Blueprint>),
+    Drafter(Arc<DraftBlueprint>),
+}
+
+impl Source {
+    pub fn component(&self) -> Component {
+        match self {
+            Self::Text(_) => Component::Text,
+            Self::Tower(_) => Component::Tower,
+            Self::Drafter(_) => Component::Drafter,
+        }
+    }
+
+    pub fn price(&self) -> LoadPrice {
+        match self {
+            Self::Text(blueprint) => blueprint.text_price,
+            Self::Tower(blueprint) => {
+                blueprint.tower.as_ref().map_or(LoadPrice::default(), |tower| tower.0)
+            }
+            Self::Drafter(blueprint) => blueprint.price,
+        }
+    }
 }
 
 pub(crate) struct Request {
-    pub blueprint: Arc<Blueprint>,
-    pub component: Component,
+    pub source: Source,
     pub reservation: Reservation,
     pub progress: Box<dyn Fn(f32) + Send>,
     pub reply: oneshot::Sender<Result<Weights>>,
 }
 
 pub(crate) enum Loaded {
-    Text(Rc<Decoder>),
+    Text(Rc<Decoder>, Rc<RefCell<Timings>>),
+    Drafter(Rc<Helper>),
     Encoder(Rc<Bert>),
     Tower(Rc<Tower>),
 }
@@ -33,6 +65,7 @@ enum Partial {
     Text(Box<Loading<Decoder>>),
     Encoder(Box<Loading<Bert>>),
     Tower(Box<Loading<Tower>>),
+    Drafter(Box<Loading<Drafter>>),
 }
 
 pub(crate) struct Load {
@@ -56,39 +89,40 @@ impl Load {
 
     /// Gives the weights after the last slice, and leaves only their own bytes reserved.
     pub fn advance(&mut self) -> Result<Option<Loaded>> {
-        let Request { blueprint, component, reservation, progress, .. } = &mut self.request;
-        let mut partial = match (self.partial.take(), component) {
+        let Request { source, reservation, progress, .. } = &mut self.request;
+        let mut partial = match (self.partial.take(), &*source) {
             (Some(partial), _) => partial,
-            (None, Component::Text) if matches!(blueprint.costs, Costs::Encoder(_)) => {
+            (None, Source::Text(blueprint)) if matches!(blueprint.costs, Costs::Encoder(_)) => {
                 Partial::Encoder(Box::new(blueprint.load_encoder(reservation)?))
             }
-            (None, Component::Text) => Partial::Text(Box::new(blueprint.load_text(reservation)?)),
-            (None, Component::Tower) => {
+            (None, Source::Text(blueprint)) => {
+                Partial::Text(Box::new(blueprint.load_text(reservation)?))
+            }
+            (None, Source::Tower(blueprint)) => {
                 Partial::Tower(Box::new(blueprint.load_tower(reservation)?))
+            }
+            (None, Source::Drafter(blueprint)) => {
+                Partial::Drafter(Box::new(blueprint.load(reservation)?))
             }
         };
         let done = match &mut partial {
             Partial::Text(loading) => loading.step()?,
             Partial::Encoder(loading) => loading.step()?,
             Partial::Tower(loading) => loading.step()?,
+            Partial::Drafter(loading) => loading.step()?,
         };
         progress(done);
         if done < 1.0 {
             self.partial = Some(partial);
             return Ok(None);
         }
-        let (loaded, price) = match partial {
-            Partial::Encoder(loading) => {
-                (Loaded::Encoder(Rc::new(loading.finish()?)), blueprint.text_price)
-            }
-            Partial::Text(loading) => {
-                (Loaded::Text(Rc::new(loading.finish()?)), blueprint.text_price)
-            }
-            Partial::Tower(loading) => {
-                (Loaded::Tower(Rc::new(loading.finish()?)), blueprint.tower.clone()?.0)
-            }
+        let loaded = match partial {
+            Partial::Encoder(loading) => Loaded::Encoder(Rc::new(loading.finish()?)),
+            Partial::Text(loading) => Loaded::Text(Rc::new(loading.finish()?), Rc::default()),
+            Partial::Tower(loading) => Loaded::Tower(Rc::new(loading.finish()?)),
+            Partial::Drafter(loading) => Loaded::Drafter(Rc::new(Helper::new(loading.finish()?))),
         };
-        reservation.shrink_to(price.resident);
+        reservation.shrink_to(source.price().resident);
         Ok(Some(loaded))
     }
 }

@@ -13,6 +13,7 @@ pub enum Stage {
     Encode,
     Prefill,
     Decode,
+    Draft,
     Save,
     /// Embedding or reranking.
     Read,
@@ -25,6 +26,8 @@ pub type Probe = Arc<dyn Fn(Stage) -> Result<()> + Send + Sync>;
 pub struct EngineOptions {
     /// Overrides the prefill chunk that is worked out from a model's shapes.
     pub chunk_tokens: Option<usize>,
+    /// Guesses this many tokens at each step, whether or not that pays.
+    pub draft_depth: Option<usize>,
     /// Metal's recommended working set. MLX may keep that much out of swap.
     pub working_set: Option<u64>,
     pub probe: Option<Probe>,

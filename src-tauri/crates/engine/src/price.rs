@@ -91,10 +91,12 @@ impl RequestPrice {
 
     /// The state after a step of the language model, and what the step holds beside it.
     pub(crate) fn with_state(&self, done: usize, tokens: usize, widest: usize) -> u64 {
+        let guesses = if done >= self.prompt_tokens { tokens - 1 } else { 0 };
         self.costs.state_bytes(self.prompt_tokens.max(done + tokens), widest.max(tokens))
             + self.growth(done, tokens, widest)
             + self.costs.step_bytes(tokens, done)
-            + self.sampling_bytes
+            + self.sampling_bytes * (1 + guesses as u64)
+            + if guesses > 0 { self.costs.undo_bytes(tokens) } else { 0 }
     }
 
     /// The part of that which is held only while a buffer moves.

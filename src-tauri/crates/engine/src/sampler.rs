@@ -16,7 +16,7 @@ const MIN_TEMPERATURE: f32 = 1e-5;
 pub(crate) struct Sampler {
     options: Sampling,
     vocabulary_size: usize,
-    /// Draws a key for each step, so that a seeded reply does not depend on its batch.
+    /// Draws a key for each token, so that a seeded reply depends on neither batching nor drafting.
     keys: fastrand::Rng,
     /// Each token that is penalised, and how often the reply has used it.
     seen: BTreeMap<u32, u32>,
@@ -39,18 +39,21 @@ impl Sampler {
         Self { options, vocabulary_size, keys, seen, constraint: None }
     }
 
-    pub fn choose(&mut self, logits: &Array) -> Result<Choice> {
+    /// `ahead` are tokens that it has not yet accepted, but that the logits follow.
+    pub fn choose(&self, logits: &Array, ahead: &[u32]) -> Result<Choice> {
         let all = logits.as_dtype(Dtype::Float32)?;
         let raw = all.narrow(0, 0..self.vocabulary_size as i32)?;
-        let adjusted = self.adjust(raw.clone())?;
+        let adjusted = self.adjust(raw.clone(), ahead)?;
         let token = if self.options.temperature < MIN_TEMPERATURE {
             argmax(&adjusted, true)?
         } else {
-            self.draw(&adjusted)?
+            let mut keys = self.keys.clone();
+            self.draw(&adjusted, (0..=ahead.len()).fold(0, |_, _| keys.u64(..)))?
         };
         let tokens = match self.options.top_logprobs {
-            0 => token,
-            count => ops::concatenate(&[token, best(&raw, count)?], 0)?,
+            None => return Ok(Choice { logprobs: raw.take(&token)?, tokens: token }),
+            Some(0) => token,
+            Some(count) => ops::concatenate(&[token, best(&raw, count)?], 0)?,
         };
         Ok(Choice { logprobs: raw.take(&tokens)?.subtract(all.logsumexp(None)?)?, tokens })
     }
@@ -74,8 +77,8 @@ impl Sampler {
             ));
         }
         top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.options;
-        if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
+        self.keys.u64(..);
+        if self.options.is_penalised() {
             *self.seen.entry(chosen.token).or_default() += 1;
         }
         if let Some(constraint) = &mut self.constraint {
@@ -84,7 +87,7 @@ impl Sampler {
         Ok(Sampled { chosen, top })
     }
 
-    fn adjust(&self, mut logits: Array) -> Result<Array> {
+    fn adjust(&self, mut logits: Array, ahead: &[u32]) -> Result<Array> {
         let options = &self.options;
         if !options.logit_bias.is_empty() {
             let (tokens, biases): (Vec<u32>, Vec<f32>) = options.logit_bias.iter().copied().unzip();
@@ -92,13 +95,18 @@ impl Sampler {
             logits =
                 logits.put_along_axis(&tokens, logits.take(&tokens)?.add(list(&biases))?, 0)?;
         }
-        if !self.seen.is_empty() {
+        let mut seen = self.seen.clone();
+        ahead
+            .iter()
+            .filter(|_| options.is_penalised())
+            .for_each(|&token| *seen.entry(token).or_default() += 1);
+        if !seen.is_empty() {
             let cost = |uses: u32| {
                 uses as f32 * options.frequency_penalty
                     + uses.min(1) as f32 * options.presence_penalty
             };
             let (tokens, costs): (Vec<u32>, Vec<f32>) =
-                self.seen.iter().map(|(&token, &uses)| (token, cost(uses))).unzip();
+                seen.iter().map(|(&token, &uses)| (token, cost(uses))).unzip();
             let (tokens, penalty) = (list(&tokens), options.repetition_penalty);
             let seen = logits.take(&tokens)?;
             let repeated = ops::select(
@@ -118,7 +126,7 @@ impl Sampler {
         }
     }
 
-    fn draw(&mut self, logits: &Array) -> Result<Array> {
+    fn draw(&self, logits: &Array, key: u64) -> Result<Array> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
         let never = Array::from_f32(f32::NEG_INFINITY);
         // With the best at zero, `min_p` is a plain threshold.
@@ -143,7 +151,7 @@ impl Sampler {
             scores =
                 ops::broadcast_to(&never, logits.shape())?.put_along_axis(tokens, scores, 0)?;
         }
-        random::categorical(&scores, None, None, &random::key(self.keys.u64(..))?)?.reshape(&[1])
+        random::categorical(&scores, None, None, &random::key(key)?)?.reshape(&[1])
     }
 }
 
@@ -169,7 +177,7 @@ mod tests {
         let mut sampler =
             Sampler::new(Sampling { seed: options.seed.or(Some(1)), ..options }, 4, prompt);
         let draw = |_| {
-            let choice = sampler.choose(&list(&SHARES.map(f32::ln))).unwrap();
+            let choice = sampler.choose(&list(&SHARES.map(f32::ln)), &[]).unwrap();
             sampler.accept(&choice).unwrap()
         };
         (0..count).map(draw).collect()
@@ -219,7 +227,7 @@ mod tests {
         let seeded = |seed| Sampling {
             temperature: 1.7,
             top_k: 3,
-            top_logprobs: 2,
+            top_logprobs: Some(2),
             seed: Some(seed),
             ..Sampling::default()
         };

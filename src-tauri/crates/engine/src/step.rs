@@ -1,11 +1,11 @@
 //! One turn of one model: restore, encode, run a batch, record.
 
-use mlx_rs::memory::reset_peak_memory;
 use perch_ledger::Shortfall;
 
+use crate::batch::{self, measured};
 use crate::headroom::Headroom;
 use crate::sequence::{Lack, Sequence};
-use crate::{EngineOptions, MlxMemory, Result, Sampled, Stage, schedule, working_bytes};
+use crate::{EngineOptions, Result, Stage, schedule};
 
 pub(crate) enum Turn {
     Worked,
@@ -67,7 +67,7 @@ pub(crate) fn take_turn(
         return shortfall.map_or(Turn::Waiting, Turn::Stalled);
     }
     if !batch.is_empty() {
-        run_batch(batch, options);
+        batch::run(batch, options);
     }
     Turn::Worked
 }
@@ -97,7 +97,7 @@ fn sort_by_lack(
     (ready, encoders)
 }
 
-/// The caches give way first, and then the chunk shrinks.
+/// The drafter and the caches give way first, and then the chunk shrinks.
 fn reserve(
     sequence: &mut Sequence,
     mut wanted: usize,
@@ -105,6 +105,7 @@ fn reserve(
 ) -> std::result::Result<usize, Shortfall> {
     loop {
         let attempt = sequence.reserve_chunk(wanted).or_else(|shortfall| {
+            sequence.give_up_drafting_memory();
             headroom.shed_for(shortfall);
             sequence.reserve_chunk(wanted)
         });
@@ -115,71 +116,8 @@ fn reserve(
     }
 }
 
-/// The result, how high MLX's memory should go if `work` adds at most `price`, and how high it went.
-fn measured<T>(price: u64, work: impl FnOnce() -> Result<T>) -> (Result<T>, u64, u64) {
-    let predicted = MlxMemory::read().active + price + working_bytes();
-    let result = reset_peak_memory().map_err(Into::into).and_then(|()| work());
-    (result, predicted, MlxMemory::read().peak)
-}
-
 fn alone(sequence: &mut Sequence, price: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {
     let (result, predicted, peak) = measured(price, || work(sequence));
     sequence.measure(predicted, peak);
     sequence.outcome = result.err().map(Err);
-}
-
-fn run_batch(mut batch: Vec<(&mut Sequence, usize)>, options: &EngineOptions) {
-    let prices = || batch.iter().map(|(sequence, count)| sequence.chunk_price(*count));
-    // Buffers move one at a time.
-    let price = prices().map(|(step, _)| step).sum::<u64>()
-        + prices().map(|(_, growth)| growth).max().unwrap_or(0);
-    let stage = if batch.iter().all(|(sequence, _)| sequence.is_streaming()) {
-        Stage::Decode
-    } else {
-        Stage::Prefill
-    };
-    let (results, predicted, peak) =
-        measured(price, || options.guarded(stage, || forward(&mut batch)));
-    let size = batch.len();
-    for (index, (sequence, _)) in batch.into_iter().enumerate() {
-        sequence.measure(predicted, peak);
-        sequence.stats.max_batch = sequence.stats.max_batch.max(size);
-        match results.as_ref().map_err(Clone::clone).and_then(|results| results[index].clone()) {
-            Ok(sampled) => {
-                sequence.record(sampled);
-                save(sequence, false, options);
-            }
-            Err(error) => sequence.outcome = Some(Err(error)),
-        }
-    }
-}
-
-/// A failure here costs a later miss, and not the request.
-pub(crate) fn save(sequence: &mut Sequence, is_ending: bool, options: &EngineOptions) {
-    let outcome = options.guarded(Stage::Save, || {
-        sequence.save(is_ending);
-        Ok(())
-    });
-    outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
-}
-
-/// A sequence that is still reading its prompt samples nothing.
-fn forward(batch: &mut [(&mut Sequence, usize)]) -> Result<Vec<Result<Option<Sampled>>>> {
-    let decoder = batch[0].0.decoder.clone();
-    let mut segments: Vec<_> =
-        batch.iter_mut().map(|(sequence, count)| sequence.segment(*count)).collect();
-    let mut logits = decoder.forward(&mut segments)?.logits.into_iter();
-
-    let mut choices = Vec::new();
-    for (sequence, _) in batch.iter_mut() {
-        let own = if sequence.pending() == 0 { logits.next() } else { None };
-        choices.push(own.map(|logits| sequence.sampler.choose(&logits)).transpose()?);
-    }
-    let states = batch.iter().flat_map(|(sequence, _)| sequence.state().arrays());
-    perch_models::wait(choices.iter().flatten().flat_map(|choice| choice.arrays()).chain(states))?;
-
-    let accepted = batch.iter_mut().zip(&choices).map(|((sequence, _), choice)| {
-        choice.as_ref().map(|choice| sequence.sampler.accept(choice)).transpose()
-    });
-    Ok(accepted.collect())
 }

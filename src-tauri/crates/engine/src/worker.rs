@@ -11,9 +11,9 @@ use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::reading::{Reader, Reading, ReadingJob};
-use crate::sequence::Sequence;
+use crate::sequence::{Models, Sequence};
 use crate::step::Turn;
-use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
+use crate::{EngineOptions, Error, Event, Job, Stage, Weights, batch, device, schedule, step};
 
 /// How often a job that waits is checked for having been cancelled.
 const POLL: Duration = Duration::from_millis(20);
@@ -22,6 +22,7 @@ pub(crate) enum Command {
     Load(load::Request),
     Generate(Box<Job>, Client),
     Read(ReadingJob, oneshot::Sender<crate::Result<Vec<Vec<f32>>>>),
+    CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
     CatchUp(oneshot::Sender<()>),
     AbortNewest(Shortfall),
@@ -73,25 +74,28 @@ impl Worker {
                 match command {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
-                    Command::Read(job, reply) => match self
-                        .residents
-                        .get(&job.weights.id())
-                        .map(|resident| &resident.weights)
-                    {
-                        Some(Loaded::Text(decoder)) => self.readings.push_back(Reading::new(
-                            Reader::Decoder(decoder.clone()),
-                            job,
-                            reply,
-                        )),
-                        Some(Loaded::Encoder(bert)) => self.readings.push_back(Reading::new(
-                            Reader::Encoder(bert.clone()),
-                            job,
-                            reply,
-                        )),
-                        _ => drop(reply.send(Err(Error::Device(
-                            "the job lacks a model that reads text".into(),
-                        )))),
-                    },
+                    Command::Read(job, reply) => {
+                        match self
+                            .residents
+                            .get(&job.weights.id())
+                            .map(|resident| &resident.weights)
+                        {
+                            Some(Loaded::Text(decoder, _)) => self.readings.push_back(
+                                Reading::new(Reader::Decoder(decoder.clone()), job, reply),
+                            ),
+                            Some(Loaded::Encoder(bert)) => self.readings.push_back(Reading::new(
+                                Reader::Encoder(bert.clone()),
+                                job,
+                                reply,
+                            )),
+                            _ => drop(reply.send(Err(Error::Device(
+                                "the job lacks a model that reads text".into(),
+                            )))),
+                        }
+                    }
+                    Command::CheckKernels(reply) => drop(reply.send(
+                        self.options.guarded(Stage::Read, || Ok(perch_models::check_kernels()?)),
+                    )),
                     Command::Free(id) => {
                         self.residents.remove(&id);
                         device::drop_buffer_cache();
@@ -190,17 +194,20 @@ impl Worker {
             Some(Loaded::Tower(tower)) => Some(tower.clone()),
             _ => None,
         };
+        let helper = match job.drafter.as_ref().and_then(find) {
+            Some(Loaded::Drafter(helper)) => Some(helper.clone()),
+            _ => None,
+        };
         let is_whole =
             !job.prompt.tokens.is_empty() && job.image_keys.len() == job.prompt.images.len();
         match find(&job.text) {
-            Some(Loaded::Text(decoder)) if is_whole => {
+            Some(Loaded::Text(decoder, timings)) if is_whole => {
                 self.headroom.cache.set_busy(true);
                 self.stuck.remove(&job.text.id());
                 self.running.push(Sequence::new(
                     job,
                     client,
-                    decoder.clone(),
-                    tower,
+                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, helper },
                     self.headroom.cache.clone(),
                 ));
             }
@@ -239,7 +246,7 @@ impl Worker {
             return;
         }
         for sequence in finished.iter_mut().filter(|sequence| sequence.is_worth_saving()) {
-            step::save(sequence, true, &self.options);
+            batch::save(sequence, true, &self.options);
         }
         if self.running.is_empty() {
             self.headroom.set_buffers(0);

@@ -10,6 +10,7 @@ use perch_prompt::ImageProcessor;
 use serde_json::Value;
 
 use crate::device::Device;
+use crate::draft_blueprint::is_lone_head;
 use crate::families::{self, Family};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
@@ -51,7 +52,7 @@ impl ModelSpec {
 
 /// Whether Perch can run a model of this config, as far as the config shows.
 pub fn check_config(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<()> {
-    Network::read(config, processor).map(drop)
+    if is_lone_head(config) { Ok(()) } else { Network::read(config, processor).map(drop) }
 }
 
 #[derive(Debug)]
@@ -66,6 +67,9 @@ impl Network {
     }
 
     fn read(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<Self> {
+        if is_lone_head(config) {
+            return Err(Error::Unsupported("it is an MTP head; name it as the `draft_model` of the model that it was split from".into()));
+        }
         match families::encoder(Section(config)) {
             Some(spec) => spec.map(Self::Encoder),
             None => ModelSpec::read(config, processor).map(Self::Decoder),
@@ -88,7 +92,7 @@ pub struct Blueprint {
     /// Or why there can be no tower.
     pub tower: Result<(LoadPrice, TowerCosts)>,
     network: Network,
-    precision: Precision,
+    pub(crate) precision: Precision,
 }
 
 impl Blueprint {

@@ -21,6 +21,8 @@ pub enum Precision {
     Float32,
     /// The checkpoint's own type.
     Native,
+    /// That of another model, whose arrays it will meet.
+    Like(Dtype),
 }
 
 impl Default for Precision {
@@ -94,7 +96,7 @@ pub(crate) struct AttentionShape {
 impl AttentionShape {
     /// Whether MLX picks a kernel that never holds the score matrix, as `use_fallback` in its
     /// `scaled_dot_product_attention.cpp` decides. The M5 fuses more, which only leaves room.
-    fn is_fused(self, metal: bool) -> bool {
+    pub fn is_fused(self, metal: bool) -> bool {
         metal
             && match self.queries {
                 ..=8 => {

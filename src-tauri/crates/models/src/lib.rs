@@ -6,6 +6,7 @@
 mod backend;
 mod blueprint;
 mod device;
+mod draft_blueprint;
 mod families;
 mod layers;
 mod ops;
@@ -19,10 +20,11 @@ mod work;
 pub use backend::{KernelCheck, check_kernels, kernels_enabled};
 pub use blueprint::{Blueprint, Costs, ModelSpec, check_config};
 pub use device::{Precision, working_bytes};
+pub use draft_blueprint::DraftBlueprint;
 pub use ops::{ArrayExt, list};
 pub use state::SequenceState;
 pub use text::{
-    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, ImageRows, Output, Segment, TextCosts,
+    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment, TextCosts,
 };
 pub use vision::{Encoding, Features, Tower, TowerCosts};
 pub use weights::{LoadError, LoadPrice, Loading};

@@ -5,6 +5,7 @@ mod admission;
 mod catalog;
 mod chat;
 mod download;
+mod drafting;
 mod error;
 mod home;
 mod instance;

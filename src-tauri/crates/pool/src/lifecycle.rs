@@ -54,7 +54,8 @@ impl Pool {
             (slot.fault, slot.tower_fault) = (None, None);
             slot.residence.iter_mut().for_each(|residence| residence.is_leaving = false);
         }
-        self.bring_up(model, Purpose::Load).await
+        let settings = self.0.settings.get().model(&model.id);
+        self.bring_up(model, &settings, Purpose::Load).await
     }
 
     pub(crate) fn load_in_background(&self, id: String) {
@@ -70,10 +71,16 @@ impl Pool {
         }
     }
 
-    async fn bring_up(&self, model: Arc<Model>, purpose: Purpose) -> Result<()> {
+    async fn bring_up(
+        &self,
+        model: Arc<Model>,
+        settings: &ModelSettings,
+        purpose: Purpose,
+    ) -> Result<()> {
         let place = self.queue_up(&model.id, false)?;
         let prompter = self.prompter(&model, &place).await?;
-        place.admit(&Demand { model, prompter, purpose }).await.map(drop)
+        let drafter = self.drafter(&model, settings).await?;
+        place.admit(&Demand { model, prompter, drafter, purpose }).await.map(drop)
     }
 
     /// Cancels a load, or waits for the model's requests to end. Answers once the memory is back.
@@ -150,7 +157,7 @@ impl Pool {
         Ok(self.0.settings.get().model(&model.id))
     }
 
-    /// A change of kind loads or frees the tower alone. If that fails, nothing changes.
+    /// A change of kind or of drafter loads or frees that part alone. If that fails, nothing changes.
     pub async fn patch_model_settings(
         &self,
         name: &str,
@@ -162,6 +169,7 @@ impl Pool {
             let _alone = model.editing.lock().await;
             let saved = pool.apply_patch(&model, &patch).await;
             pool.detach_unwanted_tower(&model).await;
+            pool.detach_unwanted_drafter(&model).await;
             saved
         });
         change.await.unwrap_or(Err(perch_engine::Error::Stopped.into()))
@@ -194,9 +202,16 @@ impl Pool {
             return Err(Code::InvalidRequest
                 .because(format!("That `model_alias` already names {}.", owner.id)));
         }
+        if let Some(name) =
+            new.draft_model.as_deref().filter(|_| new.draft_model != old.draft_model)
+        {
+            self.check_draft_model(model, name).await?;
+        }
         let is_on = self.state().slots.get(&model.id).is_some_and(|slot| slot.is_on());
         if is_on && model.kind(&old) != Kind::Vlm && model.kind(&new) == Kind::Vlm {
-            self.bring_up(model.clone(), Purpose::Attach).await?;
+            self.bring_up(model.clone(), &new, Purpose::Attach).await?;
+        } else if self.drafter(model, &new).await?.is_some() && is_on {
+            self.bring_up(model.clone(), &new, Purpose::Load).await?;
         }
         let (id, stored) = (model.id.clone(), new.clone());
         self.change_settings(move |settings| settings.set_model(&id, stored)).await?;

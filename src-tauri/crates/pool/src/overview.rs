@@ -37,7 +37,7 @@ pub struct ModelInfo {
     /// Why it was detected as that.
     pub detection: String,
     pub state: ModelState,
-    /// Why it failed, or was left off at launch.
+    /// Why it failed, was left off at launch, or runs without the drafter that it is set to have.
     pub reason: Option<String>,
     pub load_progress: Option<f32>,
     /// On disk.
@@ -133,11 +133,12 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
             (_, Some(_), _) => ModelState::Loaded,
             _ => ModelState::Unloaded,
         },
-        reason: reason.or(slot.left_off.clone()),
+        reason: reason.or(slot.left_off.clone()).or_else(|| model.draft_problem(&settings)),
         load_progress: loading.map(|residence| residence.progress()),
         size_bytes: model.stamp.size_bytes,
         memory_bytes: blueprint.map_or(0, |found| found.text_price.resident)
-            + if kind == Kind::Vlm { tower_bytes } else { 0 },
+            + if kind == Kind::Vlm { tower_bytes } else { 0 }
+            + model.draft_bytes(&settings),
         tower_bytes,
         tower_problem: slot.tower_problem(),
         quantization: model.quantization.clone(),

@@ -1,12 +1,11 @@
-//! A language model or a tower, loading or loaded. Dropping it cancels the load or frees it.
+//! A language model, a tower or a drafter, loading or loaded. Dropping it cancels the load or frees it.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use perch_engine::{Component, Error as EngineError, Weights};
+use perch_engine::{Component, Error as EngineError, Source, Weights};
 use perch_ledger::{Bytes, Reservation};
-use perch_models::Blueprint;
 use tokio::task::AbortHandle;
 
 use crate::catalog::Model;
@@ -43,14 +42,14 @@ impl Drop for Part {
 }
 
 impl Pool {
-    /// `reservation` covers the peak of the load, and `bytes` of it stay reserved.
+    /// `reservation` covers the peak of the load.
     pub(crate) fn start_load(
         &self,
-        (model, blueprint): (Arc<Model>, Arc<Blueprint>),
-        component: Component,
-        bytes: u64,
+        model: Arc<Model>,
+        source: Source,
         reservation: Reservation,
     ) -> Arc<Part> {
+        let (component, bytes) = (source.component(), source.price().resident);
         let progress = Arc::new(AtomicU32::new(0));
         let part = Arc::new(Part {
             bytes,
@@ -66,7 +65,7 @@ impl Pool {
         let task = self.0.runtime.spawn(async move {
             pool.remember();
             let started = Instant::now();
-            let outcome = pool.0.engine.load(blueprint, component, reservation, report).await;
+            let outcome = pool.0.engine.load(source, reservation, report).await;
             let (id, seconds) = (&model.id, started.elapsed().as_secs_f32());
             match &outcome {
                 Ok(_) => tracing::info!(
@@ -104,6 +103,11 @@ impl Pool {
             match component {
                 Component::Text => slot.fault = Some(sentence(cause)),
                 Component::Tower => slot.tower_fault = Some(sentence(cause)),
+                Component::Drafter => model
+                    .draft_choice
+                    .lock()
+                    .iter_mut()
+                    .for_each(|choice| choice.drafter = Err(sentence(cause))),
             }
             Failure::broken_model(&model.id, &slot.problem(&settings).unwrap_or(sentence(cause)))
         });
@@ -114,11 +118,14 @@ impl Pool {
             residence.parts().any(|own| Arc::ptr_eq(own, part))
         };
         let Some(residence) = slot.residence.as_mut().filter(holds_part) else { return };
-        if failed && (component == Component::Text || model.kind(&settings) == Kind::Vlm) {
+        let is_needed = component == Component::Text
+            || component == Component::Tower && model.kind(&settings) == Kind::Vlm;
+        if failed && is_needed {
             slot.residence = None;
             return;
         }
-        residence.tower.take_if(|_| failed);
+        residence.tower.take_if(|tower| tower.failure().is_some());
+        residence.drafter.take_if(|drafter| drafter.0.failure().is_some());
         residence.last_used = Instant::now();
         residence.review(now);
     }

@@ -156,6 +156,7 @@ impl Pool {
 
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let demand = Demand {
+            drafter: None,
             purpose: Purpose::Reading(reading_bytes(&passages, &blueprint.costs)),
             model,
             prompter,

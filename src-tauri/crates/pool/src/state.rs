@@ -42,6 +42,8 @@ pub(crate) struct Residence {
     pub tower: Option<Arc<Part>>,
     /// A tower that was toggled off, and that a running request may still hold.
     pub detached: Weak<Part>,
+    /// With what it was loaded from.
+    pub drafter: Option<(Arc<Part>, Arc<perch_models::DraftBlueprint>)>,
     pub _prompter: Arc<Prompter>,
     /// Requests that are running on it.
     pub users: usize,
@@ -123,7 +125,10 @@ impl Slot {
 
 impl Residence {
     pub fn parts(&self) -> impl Iterator<Item = &Arc<Part>> {
-        [&self.text].into_iter().chain(&self.tower)
+        [&self.text]
+            .into_iter()
+            .chain(&self.tower)
+            .chain(self.drafter.iter().map(|drafter| &drafter.0))
     }
 
     pub fn bytes(&self) -> u64 {

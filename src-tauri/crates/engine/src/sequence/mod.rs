@@ -3,7 +3,9 @@
 mod delivery;
 mod images;
 mod prefix;
+mod reply;
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -17,13 +19,24 @@ pub(crate) use images::Lack;
 
 use self::images::View;
 use self::prefix::Prefix;
+use crate::drafting::{Drafting, Helper, Timings};
 use crate::job::Client;
 use crate::sampler::Sampler;
-use crate::{Error, Event, Finish, Job, MlxMemory, RequestPrice, Result, Sampled, Stats, schedule};
+use crate::{Error, Event, Finish, Job, MlxMemory, RequestPrice, Result, Stats, schedule};
+
+/// What a job's handles stand for.
+pub(crate) struct Models {
+    pub decoder: Rc<Decoder>,
+    pub timings: Rc<RefCell<Timings>>,
+    pub tower: Option<Rc<Tower>>,
+    pub helper: Option<Rc<Helper>>,
+}
 
 pub(crate) struct Sequence {
     pub decoder: Rc<Decoder>,
-    pub sampler: Sampler,
+    pub timings: Rc<RefCell<Timings>>,
+    drafting: Option<Drafting>,
+    sampler: Sampler,
     pub stats: Stats,
     /// Set once the sequence is over.
     pub outcome: Option<Result<Finish>>,
@@ -35,8 +48,9 @@ pub(crate) struct Sequence {
     views: Vec<View>,
     /// The image whose pixels it waits for.
     asked: Option<(usize, oneshot::Receiver<Vec<RgbImage>>)>,
-    /// The prompt, then the reply.
+    /// The prompt and the reply, which make `known` tokens, then any guesses.
     tokens: Vec<u32>,
+    known: usize,
     widest_chunk: usize,
     price: RequestPrice,
     active_at_admission: u64,
@@ -57,8 +71,7 @@ impl Sequence {
     pub fn new(
         mut job: Box<Job>,
         client: Client,
-        decoder: Rc<Decoder>,
-        tower: Option<Rc<Tower>>,
+        Models { decoder, timings, tower, helper }: Models,
         cache: Cache,
     ) -> Self {
         let (tokens, views) = (job.prompt.tokens.clone(), View::all_of(&job));
@@ -68,6 +81,9 @@ impl Sequence {
         sampler.constraint = job.constraint.take();
         Self {
             sampler,
+            timings,
+            drafting: Drafting::new(job.prompt_lookup, helper, &mut job.reservation),
+            known: tokens.len(),
             stats: Stats::default(),
             outcome: None,
             last_encoded: Instant::now(),
@@ -148,14 +164,17 @@ impl Sequence {
     pub fn chunk_price(&self, count: usize) -> (u64, u64) {
         let growth = self.price.growth(self.done(), count, self.widest_chunk);
         let whole = self.price.with_state(self.done(), count, self.widest_chunk);
-        ((whole - growth).saturating_sub(self.state.bytes()), growth)
+        let overheard =
+            self.drafting.as_ref().map_or(0, |drafting| 2 * drafting.hidden_bytes(count));
+        ((whole - growth).saturating_sub(self.state.bytes()) + overheard, growth)
     }
 
     pub fn segment(&mut self, count: usize) -> Segment<'_> {
         let chunk = self.done()..self.done() + count;
         Segment {
             images: self.views.iter().filter_map(|view| view.rows(&chunk)).collect(),
-            outputs: (chunk.end == self.tokens.len()).into(),
+            outputs: if chunk.end == self.tokens.len() { 1 + self.guesses().len() } else { 0 },
+            is_tentative: !self.guesses().is_empty(),
             ..Segment::new(
                 &mut self.state,
                 &self.tokens[..chunk.end],
@@ -177,30 +196,15 @@ impl Sequence {
     }
 
     /// Frees what lies behind it, and reports how far it has read.
-    fn advanced(&mut self) {
+    pub fn advanced(&mut self) {
         let done = self.done();
         self.views.retain(|view| view.slots.end > done);
         self.job.reservation.shrink_to(self.price.floor(done, self.widest_chunk));
         if done <= self.prompt_tokens() {
-            self.client.send(Event::Progress(done));
+            if done < self.prompt_tokens() {
+                self.client.send(Event::Progress(done));
+            }
             self.stats.prefill_seconds = self.admitted.elapsed().as_secs_f64();
-        }
-    }
-
-    /// After a step of the language model.
-    pub fn record(&mut self, sampled: Option<Sampled>) {
-        self.advanced();
-        let Some(sampled) = sampled else { return };
-        let token = sampled.chosen.token;
-        if self.job.end_tokens.contains(&token) {
-            self.outcome = Some(Ok(Finish::EndToken));
-            return;
-        }
-        self.tokens.push(token);
-        self.prefix.chain.push(token.into());
-        self.client.send(Event::Token(sampled));
-        if self.tokens.len() - self.prompt_tokens() >= self.job.max_tokens {
-            self.outcome = Some(Ok(Finish::Length));
         }
     }
 

@@ -210,7 +210,7 @@ impl Sequence {
         let is_due = is_ending
             || checkpoint_is_due
             || done <= self.prompt_tokens()
-            || done.is_multiple_of(BLOCK_TOKENS);
+            || done / BLOCK_TOKENS > self.prefix.saved / BLOCK_TOKENS;
         if !is_due || !self.is_computing() || self.prefix.was_refused && !is_ending {
             return;
         }

@@ -83,6 +83,7 @@ pub(super) fn decoder(
         logit_cap: None,
         per_layer_inputs: None,
         padding_token: 0,
+        draft_layers: Vec::new(),
     })
 }
 

@@ -32,7 +32,10 @@ pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
         sum_to_one: true,
         shared_inner,
     };
-    spec.layers.iter_mut().for_each(|layer| layer.feed_forward = routed);
+    spec.layers
+        .iter_mut()
+        .chain(&mut spec.draft_layers)
+        .for_each(|layer| layer.feed_forward = routed);
     Ok(spec)
 }
 
@@ -52,6 +55,8 @@ fn hybrid(config: Section, defaults: &Defaults) -> Result<DecoderSpec> {
 
     let mut spec =
         DecoderSpec { zero_centred_norms: true, ..common::decoder(config, defaults, attention)? };
+    let depth = text.count("mtp_num_hidden_layers")?.unwrap_or(0) as usize;
+    spec.draft_layers = vec![spec.layers[0]; depth.min(spec.layers.len())];
     let full = common::full_attention_layers(
         text,
         spec.layers.len(),

@@ -53,6 +53,10 @@ impl TextCosts {
         &self.spec
     }
 
+    pub(crate) fn shared_spec(&self) -> Arc<DecoderSpec> {
+        self.spec.clone()
+    }
+
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
@@ -199,6 +203,24 @@ impl TextCosts {
     /// The temporaries before the first block.
     pub(crate) fn embedding_bytes(&self, tokens: usize) -> u64 {
         2 * tokens as u64 * (self.spec.hidden as u64 + self.per_layer_width()) * self.device.element
+    }
+
+    /// Of what a draft head reads.
+    pub fn hidden_bytes(&self, tokens: usize) -> u64 {
+        tokens as u64 * self.spec.hidden as u64 * self.device.element
+    }
+
+    /// The most guesses that one step checks. On Metal, more would leave the fused attention kernel.
+    pub fn most_guesses(&self) -> usize {
+        let keeps_kernel = |guesses: &usize| {
+            let is_fused = |layer: &SelfAttention, tokens| {
+                layer.shape(tokens, 0).is_fused(self.device.is_metal)
+            };
+            self.spec
+                .attention_layers()
+                .all(|layer| is_fused(layer, 1 + guesses) || !is_fused(layer, 1))
+        };
+        (1..=7).rfind(keeps_kernel).unwrap_or(1)
     }
 
     /// One row of logits in float32.

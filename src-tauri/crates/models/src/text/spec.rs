@@ -28,6 +28,8 @@ pub struct DecoderSpec {
     pub(crate) per_layer_inputs: Option<PerLayerSpec>,
     /// What is looked up where an image's features go.
     pub(crate) padding_token: u32,
+    /// The layers of the MTP head that the config declares.
+    pub(crate) draft_layers: Vec<LayerSpec>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -88,6 +90,11 @@ impl DecoderSpec {
     /// Whether a prefill chunk must hold an image whole.
     pub fn keeps_images_whole(&self) -> bool {
         self.attention_layers().any(|attention| attention.two_way_images)
+    }
+
+    pub(crate) fn draft_head_spec(&self) -> Option<Self> {
+        (!self.draft_layers.is_empty())
+            .then(|| Self { layers: self.draft_layers.clone(), ..self.clone() })
     }
 
     /// Every token below this has its embeddings.

@@ -60,6 +60,7 @@ impl Manifest {
     pub fn new(checkpoint: Arc<Checkpoint>, precision: Precision) -> Self {
         let dtype = match precision {
             Precision::Float32 => Dtype::Float32,
+            Precision::Like(dtype) => dtype,
             Precision::Native => commonest_float(&checkpoint),
         };
         Self { checkpoint, dtype, wanted: RefCell::default(), has_slow_weights: Cell::new(false) }

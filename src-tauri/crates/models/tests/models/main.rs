@@ -1,6 +1,7 @@
 //! Models against the tiny checkpoints and published configs.
 
 mod configs;
+mod drafting;
 mod steps;
 
 use std::path::{Path, PathBuf};

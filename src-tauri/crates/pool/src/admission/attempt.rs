@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use perch_engine::Component;
+use perch_engine::Source;
 use perch_ledger::Reservation;
 use perch_models::{Blueprint, LoadPrice};
 
@@ -18,11 +18,12 @@ use crate::{Code, Failure, Kind, ModelSettings, Result};
 pub(super) struct Missing {
     pub text: Option<LoadPrice>,
     pub tower: Option<LoadPrice>,
+    pub drafter: Option<LoadPrice>,
 }
 
 impl Missing {
     fn prices(self) -> impl Iterator<Item = LoadPrice> {
-        self.text.into_iter().chain(self.tower)
+        self.text.into_iter().chain(self.tower).chain(self.drafter)
     }
 
     pub fn peak(self) -> u64 {
@@ -78,6 +79,7 @@ impl Place {
 
         let residence = slot.residence.as_ref();
         let has_tower = residence.is_some_and(|residence| residence.tower.is_some());
+        let attached = residence.and_then(|residence| residence.drafter.as_ref());
         let missing = Missing {
             text: residence.is_none().then_some(blueprint.text_price),
             tower: blueprint
@@ -86,15 +88,22 @@ impl Place {
                 .ok()
                 .map(|tower| tower.0)
                 .filter(|_| wants_tower && !has_tower),
+            drafter: demand
+                .drafter
+                .as_ref()
+                .filter(|wanted| !attached.is_some_and(|own| Arc::ptr_eq(&own.1, wanted)))
+                .map(|wanted| wanted.price),
         };
         let is_request = matches!(demand.purpose, Purpose::Request { .. } | Purpose::Reading(_));
         let must_wait = residence.is_some_and(|residence| {
             awaited.extend(residence.parts().filter(|part| part.weights().is_none()).cloned());
             residence.is_loading()
                 || residence.is_leaving && slot.turned_off_at < self.arrived
+                // A model has one drafter at a time, so another waits until that is out of use.
+                || missing.drafter.is_some() && attached.is_some() && residence.users > 0
                 || is_request && residence.users >= self.pool.0.options.max_running
         });
-        let is_complete = missing.text.is_none() && missing.tower.is_none();
+        let is_complete = missing.prices().next().is_none();
         if is_complete && !must_wait && !is_request {
             return Ok(Next::Enter(None));
         }
@@ -153,21 +162,17 @@ impl Place {
         mut reservation: Reservation,
         now: u64,
     ) -> Vec<Arc<Part>> {
-        let mut start = |component, price: LoadPrice| {
-            let source = (demand.model.clone(), blueprint.clone());
-            self.pool.start_load(
-                source,
-                component,
-                price.resident,
-                reservation.split_off(price.peak),
-            )
+        let mut start = |source: Source| {
+            let own = reservation.split_off(source.price().peak);
+            self.pool.start_load(demand.model.clone(), source, own)
         };
-        if let Some(price) = missing.text {
+        if missing.text.is_some() {
             slot.left_off = None;
             slot.residence = Some(Residence {
                 since: now,
                 ready_at: u64::MAX,
-                text: start(Component::Text, price),
+                text: start(Source::Text(blueprint.clone())),
+                drafter: None,
                 tower: None,
                 detached: Weak::new(),
                 _prompter: demand.prompter.clone(),
@@ -177,8 +182,11 @@ impl Place {
             });
         }
         let Some(residence) = &mut slot.residence else { return Vec::new() };
-        if let Some(price) = missing.tower {
-            residence.tower = Some(start(Component::Tower, price));
+        if missing.tower.is_some() {
+            residence.tower = Some(start(Source::Tower(blueprint)));
+        }
+        if let Some(drafter) = demand.drafter.clone().filter(|_| missing.drafter.is_some()) {
+            residence.drafter = Some((start(Source::Drafter(drafter.clone())), drafter));
         }
         residence.review(now);
         self.pool.changed();
@@ -194,7 +202,8 @@ impl Place {
             since: residence.since,
             text,
             tower: residence.tower.as_ref().and_then(|tower| tower.weights().cloned()),
-            _tower_part: residence.tower.clone(),
+            drafter: residence.drafter.as_ref().and_then(|drafter| drafter.0.weights().cloned()),
+            _parts: residence.parts().skip(1).cloned().collect(),
         })
     }
 }

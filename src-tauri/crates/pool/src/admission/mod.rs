@@ -38,6 +38,7 @@ pub(crate) struct Place {
 pub(crate) struct Demand {
     pub model: Arc<Model>,
     pub prompter: Arc<Prompter>,
+    pub drafter: Option<Arc<perch_models::DraftBlueprint>>,
     pub purpose: Purpose,
 }
 
@@ -61,7 +62,8 @@ pub(crate) struct Lease {
     since: u64,
     pub text: Weights,
     pub tower: Option<Weights>,
-    _tower_part: Option<Arc<Part>>,
+    pub drafter: Option<Weights>,
+    _parts: Vec<Arc<Part>>,
 }
 
 /// What to do after one attempt at getting in.

@@ -49,15 +49,21 @@ impl Pool {
                 )
             }
             _ => {
-                if missing.tower.is_some() && (Missing { tower: None, ..missing }).peak() <= most {
+                if missing.drafter.is_some()
+                    && (Missing { drafter: None, ..missing }).peak() <= most
+                {
+                    advice.push("It fits without its drafter.".into());
+                } else if missing.tower.is_some()
+                    && (Missing { tower: None, ..missing }).peak() <= most
+                {
                     advice.push("It fits as an LLM, without its vision tower.".into());
                 } else {
                     advice.push("Use a smaller model, or a conversion with fewer bits.".into());
                 }
-                let what = if missing.text.is_some() {
-                    id.clone()
-                } else {
-                    format!("The vision tower of {id}")
+                let what = match (missing.text, missing.tower) {
+                    (Some(_), _) => id.clone(),
+                    (_, Some(_)) => format!("The vision tower of {id}"),
+                    _ => format!("The drafter of {id}"),
                 };
                 (Code::InsufficientMemory, what, missing.peak(), most)
             }

@@ -39,6 +39,7 @@ pub(crate) struct Model {
     pub defaults: ModelSettings,
     /// Shared while anyone holds it.
     pub prompter: tokio::sync::Mutex<Weak<Prompter>>,
+    pub draft_choice: parking_lot::Mutex<Option<crate::drafting::Choice>>,
     /// Changes to its settings go one at a time.
     pub editing: tokio::sync::Mutex<()>,
 }
@@ -74,6 +75,7 @@ impl Model {
             defaults: defaults(&generation.unwrap_or_default(), window),
             blueprint: blueprint.map(Arc::new).map_err(sentence),
             prompter: Default::default(),
+            draft_choice: Default::default(),
             editing: Default::default(),
             id,
             found,
@@ -138,6 +140,8 @@ fn defaults(generation: &Value, window: Option<usize>) -> ModelSettings {
         min_p: Some(0.0),
         repetition_penalty: Some(1.0),
         presence_penalty: Some(0.0),
+        mtp_enabled: Some(false),
+        prompt_lookup: Some(false),
         ..ModelSettings::default()
     };
     for (theirs, ours) in GENERATION_FIELDS {

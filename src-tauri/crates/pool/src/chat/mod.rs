@@ -39,7 +39,9 @@ impl Pool {
         let sampling = request.sampling(&options);
         let price = RequestPrice::new(&prompt, &sampling, costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);
-        let demand = Demand { model, prompter, purpose: Purpose::Request { price, pixel_bytes } };
+        let drafter = self.drafter(&model, &self.0.settings.get().model(&model.id)).await?;
+        let demand =
+            Demand { model, prompter, drafter, purpose: Purpose::Request { price, pixel_bytes } };
         let (lease, mut reservation) =
             place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
         let queue_seconds = arrived.elapsed().as_secs_f64();
@@ -52,6 +54,8 @@ impl Pool {
         let ticket = self.0.engine.submit(Job {
             text: lease.text.clone(),
             tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
+            drafter: lease.drafter.clone().filter(|_| demand.drafter.is_some()),
+            prompt_lookup: options.prompt_lookup == Some(true),
             model_key: demand.model.key,
             prompt,
             image_keys,

@@ -118,7 +118,7 @@ impl ChatRequest {
             top_p: or(options.top_p, 1.0),
             min_p: or(options.min_p, 0.0),
             seed: self.seed,
-            top_logprobs: self.logprobs.unwrap_or(0),
+            top_logprobs: self.logprobs,
         }
     }
 }

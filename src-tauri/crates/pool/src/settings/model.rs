@@ -47,6 +47,9 @@ pub struct ModelSettings {
     pub presence_penalty: Option<f64>,
     pub enable_thinking: Option<bool>,
     pub max_image_side: Option<u32>,
+    pub mtp_enabled: Option<bool>,
+    pub draft_model: Option<String>,
+    pub prompt_lookup: Option<bool>,
     #[specta(type = Option<std::collections::HashMap<String, specta_typescript::Unknown>>)]
     pub chat_template_kwargs: Option<Map<String, Value>>,
 }
@@ -133,6 +136,7 @@ impl ModelSettings {
             repetition_penalty: self.repetition_penalty.or(lower.repetition_penalty),
             presence_penalty: self.presence_penalty.or(lower.presence_penalty),
             max_image_side: self.max_image_side.or(lower.max_image_side),
+            prompt_lookup: self.prompt_lookup.or(lower.prompt_lookup),
             enable_thinking: None,
             chat_template_kwargs: Some(arguments),
             ..self

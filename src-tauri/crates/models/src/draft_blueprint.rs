@@ -1,0 +1,82 @@
+//! A drafter that is checked against its target and priced, with no weights read.
+
+use std::sync::Arc;
+
+use perch_checkpoint::{Checkpoint, Error, Result};
+use perch_ledger::Reservation;
+
+use crate::text::DraftHead;
+use crate::weights::Manifest;
+use crate::{Blueprint, Costs, Decoder, DecoderSpec, Drafter, LoadPrice, Loading, Precision};
+
+/// Whether the config is of a head that was split from its model, and cannot run by itself.
+pub(crate) fn is_lone_head(config: &serde_json::Value) -> bool {
+    config["model_type"].as_str().is_some_and(|model_type| model_type.ends_with("_mtp"))
+}
+
+#[derive(Debug)]
+enum Form {
+    Head { target: Arc<DecoderSpec>, stands_alone: bool },
+    Model(Arc<DecoderSpec>),
+}
+
+#[derive(Debug)]
+pub struct DraftBlueprint {
+    pub price: LoadPrice,
+    checkpoint: Arc<Checkpoint>,
+    form: Form,
+    precision: Precision,
+}
+
+fn language_model(blueprint: &Blueprint) -> Result<Arc<DecoderSpec>> {
+    match &blueprint.costs {
+        Costs::Decoder(costs) => Ok(costs.shared_spec()),
+        Costs::Encoder(_) => Err(Error::Unsupported("an encoder writes no text".into())),
+    }
+}
+
+impl DraftBlueprint {
+    /// The head in `target`'s own files, or what `other` holds.
+    pub fn new(target: &Blueprint, other: Option<Checkpoint>) -> Result<Self> {
+        let (spec, precision) = (language_model(target)?, target.precision);
+        let (checkpoint, form) = match other {
+            None => (target.checkpoint.clone(), Form::Head { target: spec, stands_alone: false }),
+            Some(other) if is_lone_head(&other.config) => {
+                (Arc::new(other), Form::Head { target: spec, stands_alone: true })
+            }
+            Some(other) => {
+                let other = Blueprint::new(other, precision)?;
+                (other.checkpoint.clone(), Form::Model(language_model(&other)?))
+            }
+        };
+        let precision = match form {
+            Form::Head { .. } => {
+                Precision::Like(Manifest::new(target.checkpoint.clone(), precision).dtype)
+            }
+            Form::Model(_) => precision,
+        };
+        let mut blueprint = Self { price: LoadPrice::default(), checkpoint, form, precision };
+        blueprint.price = blueprint.declare()?.0.price();
+        Ok(blueprint)
+    }
+
+    /// Whether it has a tokenizer of its own, which must be its target's.
+    pub fn is_model(&self) -> bool {
+        matches!(self.form, Form::Model(_))
+    }
+
+    fn declare(&self) -> Result<(Manifest, Drafter)> {
+        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
+        let drafter = match &self.form {
+            Form::Head { target, stands_alone } => {
+                Drafter::Head(Box::new(DraftHead::declare(&manifest, target, *stands_alone)?))
+            }
+            Form::Model(spec) => Drafter::Model(Box::new(Decoder::declare(&manifest, spec)?)),
+        };
+        Ok((manifest, drafter))
+    }
+
+    pub fn load(&self, reservation: &Reservation) -> Result<Loading<Drafter>> {
+        self.declare().map(|(manifest, drafter)| manifest.load(drafter, reservation))
+    }
+}
