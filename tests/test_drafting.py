@@ -63,7 +63,7 @@ def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, ke
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_drafts_obey_a_grammar_and_the_limits_of_a_reply(serve, models, tiny, family):
     server = with_drafter(serve, models, family, "--draft-depth", "5")
-    schema = {"type": "array", "items": {"type": "string", "minLength": 12, "maxLength": 30}, "maxItems": 2}
+    schema = {"type": "array", "items": {"type": "string", "minLength": 12, "maxLength": 30}, "minItems": 2, "maxItems": 2}
     shaped = {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
     stop = text_of(tiny.chat(family, words(9), max_tokens=30))[12:15]
     answers = []
@@ -80,10 +80,10 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
     server = with_drafter(serve, models, "llama", "--draft-depth", "2")
     first = ids_of(tiny.chat("llama", max_tokens=1))[0]
     best = steps_of(tiny.chat("llama", max_tokens=2))[1]["top_logprobs"][:4]
-    chances = np.exp([entry["logprob"] / 1.5 for entry in best])
+    chances = np.exp([entry["logprob"] / 0.7 for entry in best])
 
     def ask(seed):
-        return server.chat("llama", max_tokens=4, temperature=1.5, top_k=4, seed=seed, top_logprobs=0)
+        return server.chat("llama", max_tokens=4, temperature=0.7, top_k=4, seed=seed, top_logprobs=0)
 
     with ThreadPoolExecutor(8) as pool:
         answers = [answer for answer in pool.map(ask, range(900)) if ids_of(answer)[:1] == [first]]
