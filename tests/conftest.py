@@ -1,5 +1,7 @@
 import fcntl
+import functools
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -7,32 +9,50 @@ from support.perch import Server, run
 from support.places import CORPUS, REAL_EMBEDDER, REAL_LLM, REAL_RERANKER, REAL_VLM, TINY
 
 
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """One server over the tiny checkpoints, for tests that leave it as they found it."""
-    with Server(tmp_path_factory.mktemp("home"), "--model-dir", TINY) as server:
-        yield server
+@pytest.fixture(params=["kernels", "plain"])
+def kernels(request):
+    """A test that uses this runs twice. With the kernels off, its servers run what a Mac runs."""
+    return request.param == "kernels"
 
 
 @pytest.fixture
-def serve(tmp_path):
+def mode(request):
+    is_plain = "kernels" in request.fixturenames and not request.getfixturevalue("kernels")
+    return {"PERCH_KERNELS": "off"} if is_plain else {}
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    """Gives one server over the tiny checkpoints for each set of flags and variables."""
+    with ExitStack() as stack:
+
+        @functools.cache
+        def start(*flags, **env):
+            home = tmp_path_factory.mktemp("home")
+            return stack.enter_context(Server(home, "--model-dir", TINY, *flags, env=env))
+
+        yield start
+
+
+@pytest.fixture
+def tiny(shared_server, mode):
+    """For tests that leave it as they found it."""
+    return shared_server(**mode)
+
+
+@pytest.fixture
+def serve(tmp_path, mode):
     """Starts servers that share a home, and stops them after the test."""
     servers = []
 
     def start(*arguments, models=TINY, env=None):
         folders = ["--model-dir", models] if models else []
-        servers.append(Server(tmp_path / "home", *folders, *arguments, env=env))
+        servers.append(Server(tmp_path / "home", *folders, *arguments, env=mode | (env or {})))
         return servers[-1]
 
     yield start
     for server in servers:
         server.stop()
-
-
-@pytest.fixture(scope="session", params=["kernels", "plain"])
-def kernels(request):
-    """Variables for a server. With the kernels off it runs the graph that a Mac runs."""
-    return {"PERCH_KERNELS": "off"} if request.param == "plain" else {}
 
 
 @pytest.fixture

@@ -27,12 +27,12 @@ from support.places import FAMILIES, TINY, VISION_FAMILIES
 SYSTEM = {"role": "system", "content": words(30, seed=99)}
 # More than the tokens of any fixture's generation prompt.
 OPENING = 20
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.fixture(scope="module")
-def cold(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("home"), "--model-dir", TINY, "--no-cache") as server:
-        yield server
+@pytest.fixture
+def cold(shared_server, mode):
+    return shared_server("--no-cache", **mode)
 
 
 def turn(family, seed, length=40):

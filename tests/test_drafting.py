@@ -38,7 +38,7 @@ def total(answers, name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, kernels, family):
-    server = with_drafter(serve, models, family, "--draft-depth", "4", env=kernels)
+    server = with_drafter(serve, models, family, "--draft-depth", "4")
     image = [picture(1)] if family in VISION_FAMILIES else []
     requests = [([user(words(3, 1))], {}), ([user(*image, words(60, 2))], {}), ([user(words(25, 3))], WARM)]
 
@@ -180,7 +180,7 @@ def test_prompt_lookup_speeds_through_a_copy(real_models, serve):
 def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve, models, kernels):
     with editing(copy("llama", models, "long") / "config.json") as config:
         config["max_position_embeddings"] = 1 << 15
-    server = with_drafter(serve, models, "llama", "--draft-depth", "3", env=COUNTING | kernels)
+    server = with_drafter(serve, models, "llama", "--draft-depth", "3", env=COUNTING)
     server.patch("long", draft_model="blurred").raise_for_status()
 
     def step(length):
@@ -192,7 +192,7 @@ def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve
     assert short["operations"] > 0
     one_layers_keys, scores = 16_000 * 2 * 16 * 4, 16_000 * 4 * 4 * 4
     # Without the kernels the CPU holds each of two layers' scores, before and after masking.
-    assert long["bytes"] < one_layers_keys / 4 + (4 * scores if kernels else 0)
+    assert long["bytes"] < one_layers_keys / 4 + (0 if kernels else 4 * scores)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

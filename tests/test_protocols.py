@@ -243,6 +243,12 @@ def test_tools_never_vanish_and_an_llm_gets_a_placeholder(tiny):
         ("qwen3_vl", "Qwen3-VL", '"arguments": {"screen": "upper"}'),
         ("qwen3_5", "Qwen3.6", "<parameter=screen>"),
         ("gemma4", "Gemma-4-31B-it", "<|tool_call>call:capture"),
+        ("glm5_next", "GLM-5.2", "<tool_call>capture<arg_key>screen</arg_key>"),
+        ("qwen4_exp", "Qwen3.8-27B", "<parameter=screen>"),
+        ("mistral3", "Mistral-Small-3.2", "[TOOL_CALLS]capture[CALL_ID]"),
+        ("mistral3", "Ministral-3-Reasoning", "[TOOL_CALLS]capture[ARGS]"),
+        ("lfm2_vl", "LFM2.5", "[capture(screen='upper')]"),
+        ("lfm2_vl", "LFM2", '[capture(screen="upper")]'),
         ("llama", "Llama-3.2", '"arguments": {"screen":"upper"}'),
     ],
 )

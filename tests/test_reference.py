@@ -12,12 +12,12 @@ MUST_SAY = {"red": "red", "blue": "blue", "hello": "hello world", "capital": "pa
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_checkpoints(tiny, family):
+def test_tiny_checkpoints(tiny, kernels, family):
     assert_matches_reference(tiny, family, TINY)
 
 
 @pytest.mark.parametrize("family", checkpoints(WIDE))
-def test_wide_checkpoints(serve, family):
+def test_wide_checkpoints(serve, kernels, family):
     assert_matches_reference(serve(models=WIDE), family, WIDE)
 
 

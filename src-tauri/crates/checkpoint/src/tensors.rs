@@ -31,6 +31,17 @@ impl Tensor {
             .and_then(|file| file.read_exact_at(buffer, self.offset))
             .map_err(|error| Error::in_file(&self.file, error))
     }
+
+    /// Fills each buffer, which is one row long, with the row of that number.
+    pub fn read_rows<'a>(&self, mut rows: impl Iterator<Item = (u64, &'a mut [u8])>) -> Result<()> {
+        File::open(&self.file)
+            .and_then(|file| {
+                rows.try_for_each(|(row, buffer)| {
+                    file.read_exact_at(buffer, self.offset + row * buffer.len() as u64)
+                })
+            })
+            .map_err(|error| Error::in_file(&self.file, error))
+    }
 }
 
 #[derive(Debug, Default)]

@@ -35,7 +35,8 @@ impl RequestPrice {
         let encodings = prompt
             .images
             .iter()
-            .filter_map(|image| Some(tower?.encode_bytes(image.layout.view_size())));
+            .flat_map(|image| image.layout.view_sizes())
+            .filter_map(|size| Some(tower?.encode_bytes(size)));
         let whole = if costs.spec().keeps_images_whole() { largest } else { 0 };
         Self {
             costs: costs.clone(),

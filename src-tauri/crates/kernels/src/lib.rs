@@ -4,6 +4,7 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 mod attention;
+mod balance;
 mod bridge;
 mod delta_rule;
 mod lanes;

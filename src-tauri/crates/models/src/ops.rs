@@ -157,8 +157,7 @@ impl Packed<'_> {
             .map(|value| mlx_optional_int { value, has_value: true })
     }
 
-    /// `x` times the transpose.
-    pub fn matmul(&self, x: &Array) -> Result<Array> {
+    pub fn matmul(&self, x: &Array, transposed: bool) -> Result<Array> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         // SAFETY: the arrays are live, the biases are optional, and the mode is a C string.
@@ -169,7 +168,7 @@ impl Packed<'_> {
                 weight,
                 scales,
                 biases,
-                true,
+                transposed,
                 group,
                 bits,
                 mode,

@@ -1,6 +1,8 @@
 //! How an image is sized and cut for a tower. A layout needs only the image's size, so an image is
 //! priced before it is decoded.
 
+use std::borrow::Cow;
+
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::RgbImage;
@@ -57,6 +59,25 @@ pub enum Piece {
     Token(u32),
     /// The positions that the features of the next view fill: one for each cell of this grid.
     Slots(Size),
+    /// The same, with this token between the rows.
+    Rows(Size, &'static str),
+}
+
+/// How the resized image becomes views.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cut {
+    Whole,
+    /// In the top left corner of a black view of this size.
+    Padded(Size),
+    /// Squares of this side, row by row, and perhaps an overview.
+    Tiles(u32, Option<Overview>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Overview {
+    /// All the tiles, shrunk to the size of one.
+    OfTiles,
+    OfOriginal(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,8 +85,7 @@ pub struct Layout {
     /// A size that the image passes through first, where the reference resamples twice.
     pub via: Option<Size>,
     pub size: Size,
-    /// Cut into squares of this side, row by row, followed by an overview of the same size.
-    pub tile: Option<u32>,
+    pub cut: Cut,
     pub filter: Filter,
     pub pieces: Vec<Piece>,
 }
@@ -74,22 +94,40 @@ pub trait ImageProcessor: std::fmt::Debug + Send + Sync {
     /// The token that the chat template writes for an image.
     fn placeholder(&self) -> u32;
 
+    /// The token at the positions that features fill.
+    fn slot_token(&self) -> u32 {
+        self.placeholder()
+    }
+
+    /// Text on both sides of the placeholder, which is tokenized with its neighbours.
+    fn margin(&self) -> &'static str {
+        ""
+    }
+
     /// `max_side` caps the longer side that the model sees.
     fn layout(&self, size: Size, max_side: Option<u32>) -> Layout;
 }
 
 impl Layout {
-    /// Each view goes through the tower by itself, and all have this size.
-    pub fn view_size(&self) -> Size {
-        self.tile.map_or(self.size, Size::square)
-    }
-
-    pub fn view_count(&self) -> usize {
-        self.pieces.iter().filter(|piece| matches!(piece, Piece::Slots(_))).count()
+    /// Each view goes through the tower by itself.
+    pub fn view_sizes(&self) -> Vec<Size> {
+        match self.cut {
+            Cut::Whole => vec![self.size],
+            Cut::Padded(size) => vec![size],
+            Cut::Tiles(side, overview) => {
+                let tile = Size::square(side);
+                let overview = overview.map(|overview| {
+                    if let Overview::OfOriginal(size) = overview { size } else { tile }
+                });
+                std::iter::repeat_n(tile, (self.size.area() / tile.area()) as usize)
+                    .chain(overview)
+                    .collect()
+            }
+        }
     }
 
     pub fn views_bytes(&self) -> u64 {
-        3 * self.view_size().area() * self.view_count() as u64
+        self.view_sizes().into_iter().map(|size| 3 * size.area()).sum()
     }
 
     /// The most that resizing holds beside the decoded picture.
@@ -100,25 +138,47 @@ impl Layout {
     }
 
     pub(crate) fn views(&self, picture: RgbImage) -> Result<Vec<RgbImage>> {
-        let sized = self
-            .via
-            .into_iter()
-            .chain([self.size])
-            .try_fold(picture, |picture, size| resize(picture, size, self.filter))?;
-        let Some(tile) = self.tile else { return Ok(vec![sized]) };
-        let mut views = Vec::new();
-        for top in (0..self.size.height).step_by(tile as usize) {
-            for left in (0..self.size.width).step_by(tile as usize) {
-                views.push(image::imageops::crop_imm(&sized, left, top, tile, tile).to_image());
+        let thumbnail = match self.cut {
+            Cut::Tiles(_, Some(Overview::OfOriginal(size))) => {
+                Some(resize(&picture, size, self.filter)?)
+            }
+            _ => None,
+        };
+        let sized =
+            self.via.into_iter().chain([self.size]).try_fold(picture, |picture, size| {
+                if picture.dimensions() == (size.width, size.height) {
+                    Ok(picture)
+                } else {
+                    resize(&picture, size, self.filter)
+                }
+            })?;
+        match self.cut {
+            Cut::Whole => Ok(vec![sized]),
+            Cut::Padded(size) => {
+                let mut view = RgbImage::new(size.width, size.height);
+                image::imageops::replace(&mut view, &sized, 0, 0);
+                Ok(vec![view])
+            }
+            Cut::Tiles(side, overview) => {
+                let mut views = Vec::new();
+                for top in (0..self.size.height).step_by(side as usize) {
+                    for left in (0..self.size.width).step_by(side as usize) {
+                        views.push(
+                            image::imageops::crop_imm(&sized, left, top, side, side).to_image(),
+                        );
+                    }
+                }
+                let shrunk = (overview == Some(Overview::OfTiles))
+                    .then(|| resize(&sized, Size::square(side), self.filter));
+                views.extend(shrunk.transpose()?.or(thumbnail));
+                Ok(views)
             }
         }
-        views.push(resize(sized, Size::square(tile), self.filter)?);
-        Ok(views)
     }
 }
 
 /// Width first, then height, rounding to 8 bits in between, as Pillow does.
-pub(crate) fn resize(picture: RgbImage, size: Size, filter: Filter) -> Result<RgbImage> {
+pub(crate) fn resize(picture: &RgbImage, size: Size, filter: Filter) -> Result<RgbImage> {
     let algorithm = match filter {
         Filter::Nearest => ResizeAlg::Nearest,
         Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
@@ -128,18 +188,24 @@ pub(crate) fn resize(picture: RgbImage, size: Size, filter: Filter) -> Result<Rg
         Filter::Hamming => ResizeAlg::Convolution(FilterType::Hamming),
     };
     let options = ResizeOptions::new().resize_alg(algorithm);
-    let pass = |source: RgbImage, width: u32, height: u32| {
-        if source.dimensions() == (width, height) {
-            return Some(source);
-        }
-        let view = ImageRef::new(source.width(), source.height(), &source, PixelType::U8x3).ok()?;
+    let pass = |source: &RgbImage, width: u32, height: u32| {
+        let view = ImageRef::new(source.width(), source.height(), source, PixelType::U8x3).ok()?;
         let mut target = Image::new(width, height, PixelType::U8x3);
         Resizer::new().resize(&view, &mut target, &options).ok()?;
         RgbImage::from_raw(width, height, target.into_vec())
     };
-    let height = picture.height();
-    pass(picture, size.width, height)
-        .and_then(|narrowed| pass(narrowed, size.width, size.height))
+    let narrowed = match picture.width() == size.width {
+        true => Some(Cow::Borrowed(picture)),
+        false => pass(picture, size.width, picture.height()).map(Cow::Owned),
+    };
+    narrowed
+        .and_then(|narrowed| {
+            if narrowed.height() == size.height {
+                Some(narrowed.into_owned())
+            } else {
+                pass(&narrowed, size.width, size.height)
+            }
+        })
         .ok_or_else(|| {
             Error::InvalidImage(format!(
                 "The image cannot be resized to {}x{}.",

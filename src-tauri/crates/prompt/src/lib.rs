@@ -17,7 +17,7 @@ mod vocabulary;
 pub use calls::{CallFormat, Tool};
 pub use constraint::{Constraint, Demands, OutputFormat, ToolChoice};
 pub use image::RgbImage;
-pub use layout::{Filter, ImageProcessor, Layout, Piece, Size};
+pub use layout::{Cut, Filter, ImageProcessor, Layout, Overview, Piece, Size};
 pub use message::{Conversation, Message, Part, Role};
 pub use picture::{ImageFile, MAX_IMAGE_BYTES, decode_base64};
 pub use prompter::{Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput};

@@ -20,6 +20,8 @@ const GLANCE: usize = 16;
 const SELDOM: f32 = 0.2;
 /// With more than this behind it, it starts again from the latest.
 const MAX_CONTEXT: usize = 4096;
+/// How many tokens before a segment a layer may read.
+const LOOK_BACK: usize = 8;
 
 /// A loaded drafter, and what it has been measured to do.
 pub(crate) struct Helper {
@@ -232,28 +234,27 @@ fn guess_one(
     // An image's placeholder may lie beyond the drafter's table.
     let known = drafter.costs().spec().known_tokens();
     let read = |(one, count): (&Guessing, &usize)| {
-        one.tokens[one.tokens.len() - count..]
-            .iter()
-            .map(|&token| if token < known { token } else { 0 })
-            .collect()
+        let start = one.tokens.len().saturating_sub(count + LOOK_BACK);
+        one.tokens[start..].iter().map(|&token| if token < known { token } else { 0 }).collect()
     };
     let inputs: Vec<Vec<u32>> = group.iter().zip(counts).map(read).collect();
-    let segments = group.iter_mut().zip(&inputs).filter_map(|(one, tokens)| {
-        let Follower { state, reservation, .. } = &mut *one.follower;
-        Some(Segment {
-            outputs: 1,
-            is_tentative,
-            ..Segment::new(state.as_mut()?, tokens, 0, reservation)
-        })
-    });
+    let segments =
+        group.iter_mut().zip(&inputs).zip(counts).filter_map(|((one, tokens), count)| {
+            let Follower { state, reservation, .. } = &mut *one.follower;
+            Some(Segment {
+                outputs: 1,
+                is_tentative,
+                ..Segment::new(state.as_mut()?, tokens, tokens.len() - count, reservation)
+            })
+        });
     let joined = (!hidden.is_empty()).then(|| ops::concatenate(hidden, 0)).transpose()?;
     let output = drafter.forward(target, &mut segments.collect::<Vec<_>>(), joined.as_ref())?;
 
     let (mut choices, mut states, mut end) = (Vec::new(), Vec::new(), 0);
-    for ((one, logits), tokens) in group.iter().zip(&output.logits).zip(&inputs) {
+    for ((one, logits), &count) in group.iter().zip(&output.logits).zip(counts) {
         choices
             .push(argmax(logits.narrow(0, 0..logits.dim(0).min(one.vocabulary as i32))?, false)?);
-        end += tokens.len() as i32;
+        end += count as i32;
         states.extend(
             joined
                 .as_ref()

@@ -45,8 +45,10 @@ impl View {
         let mut views = Vec::new();
         for (index, (image, pixels)) in job.prompt.images.iter().zip(&job.image_keys).enumerate() {
             let layout = &image.layout;
-            let resizing = format!("{:?}", (layout.via, layout.size, layout.tile, layout.filter));
-            for (number, (slots, grid)) in image.slots.iter().cloned().enumerate() {
+            let resizing = format!("{:?}", (layout.via, layout.size, layout.cut, layout.filter));
+            for (number, ((slots, grid), size)) in
+                image.slots.iter().cloned().zip(layout.view_sizes()).enumerate()
+            {
                 let key = Key::of(&[
                     &job.model_key.0,
                     &pixels.0,
@@ -54,14 +56,7 @@ impl View {
                     &number.to_le_bytes(),
                 ]);
                 let stage = Self::sought(key);
-                views.push(Self {
-                    image: index,
-                    key,
-                    slots,
-                    grid,
-                    size: layout.view_size(),
-                    stage,
-                });
+                views.push(Self { image: index, key, slots, grid, size, stage });
             }
         }
         views
@@ -77,14 +72,8 @@ impl View {
 
     /// The part of its features that falls in `chunk`.
     pub fn rows(&self, chunk: &Range<usize>) -> Option<ImageRows<'_>> {
-        let (start, end) = (self.slots.start.max(chunk.start), self.slots.end.min(chunk.end));
         let Stage::Ready(features) = &self.stage else { return None };
-        (start < end).then(|| ImageRows {
-            features,
-            grid: self.grid,
-            rows: start - self.slots.start..end - self.slots.start,
-            at: start - chunk.start,
-        })
+        ImageRows::within(features, (&self.slots, self.grid), chunk)
     }
 }
 

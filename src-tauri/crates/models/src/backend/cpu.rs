@@ -77,6 +77,10 @@ impl Backend for Cpu {
         self.0.rope(x, &rotation.turns, rotation.runs as usize)
     }
 
+    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
+        self.0.balance(scores, rounds as usize, eps)
+    }
+
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {
         let [queries, keys, values, log_decay, strength] = inputs.arrays();
         self.0.delta_rule([queries, keys, values, log_decay, strength, memory]).map(Into::into)

@@ -1,6 +1,7 @@
 //! The few operations that a custom kernel may stand in for. Layers call them, and do not know
 //! which kind runs.
 
+mod balance;
 mod chain;
 #[cfg(cpu_kernels)]
 mod cpu;
@@ -62,6 +63,9 @@ pub(crate) trait Backend: Sync {
 
     /// `x` is `[tokens, heads, width]`.
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array>;
+
+    /// Makes the rows and the columns of the exponentials of `[count, side, side]` each sum to one.
+    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array>;
 
     /// The outputs, shaped like the values, and the new memory.
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)>;

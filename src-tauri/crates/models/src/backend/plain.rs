@@ -19,8 +19,8 @@ impl Backend for Plain {
             (Weights::Dense(matrix), Some(bias)) => {
                 ops::addmm(bias, x, matrix.swap_axes(-1, -2)?, None, None)
             }
-            (Weights::Packed(packed), None) => packed.matmul(x),
-            (Weights::Packed(packed), Some(bias)) => packed.matmul(x)?.add(bias),
+            (Weights::Packed(packed), None) => packed.matmul(x, true),
+            (Weights::Packed(packed), Some(bias)) => packed.matmul(x, true)?.add(bias),
         }
     }
 
@@ -93,6 +93,10 @@ impl Backend for Plain {
         } else {
             ops::concatenate(&[head, x.narrow(2, turned..width)?], 2)
         }
+    }
+
+    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
+        super::balance::run(scores, rounds, eps)
     }
 
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {

@@ -36,13 +36,16 @@ impl KernelCheck {
 
 type Trial = fn(&dyn Backend) -> Result<Vec<Array>>;
 
-const TRIALS: [(&str, Trial); 6] = [
+const TRIALS: [(&str, Trial); 7] = [
     ("matrix products", products),
     ("attention", attention),
     ("activations", activations),
     ("norms", norms),
     ("rope", rope),
     ("gated delta rule", recurrence),
+    ("balancing", |backend| {
+        Ok(vec![backend.balance(&noise(1, &[5, 6, 4])?.times(4.0)?.narrow(1, 2..6)?, 3, 1e-3)?])
+    }),
 ];
 
 /// It needs the thread that owns MLX, and less than the memory that is set aside for any step.
@@ -56,8 +59,11 @@ pub fn check_kernels() -> Result<Vec<KernelCheck>> {
             )?);
         }
     }
-    if let Some(pairs) = delta_rule::try_metal_kernel()? {
-        checks.push(KernelCheck::of("gated delta rule on Metal", pairs)?);
+    for (name, pairs) in [
+        ("gated delta rule on Metal", delta_rule::try_metal_kernel()?),
+        ("balancing on Metal", super::balance::try_metal_kernel()?),
+    ] {
+        checks.extend(pairs.map(|pairs| KernelCheck::of(name, pairs)).transpose()?);
     }
     Ok(checks)
 }

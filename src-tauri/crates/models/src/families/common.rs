@@ -4,9 +4,12 @@ use perch_checkpoint::{Error, Result, Section};
 
 use crate::DecoderSpec;
 use crate::layers::{Activation, AttentionSpec, RopeSpec};
-use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
+use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, NormOffset, SelfAttention};
 
 const MAX_LAYERS: i32 = 1024;
+/// The last three reach the whole past too, through an indexer.
+const FULL_ATTENTION: [&str; 4] =
+    ["full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"];
 
 /// What a family's config class in transformers assumes for a field that is left out.
 #[derive(Clone, Copy)]
@@ -36,7 +39,7 @@ pub(super) fn attention(text: Section, defaults: &Defaults) -> Result<SelfAttent
     let head_dim = defaults.head_dim.unwrap_or(text.size("hidden_size", defaults.hidden)? / heads);
     let kv_heads = text.size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?;
     let heads = AttentionSpec::new(heads, kv_heads, text.size("head_dim", head_dim)?)?;
-    Ok(SelfAttention { heads, rope: 0, window: None, borrows_from: None, two_way_images: false })
+    Ok(SelfAttention::new(heads))
 }
 
 /// A decoder whose every layer is `attention` and a gated MLP. Families change what differs.
@@ -60,7 +63,11 @@ pub(super) fn decoder(
         vocabulary: text.size("vocab_size", defaults.vocabulary)?,
         context_window: text.size("max_position_embeddings", defaults.context_window)? as usize,
         layers: vec![
-            LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward };
+            LayerSpec {
+                mixer: MixerSpec::Attention(attention),
+                feed_forward,
+                ngrams: None
+            };
             layers as usize
         ],
         ropes: vec![RopeSpec::read(
@@ -72,11 +79,14 @@ pub(super) fn decoder(
         )?],
         eps: text.number("rms_norm_eps", defaults.eps)? as f32,
         activation: Activation::read(text, "hidden_act", Activation::Silu)?,
-        attention_bias: text.flag("attention_bias", false)?,
+        activation_limit: None,
+        attention_biases: [text.flag("attention_bias", false)?; 2],
         mlp_bias: text.flag("mlp_bias", false)?,
         tied: config.flag("tie_word_embeddings", text_is_tied)?,
         tied_if_headless: text_is_tied,
-        zero_centred_norms: false,
+        norm_offset: NormOffset::Never,
+        streams: None,
+        aliases: &[],
         sandwich_norms: false,
         layer_scalars: false,
         embedding_scale: None,
@@ -84,6 +94,7 @@ pub(super) fn decoder(
         per_layer_inputs: None,
         padding_token: 0,
         draft_layers: Vec::new(),
+        draft_head_is_a_layer: false,
     })
 }
 
@@ -104,7 +115,7 @@ pub(super) fn full_attention_layers(
             kinds.len()
         )));
     }
-    match kinds.iter().find(|&&kind| kind != other && kind != "full_attention") {
+    match kinds.iter().find(|&&kind| kind != other && !FULL_ATTENTION.contains(&kind)) {
         Some(kind) => Err(Error::Unsupported(format!(
             "the layer type `{kind:.60}` is not supported in this family"
         ))),
@@ -114,4 +125,10 @@ pub(super) fn full_attention_layers(
 
 pub(super) fn token(config: Section, key: &str, default: u32) -> Result<u32> {
     Ok(config.count(key)?.map_or(default, |id| id as u32))
+}
+
+pub(super) fn foreign_language_model(model_type: &str) -> Error {
+    Error::Unsupported(format!(
+        "a `{model_type:.60}` language model is not supported in this family"
+    ))
 }

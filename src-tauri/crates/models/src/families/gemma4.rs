@@ -13,7 +13,8 @@ use crate::layers::{Activation, AttentionSpec, ExpertsSpec, Projections, RopeSpe
 use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};
 use crate::vision::{EncoderSpec, GemmaSpec, Normalisation, VisionSpec};
 
-const DEFAULTS: Defaults = Defaults {
+pub(super) const ALL_TWO_WAY: &str = "a model whose attention is all two-way cannot generate text";
+pub(super) const DEFAULTS: Defaults = Defaults {
     vocabulary: 262_144,
     hidden: 2304,
     inner: 9216,
@@ -41,9 +42,7 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
         window: Some(text.size("sliding_window", 512)? as usize),
         two_way_images: match text.name("use_bidirectional_attention")? {
             Some("all") => {
-                return Err(Error::Unsupported(
-                    "a model whose attention is all two-way cannot generate text".into(),
-                ));
+                return Err(Error::Unsupported(ALL_TWO_WAY.into()));
             }
             scope => scope == Some("vision"),
         },
@@ -72,16 +71,23 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     Ok(DecoderSpec {
         layers: layers(text, &full, [sliding, global])?,
         ropes: vec![rope("sliding_attention", sliding)?, rope("full_attention", global)?],
+        layer_scalars: true,
+        per_layer_inputs: (per_layer_width > 0).then_some(per_layer),
+        padding_token: common::token(text, "pad_token_id", 0)?,
+        ..styled(text, base)?
+    })
+}
+
+/// What every Gemma has.
+pub(super) fn styled(text: Section, base: DecoderSpec) -> Result<DecoderSpec> {
+    Ok(DecoderSpec {
         activation: Activation::read(text, "hidden_activation", Activation::GeluTanh)?,
         sandwich_norms: true,
-        layer_scalars: true,
         embedding_scale: Some((base.hidden as f32).sqrt()),
         logit_cap: text
             .optional_number("final_logit_softcapping")?
             .map(|cap| cap as f32)
             .filter(|&cap| cap > 0.0),
-        per_layer_inputs: (per_layer_width > 0).then_some(per_layer),
-        padding_token: common::token(text, "pad_token_id", 0)?,
         ..base
     })
 }
@@ -107,13 +113,7 @@ fn global_attention(
     let head_dim = saved.size("head_dim", text.size("global_head_dim", 512)?)?;
     let heads =
         normed(AttentionSpec::new(heads, saved.size("num_key_value_heads", kv_heads)?, head_dim)?);
-    Ok(SelfAttention {
-        heads: AttentionSpec { projections, ..heads },
-        rope: 1,
-        window: None,
-        borrows_from: None,
-        two_way_images: false,
-    })
+    Ok(SelfAttention { rope: 1, ..SelfAttention::new(AttentionSpec { projections, ..heads }) })
 }
 
 /// The last layers read the keys of the last layer of their kind that makes its own.
@@ -146,7 +146,7 @@ fn layers(text: Section, full: &[bool], kinds: [SelfAttention; 2]) -> Result<Vec
         let feed_forward = experts.map_or(FeedForwardSpec::Dense { inner }, |experts| {
             FeedForwardSpec::Both { inner, experts }
         });
-        Ok(LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward })
+        Ok(LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward, ngrams: None })
     };
     full.iter().enumerate().map(layer).collect()
 }
@@ -165,17 +165,14 @@ pub(super) fn vision(
     )?;
     let encoder = EncoderSpec {
         depth: tower.size("num_hidden_layers", 16)?,
-        inner_copies: 3,
+        is_gated: true,
         has_rope: true,
-        hidden: tower.size("hidden_size", 768)?,
         inner: tower.size("intermediate_size", 3072)?,
-        attention: normed(heads),
         activation: Activation::read(tower, "hidden_activation", Activation::GeluTanh)?,
         eps: tower.number("rms_norm_eps", 1e-6)? as f32,
         patch: tower.size("patch_size", 16)?,
         merge: tower.size("pooling_kernel_size", 3)?,
-        output: text.hidden,
-        output_depths: 1,
+        ..EncoderSpec::new(tower.size("hidden_size", 768)?, normed(heads), text)
     }
     .checked()?;
     let design = GemmaSpec {

@@ -8,7 +8,29 @@ use perch_prompt::processors::Tiles;
 use super::common;
 use crate::DecoderSpec;
 use crate::layers::{Activation, AttentionSpec};
-use crate::vision::{EncoderSpec, Normalisation, SiglipSpec, VisionSpec};
+use crate::vision::{Connector, EncoderSpec, Normalisation, SiglipSpec, VisionSpec};
+
+/// Any SigLIP tower, with the width, heads and patch size that its config class assumes.
+pub(super) fn encoder(
+    tower: Section,
+    [hidden, heads, patch]: [i32; 3],
+    merge: i32,
+    text: &DecoderSpec,
+) -> Result<EncoderSpec> {
+    let (hidden, heads) =
+        (tower.size("hidden_size", hidden)?, tower.size("num_attention_heads", heads)?);
+    let base = EncoderSpec::new(hidden, AttentionSpec::new(heads, heads, hidden / heads)?, text);
+    EncoderSpec {
+        depth: tower.size("num_hidden_layers", base.depth)?,
+        inner: tower.size("intermediate_size", base.inner)?,
+        activation: Activation::read(tower, "hidden_act", base.activation)?,
+        eps: tower.number("layer_norm_eps", 1e-6)? as f32,
+        patch: tower.size("patch_size", patch)?,
+        merge,
+        ..base
+    }
+    .checked()
+}
 
 pub(super) fn vision(
     config: Section,
@@ -16,24 +38,7 @@ pub(super) fn vision(
     text: &DecoderSpec,
 ) -> Result<VisionSpec> {
     let tower = config.child("vision_config");
-    let (hidden, heads) =
-        (tower.size("hidden_size", 1152)?, tower.size("num_attention_heads", 16)?);
-    let encoder = EncoderSpec {
-        depth: tower.size("num_hidden_layers", 12)?,
-        inner_copies: 2,
-        has_rope: false,
-        hidden,
-        inner: tower.size("intermediate_size", 3072)?,
-        attention: AttentionSpec::new(heads, heads, hidden / heads)?,
-        activation: Activation::read(tower, "hidden_act", Activation::GeluTanh)?,
-        eps: tower.number("layer_norm_eps", 1e-6)? as f32,
-        patch: tower.size("patch_size", 32)?,
-        merge: config.size("scale_factor", 2)?,
-        output: text.hidden,
-        output_depths: 1,
-    }
-    .checked()?;
-
+    let encoder = encoder(tower, [1152, 16, 32], config.size("scale_factor", 2)?, text)?;
     let trained_side = tower.size("image_size", 224)?;
     let tile = processor.child("max_image_size").size("longest_edge", trained_side)? as u32;
     if !tile.is_multiple_of(encoder.token_side()) || !(16..=4096).contains(&tile) {
@@ -44,7 +49,11 @@ pub(super) fn vision(
     }
     let placeholder = common::token(config, "image_token_id", 128_257)?;
     Ok(VisionSpec {
-        design: Arc::new(SiglipSpec { side: (trained_side / encoder.patch).max(1) }),
+        design: Arc::new(SiglipSpec {
+            side: (trained_side / encoder.patch).max(1),
+            blends_positions: false,
+            connector: Connector::Shuffle,
+        }),
         normalisation: Normalisation::read(processor, true)?,
         processor: Arc::new(Tiles::new(processor, placeholder, tile, tile / encoder.token_side())?),
         encoder,

@@ -1,6 +1,6 @@
 //! Llama, and the models that share its layout, such as SmolLM.
 
-use perch_checkpoint::{Error, Result, Section};
+use perch_checkpoint::{Result, Section};
 
 use super::common::{self, Defaults};
 use crate::DecoderSpec;
@@ -25,8 +25,6 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
         None | Some("llama") => {
             common::decoder(config, &DEFAULTS, common::attention(config.text(), &DEFAULTS)?)
         }
-        Some(other) => Err(Error::Unsupported(format!(
-            "a `{other:.60}` language model is not supported in this family"
-        ))),
+        Some(other) => Err(common::foreign_language_model(other)),
     }
 }

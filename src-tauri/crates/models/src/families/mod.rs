@@ -2,12 +2,18 @@
 
 mod bert;
 mod common;
+mod gemma3;
 mod gemma4;
+mod glm5;
 mod idefics3;
+mod lfm2;
 mod llama;
+mod mistral;
+mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_vl;
+mod qwen4;
 
 use perch_checkpoint::{Error, Result, Section};
 
@@ -34,12 +40,22 @@ const fn family(
 const FAMILIES: &[Family] = &[
     family(&["llama"], llama::text, None),
     family(&["idefics3", "smolvlm"], llama::text, Some(idefics3::vision)),
+    family(&["mistral", "ministral3"], mistral::text, None),
+    family(&["mistral3", "pixtral"], mistral::text, Some(mistral::vision)),
+    family(&["lfm2"], lfm2::text, None),
+    family(&["lfm2_vl", "lfm2-vl"], lfm2::text, Some(lfm2::vision)),
+    family(&["qwen2"], qwen2::text, None),
+    family(&["qwen2_vl"], qwen2::vl_text, Some(qwen2::vision)),
+    family(&["qwen2_5_vl"], qwen2::vl_text, Some(qwen2::windowed_vision)),
     family(&["qwen3"], qwen3::text, None),
     family(&["qwen3_moe"], qwen3::moe_text, None),
     family(&["qwen3_vl"], qwen3_vl::text, Some(qwen3_vl::vision)),
     family(&["qwen3_vl_moe"], qwen3_vl::moe_text, Some(qwen3_vl::vision)),
     family(&["qwen3_5", "qwen3_5_text"], qwen3_5::text, Some(qwen3_5::vision)),
     family(&["qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5::moe_text, Some(qwen3_5::vision)),
+    family(&["qwen4_exp", "qwen4_exp_text"], qwen4::text, Some(qwen3_5::vision)),
+    family(&["glm5_next", "glm5_next_text"], glm5::text, Some(glm5::vision)),
+    family(&["gemma3", "gemma3_text"], gemma3::text, Some(gemma3::vision)),
     family(&["gemma4", "gemma4_text"], gemma4::text, Some(gemma4::vision)),
 ];
 

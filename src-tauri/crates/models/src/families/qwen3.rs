@@ -4,7 +4,7 @@ use perch_checkpoint::{Result, Section};
 
 use super::common::{self, Defaults};
 use crate::DecoderSpec;
-use crate::layers::ExpertsSpec;
+use crate::layers::{ExpertsSpec, Scoring};
 use crate::text::{FeedForwardSpec, MixerSpec};
 
 pub(super) const DENSE: Defaults = Defaults {
@@ -30,10 +30,10 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
 
 pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     let mut spec = with_window(config, decoder(config, &MOE)?, 0)?;
-    let sum_to_one = config.flag("norm_topk_prob", false)?;
+    let scoring = Scoring::softmax(config.flag("norm_topk_prob", false)?);
     let routed = FeedForwardSpec::Routed {
         experts: experts(config, [128, 8, 768])?,
-        sum_to_one,
+        scoring,
         shared_inner: None,
     };
     route_layers(config, &mut spec, routed)?;
@@ -47,7 +47,11 @@ pub(super) fn decoder(config: Section, defaults: &Defaults) -> Result<DecoderSpe
 }
 
 /// Published configs name a window and switch it off.
-fn with_window(config: Section, mut spec: DecoderSpec, first_windowed: i32) -> Result<DecoderSpec> {
+pub(super) fn with_window(
+    config: Section,
+    mut spec: DecoderSpec,
+    first_windowed: i32,
+) -> Result<DecoderSpec> {
     if !config.flag("use_sliding_window", false)? {
         return Ok(spec);
     }

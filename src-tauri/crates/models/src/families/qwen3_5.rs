@@ -5,8 +5,8 @@ use perch_checkpoint::{Result, Section};
 use super::common::{self, Defaults};
 use super::{qwen3, qwen3_vl};
 use crate::DecoderSpec;
-use crate::layers::DeltaSpec;
-use crate::text::{FeedForwardSpec, MixerSpec};
+use crate::layers::{Decay, DeltaSpec, Scoring};
+use crate::text::{FeedForwardSpec, MixerSpec, NormOffset};
 use crate::vision::VisionSpec;
 
 const DENSE: Defaults = Defaults {
@@ -29,7 +29,7 @@ pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     let shared_inner = Some(text.size("shared_expert_intermediate_size", 512)?);
     let routed = FeedForwardSpec::Routed {
         experts: qwen3::experts(text, [256, 8, 512])?,
-        sum_to_one: true,
+        scoring: Scoring::softmax(true),
         shared_inner,
     };
     spec.layers
@@ -50,11 +50,15 @@ fn hybrid(config: Section, defaults: &Defaults) -> Result<DecoderSpec> {
         key_dim: text.size("linear_key_head_dim", 128)?,
         value_dim: text.size("linear_value_head_dim", 128)?,
         kernel: text.size("linear_conv_kernel_dim", 4)?,
+        decay: Decay::ByHead,
+        sigmoid_gate: false,
     }
     .checked()?;
 
-    let mut spec =
-        DecoderSpec { zero_centred_norms: true, ..common::decoder(config, defaults, attention)? };
+    let mut spec = DecoderSpec {
+        norm_offset: NormOffset::UntilConverted,
+        ..common::decoder(config, defaults, attention)?
+    };
     let depth = text.count("mtp_num_hidden_layers")?.unwrap_or(0) as usize;
     spec.draft_layers = vec![spec.layers[0]; depth.min(spec.layers.len())];
     let full = common::full_attention_layers(

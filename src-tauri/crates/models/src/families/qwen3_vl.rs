@@ -8,7 +8,7 @@ use perch_prompt::processors::Area;
 use super::common::{self, Defaults};
 use super::qwen3;
 use crate::DecoderSpec;
-use crate::layers::{Activation, AttentionSpec, Projections, RopeSpec};
+use crate::layers::{Activation, AttentionSpec, Projections, RopeSpec, Scoring};
 use crate::text::FeedForwardSpec;
 use crate::vision::{EncoderSpec, Normalisation, QwenSpec, VisionSpec};
 
@@ -27,7 +27,7 @@ pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     qwen3::route_layers(
         config.text(),
         &mut spec,
-        FeedForwardSpec::Routed { experts, sum_to_one: true, shared_inner: None },
+        FeedForwardSpec::Routed { experts, scoring: Scoring::softmax(true), shared_inner: None },
     )?;
     Ok(spec)
 }
@@ -37,13 +37,37 @@ pub(super) fn with_axes(
     mut spec: DecoderSpec,
     default: [i32; 3],
 ) -> Result<DecoderSpec> {
+    spec.ropes[0].interleave_axes(axis_counts(config, default)?);
+    Ok(spec)
+}
+
+pub(super) fn axis_counts(config: Section, default: [i32; 3]) -> Result<[i32; 3]> {
     let counts = common::rope_parameters(config.text())
         .counts("mrope_section")?
         .map_or(Ok(default), TryInto::try_into);
-    spec.ropes[0].interleave_axes(counts.map_err(|_| {
-        Error::Broken("the config's `mrope_section` should have three numbers".into())
-    })?);
-    Ok(spec)
+    counts
+        .map_err(|_| Error::Broken("the config's `mrope_section` should have three numbers".into()))
+}
+
+/// What the towers of the Qwens and of GLM share, with the depth and patch size to assume.
+pub(super) fn encoder(
+    tower: Section,
+    hidden: i32,
+    [depth, patch]: [i32; 2],
+    text: &DecoderSpec,
+) -> Result<EncoderSpec> {
+    let heads = tower.size("num_heads", 16)?;
+    let attention = AttentionSpec {
+        projections: Projections::Fused,
+        ..AttentionSpec::new(heads, heads, hidden / heads)?
+    };
+    Ok(EncoderSpec {
+        depth: tower.size("depth", depth)?,
+        has_rope: true,
+        patch: tower.size("patch_size", patch)?,
+        merge: tower.size("spatial_merge_size", 2)?,
+        ..EncoderSpec::new(hidden, attention, text)
+    })
 }
 
 pub(super) fn vision(
@@ -66,23 +90,11 @@ pub(super) fn tower(
     image_token: u32,
 ) -> Result<VisionSpec> {
     let tower = config.child("vision_config");
-    let (hidden, heads) = (tower.size("hidden_size", 1152)?, tower.size("num_heads", 16)?);
     let encoder = EncoderSpec {
-        depth: tower.size("depth", 27)?,
-        inner_copies: 2,
-        has_rope: true,
-        hidden,
         inner: tower.size("intermediate_size", 4304)?,
-        attention: AttentionSpec {
-            projections: Projections::Fused,
-            ..AttentionSpec::new(heads, heads, hidden / heads)?
-        },
         activation: Activation::read(tower, "hidden_act", Activation::GeluTanh)?,
-        eps: 1e-6,
-        patch: tower.size("patch_size", 16)?,
-        merge: tower.size("spatial_merge_size", 2)?,
-        output: text.hidden,
         output_depths: 1 + deepstack.len(),
+        ..encoder(tower, tower.size("hidden_size", 1152)?, [27, 16], text)?
     }
     .checked()?;
     let design = QwenSpec {
@@ -90,7 +102,7 @@ pub(super) fn tower(
         positions: tower.size("num_position_embeddings", 2304)?,
         rope: RopeSpec::axial(
             tower.child("rope_parameters").number("rope_theta", 10_000.0)?,
-            hidden / heads,
+            encoder.attention.head_dim,
             1,
         )?,
         deepstack,
@@ -102,6 +114,7 @@ pub(super) fn tower(
             processor,
             common::token(config, "image_token_id", image_token)?,
             encoder.token_side(),
+            [65_536.0, 16_777_216.0],
         )?),
         encoder,
     })

@@ -212,7 +212,10 @@ impl Attention {
         rotation: Option<&Rotation>,
         mix: impl FnOnce(Heads) -> Result<Array>,
     ) -> Result<Array> {
-        let (parts, gate) = self.project(x, rotation)?;
+        let (mut parts, gate) = self.project(x, rotation)?;
+        if let Some(gains) = rotation.and_then(|rotation| rotation.query_gains.as_ref()) {
+            parts[0] = parts[0].multiply(gains.as_dtype(x.dtype())?)?;
+        }
         let parts = parts.iter().map(Heads::by_head).collect::<Result<Vec<_>>>()?;
         let keys_and_values = parts[1..].first_chunk().cloned();
         let mut mixed = mix(Heads { queries: parts[0].clone(), keys_and_values })?;

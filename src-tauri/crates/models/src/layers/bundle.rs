@@ -3,6 +3,7 @@
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
+use perch_checkpoint::Result as Declared;
 
 use super::Linear;
 use crate::weights::Scope;
@@ -21,14 +22,29 @@ impl Bundle {
         scope: &Scope,
         inputs: i32,
         parts: &[(&str, i32)],
-        linear: impl Fn(&str, i32, i32) -> perch_checkpoint::Result<Linear>,
-    ) -> perch_checkpoint::Result<Self> {
+        linear: impl Fn(&str, i32, i32) -> Declared<Linear>,
+    ) -> Declared<Self> {
         let apart = parts
             .iter()
             .map(|&(name, outputs)| linear(name, inputs, outputs))
-            .collect::<perch_checkpoint::Result<_>>()?;
+            .collect::<Declared<_>>()?;
         let widths: Vec<_> = parts.iter().map(|part| part.1).collect();
         Ok(Self { linears: Linear::join(scope, apart), starts: starts(&widths) })
+    }
+
+    /// The same, unless a converter has joined them under the name `joined`.
+    pub fn declare_either(
+        scope: &Scope,
+        joined: &str,
+        inputs: i32,
+        parts: &[(&str, i32)],
+        linear: impl Fn(&str, i32, i32) -> Declared<Linear>,
+    ) -> Declared<Self> {
+        if !scope.has_under(joined) {
+            return Self::declare(scope, inputs, parts, linear);
+        }
+        let widths: Vec<_> = parts.iter().map(|part| part.1).collect();
+        Ok(Self::stored(linear(joined, inputs, widths.iter().sum())?, &widths))
     }
 
     /// Of a layer that is stored joined.

@@ -6,7 +6,7 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{Activation, Bundle, Linear, Norm, RmsStyle};
+use super::{Activation, Bundle, Convolution, Linear, Norm, RmsStyle};
 use crate::backend::{DeltaInputs, backend, delta_rule};
 use crate::device::Device;
 use crate::ops::ArrayExt;
@@ -14,13 +14,25 @@ use crate::weights::{Param, Scope};
 
 const LENGTH_EPS: f32 = 1e-6;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Decay {
+    ByHead,
+    /// Each channel of a key has its own, whose logarithm stays above this.
+    ByChannel {
+        floor: f32,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct DeltaSpec {
     pub key_heads: i32,
     pub value_heads: i32,
     pub key_dim: i32,
     pub value_dim: i32,
     pub kernel: i32,
+    pub decay: Decay,
+    /// The output's gate is a sigmoid, and not a SiLU.
+    pub sigmoid_gate: bool,
 }
 
 impl DeltaSpec {
@@ -38,7 +50,7 @@ impl DeltaSpec {
     }
 
     pub fn decays_per_head(&self) -> i32 {
-        1
+        if self.decay == Decay::ByHead { 1 } else { self.key_dim }
     }
 
     pub fn memory_elements(&self) -> u64 {
@@ -49,7 +61,8 @@ impl DeltaSpec {
     pub fn bytes_per_token(&self, element: u64) -> u64 {
         let (channels, values) =
             (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
-        (4 * channels + 3 * values) * element + 4 * (channels + 3 * values)
+        (4 * channels + 3 * values) * element
+            + 4 * (channels + 3 * values + self.value_heads as u64 * self.decays_per_head() as u64)
     }
 
     /// What the rule holds for `tokens` of one sequence.
@@ -87,54 +100,85 @@ impl Projected {
 }
 
 #[derive(Debug)]
+enum Inward {
+    /// Queries, keys and values; the output's gate; the strength of a write; the time step.
+    Direct(Bundle),
+    /// The time step and the gate come through narrow layers, which are bundled around the strength.
+    Narrowed { qkv: Bundle, narrow: Bundle, time_step: Linear, gate: Linear },
+}
+
+#[derive(Debug)]
 pub(crate) struct DeltaNet {
     spec: DeltaSpec,
-    /// Queries, keys and values; the output's gate; the strength of a write; the time step.
-    inward: Bundle,
-    /// `[channels, kernel, 1]`
-    convolution: Param,
+    inward: Inward,
+    convolution: Convolution,
     time_step_bias: Param,
-    /// Minus the decay per unit of time, for each head.
+    /// Minus the decay per unit of time: `[heads, 1]`.
     rate: Param,
     norm: Norm,
     output: Linear,
 }
 
 impl DeltaNet {
-    /// Whether the layer is as transformers stores it, and not yet converted for MLX.
-    pub fn is_unconverted(scope: &Scope) -> Declared<bool> {
-        Ok(scope.shape("conv1d.weight")?.last() != Some(&1))
-    }
-
     pub fn declare(scope: &Scope, spec: DeltaSpec, hidden: i32, eps: f32) -> Declared<Self> {
         let (channels, heads, width) =
             (spec.channels(), spec.value_heads, spec.value_heads * spec.value_dim);
-        let parts = [
-            ("in_proj_qkv", channels),
-            ("in_proj_z", width),
-            ("in_proj_b", heads),
-            ("in_proj_a", heads),
-        ];
+        let linear =
+            |name: &str, inputs, outputs| Linear::declare(&scope.at(name), inputs, outputs, false);
+        let inward = match spec.decay {
+            Decay::ByHead => {
+                let parts = [
+                    ("in_proj_qkv", channels),
+                    ("in_proj_z", width),
+                    ("in_proj_b", heads),
+                    ("in_proj_a", heads),
+                ];
+                Inward::Direct(Bundle::declare(scope, hidden, &parts, linear)?)
+            }
+            Decay::ByChannel { .. } => {
+                let narrow =
+                    [("f_a_proj", spec.key_dim), ("b_proj", heads), ("g_a_proj", spec.key_dim)];
+                Inward::Narrowed {
+                    qkv: Bundle::declare_either(
+                        scope,
+                        "qkv_proj",
+                        hidden,
+                        &["q_proj", "k_proj", "v_proj"].map(|name| (name, width)),
+                        linear,
+                    )?,
+                    narrow: Bundle::declare_either(scope, "fbg_a_proj", hidden, &narrow, linear)?,
+                    time_step: linear("f_b_proj", spec.key_dim, width)?,
+                    gate: linear("g_b_proj", spec.key_dim, width)?,
+                }
+            }
+        };
+        let convolution = match scope.has_under("q_conv1d") {
+            true => Convolution::declare(
+                &["q_conv1d", "k_conv1d", "v_conv1d"].map(|name| scope.at(name)),
+                width,
+                spec.kernel,
+                1,
+            )?,
+            false => Convolution::declare(&[scope.at("conv1d")], channels, spec.kernel, 1)?,
+        };
         Ok(Self {
             spec,
-            inward: Bundle::declare(scope, hidden, &parts, |name, inputs, outputs| {
-                Linear::declare(&scope.at(name), inputs, outputs, false)
-            })?,
-            convolution: match Self::is_unconverted(scope)? {
-                true => scope.prepared("conv1d.weight", &[channels, 1, spec.kernel], |weight| {
-                    weight.reshape(&[weight.dim(0), -1, 1])
-                })?,
-                false => scope.float("conv1d.weight", &[channels, spec.kernel, 1])?,
-            },
-            time_step_bias: scope.declare("dt_bias", &[heads], Dtype::Float32, None)?,
+            inward,
+            convolution,
+            time_step_bias: scope.declare(
+                "dt_bias",
+                &[heads * spec.decays_per_head()],
+                Dtype::Float32,
+                None,
+            )?,
             rate: scope.declare(
                 "A_log",
                 &[heads],
                 Dtype::Float32,
-                Some(|log| log.exp()?.negative()),
+                Some(|log| log.exp()?.negative()?.expand_dims(1)),
             )?,
             norm: RmsStyle::plain(eps).declare(&scope.at("norm"), spec.value_dim)?,
-            output: Linear::declare(&scope.at("out_proj"), width, hidden, false)?,
+            output: linear("out_proj", width, hidden)?,
         })
     }
 
@@ -144,17 +188,39 @@ impl DeltaNet {
         x: &Array,
         recur: impl FnOnce(Projected) -> Result<Array>,
     ) -> Result<Array> {
-        let parts = self.inward.parts(x)?;
-        let time = ops::logaddexp(parts[3].add(&*self.time_step_bias)?, Array::from_f32(0.0))?;
+        let parts = match &self.inward {
+            Inward::Direct(all) => all.parts(x)?,
+            Inward::Narrowed { qkv, narrow, time_step, gate } => {
+                let narrow = narrow.parts(x)?;
+                vec![
+                    qkv.whole(x)?,
+                    gate.apply(&narrow[2])?,
+                    narrow[1].clone(),
+                    time_step.apply(&narrow[0])?,
+                ]
+            }
+        };
+        let time =
+            parts[3].add(&*self.time_step_bias)?.reshape(&[x.dim(0), self.spec.value_heads, -1])?;
+        let log_decay = match self.spec.decay {
+            Decay::ByHead => ops::logaddexp(time, Array::from_f32(0.0))?.multiply(&*self.rate)?,
+            Decay::ByChannel { floor } => {
+                ops::sigmoid(time.multiply(self.rate.negative()?)?)?.times(floor)?
+            }
+        };
         let read = recur(Projected {
             qkv: parts[0].clone(),
             strength: ops::sigmoid(parts[2].as_dtype(Dtype::Float32)?)?,
-            log_decay: time.multiply(&*self.rate)?.expand_dims(-1)?,
+            log_decay,
         })?;
         let read = self.norm.apply(&read.as_dtype(x.dtype())?)?.as_dtype(Dtype::Float32)?;
         let gate = parts[1].reshape(read.shape())?.as_dtype(Dtype::Float32)?;
-        let gated = Activation::Silu.apply(&gate, Some(&read))?.as_dtype(x.dtype())?;
-        self.output.apply(&gated.reshape(&[x.dim(0), -1])?)
+        let gated = if self.spec.sigmoid_gate {
+            ops::sigmoid(gate)?.multiply(read)?
+        } else {
+            Activation::Silu.apply(&gate, Some(&read))?
+        };
+        self.output.apply(&gated.as_dtype(x.dtype())?.reshape(&[x.dim(0), -1])?)
     }
 
     /// `window` is one sequence's `qkv`, after the rows that the convolution held.
@@ -164,8 +230,7 @@ impl DeltaNet {
         Projected { strength, log_decay, .. }: Projected,
     ) -> Result<DeltaInputs> {
         let DeltaSpec { key_heads, value_heads, key_dim, value_dim, .. } = self.spec;
-        let mixed =
-            ops::conv1d(window.expand_dims(0)?, &*self.convolution, 1, 0, 1, window.dim(1))?;
+        let mixed = self.convolution.apply(window)?;
         let mixed = Activation::Silu.apply(&mixed, None)?.as_dtype(Dtype::Float32)?;
         let parts = mixed.split_at_indices(&[key_heads * key_dim, 2 * key_heads * key_dim], -1)?;
         // An RMS norm gives a length of the root of the width.

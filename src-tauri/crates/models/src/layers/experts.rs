@@ -4,7 +4,7 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{Activation, Matrix};
+use super::{Gating, Matrix};
 use crate::ops::ArrayExt;
 use crate::weights::Scope;
 
@@ -30,17 +30,42 @@ impl ExpertsSpec {
     }
 }
 
-/// The best `active` experts for each token, and their weights in float32: `[tokens, active]`.
-pub(crate) fn route(scores: &Array, active: i32, sum_to_one: bool) -> Result<(Array, Array)> {
-    let count = scores.dim(-1);
-    let shares = ops::softmax_axis(scores.as_dtype(Dtype::Float32)?, -1, true)?;
-    let chosen =
-        ops::argpartition_axis(&shares, count - active, -1)?.narrow(-1, count - active..count)?;
-    let mut weights = shares.take_along_axis(&chosen, -1)?;
-    if sum_to_one {
-        weights = weights.divide(weights.sum_axis(-1, true)?)?;
+/// How a router's scores become weights.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Scoring {
+    pub sum_to_one: bool,
+    /// Each is scored by itself, and the weights are multiplied by this. Otherwise it is a softmax.
+    pub sigmoid_gain: Option<f32>,
+}
+
+impl Scoring {
+    pub fn softmax(sum_to_one: bool) -> Self {
+        Self { sum_to_one, sigmoid_gain: None }
     }
-    Ok((chosen, weights))
+
+    /// The best `active` experts for each token, and their weights in float32: `[tokens, active]`.
+    /// `favour` counts in the choice, and not in the weights.
+    pub fn route(
+        self,
+        scores: &Array,
+        active: i32,
+        favour: Option<&Array>,
+    ) -> Result<(Array, Array)> {
+        let (count, scores) = (scores.dim(-1), scores.as_dtype(Dtype::Float32)?);
+        let shares = if self.sigmoid_gain.is_some() {
+            ops::sigmoid(scores)?
+        } else {
+            ops::softmax_axis(scores, -1, true)?
+        };
+        let ranked = favour.map_or(Ok(shares.clone()), |favour| shares.add(favour))?;
+        let chosen = ops::argpartition_axis(ranked, count - active, -1)?
+            .narrow(-1, count - active..count)?;
+        let mut weights = shares.take_along_axis(&chosen, -1)?;
+        if self.sum_to_one {
+            weights = weights.divide(weights.sum_axis(-1, true)?)?;
+        }
+        Ok((chosen, self.sigmoid_gain.map_or(Ok(weights.clone()), |gain| weights.times(gain))?))
+    }
 }
 
 #[derive(Debug)]
@@ -57,7 +82,7 @@ enum Inward {
 pub(crate) struct Experts {
     inward: Inward,
     down: Matrix,
-    activation: Activation,
+    gating: Gating,
 }
 
 impl Experts {
@@ -65,7 +90,7 @@ impl Experts {
         parent: &Scope,
         spec: ExpertsSpec,
         hidden: i32,
-        activation: Activation,
+        gating: Gating,
     ) -> Declared<Self> {
         let ExpertsSpec { count, inner, .. } = spec;
         let (fused_shape, down_shape) = ([count, 2 * inner, hidden], [count, hidden, inner]);
@@ -102,7 +127,7 @@ impl Experts {
             };
             (inward, Matrix::declare(&scope.at("down_proj"), &down_shape)?)
         };
-        Ok(Self { inward, down, activation })
+        Ok(Self { inward, down, gating })
     }
 
     /// `chosen` and `weights` are `[tokens, active]`.
@@ -130,7 +155,7 @@ impl Experts {
             }
         };
         self.down.apply_chosen(
-            &self.activation.apply(&gate, Some(&up))?,
+            &self.gating.apply(&gate, Some(&up))?,
             &chosen.reshape(&[-1, 1])?,
             sorted,
         )

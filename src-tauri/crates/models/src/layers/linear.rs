@@ -5,7 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
 use crate::backend::{Weights, backend};
-use crate::ops::{Packed, Scheme};
+use crate::ops::{ArrayExt, Packed, Scheme};
 use crate::weights::{Param, Scope};
 
 /// `[outputs, inputs]`, or a stack of such matrices.
@@ -33,24 +33,31 @@ fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<
     Some(Scheme { bits, group, mode })
 }
 
+/// How the rows of `inputs` values in the scope's `weight` are packed, if they are.
+pub(crate) fn packing(scope: &Scope, inputs: i32) -> Declared<Option<Scheme>> {
+    if scope.stored_type("weight")?.is_float() {
+        return Ok(None);
+    }
+    let width = |name| Ok(scope.shape(name)?.last().copied().unwrap_or(0));
+    let (packed_width, groups) = (width("weight")?, width("scales")?);
+    scheme(inputs, packed_width, groups, scope.stored_type("scales")?).map(Some).ok_or_else(|| {
+        Error::Broken(format!(
+            "tensor {} has shape {:?} and {groups} scales a row, which fits no quantization of {inputs} inputs",
+            scope.name("weight"),
+            scope.shape("weight").unwrap_or_default()
+        ))
+    })
+}
+
 impl Matrix {
     pub fn declare(scope: &Scope, shape: &[i32]) -> Declared<Self> {
-        if scope.stored_type("weight")?.is_float() {
-            return Ok(Self::Dense(scope.float("weight", shape)?));
-        }
         let (rows, inputs) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-        let width = |name| Ok(scope.shape(name)?.last().copied().unwrap_or(0));
-        let (packed_width, groups, scales_type) =
-            (width("weight")?, width("scales")?, scope.stored_type("scales")?);
-        let scheme = scheme(inputs, packed_width, groups, scales_type).ok_or_else(|| {
-            Error::Broken(format!(
-                "tensor {} has shape {:?} and {groups} scales a row, which fits no quantization of {shape:?}",
-                scope.name("weight"),
-                scope.shape("weight").unwrap_or_default()
-            ))
-        })?;
+        let Some(scheme) = packing(scope, inputs)? else {
+            return Ok(Self::Dense(scope.float("weight", shape)?));
+        };
+        let (packed_width, groups) = (inputs * scheme.bits / 32, inputs / scheme.group);
         scope.manifest().note_packing(scheme);
-        let (per_group, affine) = ([rows, &[groups]].concat(), scales_type.is_float());
+        let (per_group, affine) = ([rows, &[groups]].concat(), scheme.mode == c"affine");
         Ok(Self::Quantized {
             weight: scope.declare(
                 "weight",
@@ -96,6 +103,37 @@ impl Matrix {
         backend(x).product(x, self.weights(), bias)
     }
 
+    /// `x` times the transpose of an array that is no weight.
+    pub fn product(x: &Array, matrix: &Array) -> Result<Array> {
+        backend(x).product(x, Weights::Dense(matrix), None)
+    }
+
+    /// `x` is `[heads, tokens, width]`, and each head has an equal share of the matrix's rows. It
+    /// meets those of them that `rows` names.
+    pub fn apply_by_head(
+        &self,
+        x: &Array,
+        rows: std::ops::Range<i32>,
+        transposed: bool,
+    ) -> Result<Array> {
+        let own =
+            |param: &Param| param.reshape(&[x.dim(0), -1, param.dim(-1)])?.narrow(1, rows.clone());
+        match self {
+            Self::Dense(weight) if transposed => x.matmul(own(weight)?.swap_axes(1, 2)?),
+            Self::Dense(weight) => x.matmul(own(weight)?),
+            Self::Quantized { weight, scales, biases, scheme, .. } => {
+                let biases = biases.as_ref().map(own).transpose()?;
+                Packed {
+                    weight: &own(weight)?,
+                    scales: &own(scales)?,
+                    biases: biases.as_ref(),
+                    scheme: *scheme,
+                }
+                .matmul(x, transposed)
+            }
+        }
+    }
+
     /// See [`crate::backend::Backend::chosen_product`].
     pub fn apply_chosen(&self, x: &Array, chosen: &Array, is_sorted: bool) -> Result<Array> {
         backend(x).chosen_product(x, self.weights(), chosen, is_sorted)
@@ -136,6 +174,11 @@ impl Linear {
     pub fn declare(scope: &Scope, inputs: i32, outputs: i32, bias: bool) -> Declared<Self> {
         let matrix = Matrix::declare(scope, &[outputs, inputs])?;
         Ok(Self::new(matrix, bias.then(|| scope.float("bias", &[outputs])).transpose()?))
+    }
+
+    /// For a layer that has a bias in some of a family's models.
+    pub fn as_stored(scope: &Scope, inputs: i32, outputs: i32) -> Declared<Self> {
+        Self::declare(scope, inputs, outputs, scope.has("bias"))
     }
 
     pub fn clipped(self, scope: &Scope) -> Declared<Self> {

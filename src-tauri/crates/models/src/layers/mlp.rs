@@ -62,12 +62,34 @@ impl Activation {
     }
 }
 
+/// An activation whose input may be capped, as may the size of what multiplies it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Gating {
+    pub activation: Activation,
+    pub limit: Option<f32>,
+}
+
+impl Gating {
+    pub fn apply(self, x: &Array, up: Option<&Array>) -> Result<Array> {
+        let Some((limit, up)) = self.limit.zip(up) else { return self.activation.apply(x, up) };
+        let [least, most] = [-limit, limit].map(|bound| Array::from_f32(bound).as_dtype(x.dtype()));
+        let most = most?;
+        self.activation
+            .apply(&ops::minimum(x, &most)?, Some(&ops::maximum(ops::minimum(up, &most)?, least?)?))
+    }
+
+    /// How many arrays of the inner width a gated layer makes.
+    pub fn copies(self) -> u64 {
+        if self.limit.is_some() { 5 } else { 3 }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Mlp {
     /// What is activated and, in a gated layer, what multiplies that.
     inward: Bundle,
     down: Linear,
-    activation: Activation,
+    gating: Gating,
 }
 
 impl Mlp {
@@ -76,22 +98,23 @@ impl Mlp {
         scope: &Scope,
         hidden: i32,
         inner: i32,
-        activation: Activation,
+        gating: Gating,
         linear: impl Fn(&str, i32, i32) -> Declared<Linear>,
     ) -> Declared<Self> {
         Ok(Self {
-            inward: Bundle::declare(
+            inward: Bundle::declare_either(
                 scope,
+                "gate_up_proj",
                 hidden,
                 &[("gate_proj", inner), ("up_proj", inner)],
                 &linear,
             )?,
             down: linear("down_proj", inner, hidden)?,
-            activation,
+            gating,
         })
     }
 
-    /// Two layers with biases, through the widths `[inputs, inner, outputs]`.
+    /// Two layers, through the widths `[inputs, inner, outputs]`.
     pub fn plain(
         scope: &Scope,
         names: [&str; 2],
@@ -100,16 +123,16 @@ impl Mlp {
     ) -> Declared<Self> {
         Ok(Self {
             inward: Bundle::stored(
-                Linear::declare(&scope.at(names[0]), inputs, inner, true)?,
+                Linear::as_stored(&scope.at(names[0]), inputs, inner)?,
                 &[inner],
             ),
-            down: Linear::declare(&scope.at(names[1]), inner, outputs, true)?,
-            activation,
+            down: Linear::as_stored(&scope.at(names[1]), inner, outputs)?,
+            gating: Gating { activation, limit: None },
         })
     }
 
     pub fn apply(&self, x: &Array) -> Result<Array> {
         let parts = self.inward.parts(x)?;
-        self.down.apply(&self.activation.apply(&parts[0], parts.get(1))?)
+        self.down.apply(&self.gating.apply(&parts[0], parts.get(1))?)
     }
 }

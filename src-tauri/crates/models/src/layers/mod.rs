@@ -3,18 +3,28 @@
 
 mod attention;
 mod bundle;
+mod convolution;
 mod delta_net;
 mod experts;
+mod indexer;
+mod latent;
 mod linear;
 mod mlp;
+mod ngrams;
 mod norm;
 mod rope;
+mod streams;
 
 pub(crate) use attention::{Attention, AttentionSpec, Heads, Projections};
 pub(crate) use bundle::Bundle;
-pub(crate) use delta_net::{DeltaNet, DeltaSpec};
-pub(crate) use experts::{Experts, ExpertsSpec, route};
-pub(crate) use linear::{Linear, Matrix};
-pub(crate) use mlp::{Activation, Mlp};
+pub(crate) use convolution::{Convolution, GatedConvolution};
+pub(crate) use delta_net::{Decay, DeltaNet, DeltaSpec};
+pub(crate) use experts::{Experts, ExpertsSpec, Scoring};
+pub(crate) use indexer::{IndexSpec, Indexer};
+pub(crate) use latent::{LatentAttention, LatentSpec};
+pub(crate) use linear::{Linear, Matrix, packing};
+pub(crate) use mlp::{Activation, Gating, Mlp};
+pub(crate) use ngrams::{NgramSpec, Ngrams};
 pub(crate) use norm::{Norm, Residual, RmsStyle};
 pub(crate) use rope::{RopeSpec, Rotation};
+pub(crate) use streams::{GatedStreams, MixedStreams, StreamNorm, StreamsSpec};

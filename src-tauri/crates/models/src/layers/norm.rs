@@ -27,12 +27,15 @@ impl RmsStyle {
         Self { eps, zero_centred: false }
     }
 
+    pub fn weight(self, scope: &Scope, width: i32) -> Declared<Param> {
+        match self.zero_centred {
+            true => scope.prepared("weight", &[width], |weight| weight.plus(1.0)),
+            false => scope.float("weight", &[width]),
+        }
+    }
+
     pub fn declare(self, scope: &Scope, width: i32) -> Declared<Norm> {
-        let weight = match self.zero_centred {
-            true => scope.prepared("weight", &[width], |weight| weight.plus(1.0))?,
-            false => scope.float("weight", &[width])?,
-        };
-        Ok(Norm::Rms { weight: Some(weight), eps: self.eps })
+        Ok(Norm::Rms { weight: Some(self.weight(scope, width)?), eps: self.eps })
     }
 
     pub fn weightless(self) -> Norm {

@@ -18,6 +18,8 @@ pub(crate) struct RopeSpec {
     /// The channels form this many runs, each pairing its first half with its second.
     runs: i32,
     gain: f32,
+    /// Queries grow by this much, times the logarithm of how many such spans of positions lie behind.
+    query_growth: Option<(f32, u32)>,
 }
 
 fn geometric(theta: f64, dims: i32) -> impl Iterator<Item = f64> + Clone {
@@ -89,7 +91,14 @@ impl RopeSpec {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 (first, last) = (first.max(0.0), last.min(f64::from(dims - 1)));
-                gain = parameters.number("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
+                let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let weights = parameters
+                    .optional_number("mscale")?
+                    .zip(parameters.optional_number("mscale_all_dim")?);
+                let implied = weights
+                    .filter(|(own, all)| own * all != 0.0)
+                    .map_or(growth(1.0), |(own, all)| growth(own) / growth(all));
+                gain = parameters.number("attention_factor", implied)?;
                 base.zip(0..)
                     .map(|(speed, pair)| {
                         blend(speed, 1.0 - (f64::from(pair) - first) / (last - first).max(1e-3))
@@ -105,6 +114,10 @@ impl RopeSpec {
             speeds: speeds.iter().map(|&speed| speed as f32).collect(),
             runs: 1,
             gain: gain as f32,
+            query_growth: parameters
+                .optional_number("llama_4_scaling_beta")?
+                .zip(Some(trained()?))
+                .map(|(beta, span)| (beta as f32, (span as u32).max(1))),
         })
     }
 
@@ -113,6 +126,26 @@ impl RopeSpec {
         for (pair, axis) in self.axes.iter_mut().enumerate() {
             *axis = if pair < 3 * counts[pair % 3] as usize { pair % 3 } else { 0 };
         }
+    }
+
+    /// The first pairs go to time, the next to rows and the last to columns.
+    pub fn section_axes(&mut self, [time, rows, _]: [i32; 3]) {
+        for (pair, axis) in (0..).zip(&mut self.axes) {
+            *axis = usize::from(pair >= time) + usize::from(pair >= time + rows);
+        }
+    }
+
+    /// Of an axial rope: the second axis takes the speeds halfway between those of the first.
+    pub fn staggered(mut self) -> Self {
+        let half = self.speeds.len() / 2;
+        let step = if half > 1 { self.speeds[1].sqrt() } else { 1.0 };
+        self.speeds[half..].iter_mut().for_each(|speed| *speed *= step);
+        self
+    }
+
+    /// How many channels it turns.
+    pub fn turned(&self) -> i32 {
+        2 * self.speeds.len() as i32
     }
 
     /// Half the pairs for each of two axes, as towers use.
@@ -128,7 +161,13 @@ impl RopeSpec {
     pub fn axial_in_runs(theta: f64, head_dim: i32, runs: i32) -> Self {
         let half = geometric(theta, head_dim / 2).map(|speed| speed as f32);
         let axes = (0..head_dim / 2).map(|pair| usize::from(pair >= head_dim / 4)).collect();
-        Self { speeds: half.clone().chain(half).collect(), axes, runs, gain: 1.0 }
+        Self {
+            speeds: half.clone().chain(half).collect(),
+            axes,
+            runs,
+            gain: 1.0,
+            query_growth: None,
+        }
     }
 
     pub fn has_axes(&self) -> bool {
@@ -146,7 +185,15 @@ impl RopeSpec {
             }
         }
         let turns = Array::from_slice(&turns, &[positions.len() as i32, 2 * pairs as i32]);
-        Rotation { turns, runs: self.runs, factors: OnceCell::new() }
+        let growth = self
+            .query_growth
+            .filter(|&(_, span)| positions.iter().any(|position| position[0] >= span));
+        let query_gains = growth.map(|(rate, span)| {
+            let gains =
+                positions.iter().map(|position| 1.0 + rate * ((position[0] / span) as f32).ln_1p());
+            Array::from_iter(gains, &[positions.len() as i32, 1, 1])
+        });
+        Rotation { query_gains, ..Rotation::new(turns, self.runs) }
     }
 }
 
@@ -156,10 +203,16 @@ pub(crate) struct Rotation {
     /// `[tokens, turned channels]`: for each run, its cosines and then its sines.
     pub turns: Array,
     pub runs: i32,
+    /// `[tokens, 1, 1]`
+    pub query_gains: Option<Array>,
     factors: OnceCell<[Array; 2]>,
 }
 
 impl Rotation {
+    pub fn new(turns: Array, runs: i32) -> Self {
+        Self { turns, runs, query_gains: None, factors: OnceCell::new() }
+    }
+
     /// What a run's first half and its second give to both: each `[tokens, 1, runs, 2, pairs]`.
     pub fn factors(&self) -> Result<&[Array; 2]> {
         if let Some(factors) = self.factors.get() {

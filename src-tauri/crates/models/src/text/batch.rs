@@ -1,18 +1,20 @@
 //! One step of several sequences, on its way through the blocks.
 
+use std::rc::Rc;
+
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 
 use super::segment::Running;
 use super::{Segment, TextCosts};
-use crate::layers::Rotation;
+use crate::layers::{Convolution, Rotation};
 use crate::ops::{ArrayExt, list};
 use crate::pacer::Pacer;
 
 pub(super) struct Batch<'s, 'a> {
     pub sequences: Vec<Running<'s, 'a>>,
     /// One for each of the model's ropes.
-    pub rotations: Vec<Rotation>,
+    pub rotations: Rc<[Rotation]>,
     pub costs: &'s TextCosts,
     pub pacer: Pacer,
 }
@@ -44,16 +46,28 @@ impl<'s, 'a> Batch<'s, 'a> {
         for sequence in &self.sequences {
             for image in &sequence.segment.images {
                 let Some(features) = image.features.depths.get(depth) else { continue };
-                let mut rows =
-                    features.narrow(0, image.rows.start as i32..image.rows.end as i32)?;
-                let start = sequence.rows.start + image.at as i32;
-                if depth > 0 {
-                    rows = rows.add(x.narrow(0, start..start + rows.dim(0))?)?;
+                for (at, run) in image.runs() {
+                    let mut rows = features.narrow(0, run.start as i32..run.end as i32)?;
+                    let start = sequence.rows.start + at as i32;
+                    if depth > 0 {
+                        rows = rows.add(x.narrow(0, start..start + rows.dim(0))?)?;
+                    }
+                    x = x.overwrite(0, start, &rows)?;
                 }
-                x = x.overwrite(0, start, &rows)?;
             }
         }
         Ok(x)
+    }
+
+    /// Each sequence's rows follow those that it holds in `slot`.
+    pub fn convolve(&mut self, x: &Array, slot: usize, convolution: &Convolution) -> Result<Array> {
+        each_sequence(&mut self.sequences, |sequence| {
+            convolution.apply(&sequence.extend_recent(
+                slot,
+                &x.narrow(0, sequence.rows.clone())?,
+                &mut self.pacer,
+            )?)
+        })
     }
 
     /// Moves the states on, and gives the rows of `x` that want logits, if any do.

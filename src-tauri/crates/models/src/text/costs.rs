@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device};
+use crate::layers::{NgramSpec, StreamsSpec};
 use crate::state::{Layout, TrackSpec};
 
 #[derive(Debug, Clone)]
@@ -139,8 +140,26 @@ impl TextCosts {
 
     /// For each token, around either half of a block.
     fn residual_bytes(&self) -> u64 {
-        let norms = self.device.norm_copies() * (1 + u64::from(self.spec.sandwich_norms));
-        (1 + norms) * self.spec.hidden as u64 * self.device.element
+        let (hidden, norms) = (
+            self.spec.hidden as u64,
+            self.device.norm_copies() * (1 + u64::from(self.spec.sandwich_norms)),
+        );
+        self.spec.streams.map_or((1 + norms) * hidden * self.device.element, |streams| {
+            streams.temporary_bytes(hidden, self.device)
+        })
+    }
+
+    /// Of all the residual streams of one token.
+    fn streams_width(&self) -> u64 {
+        self.spec.hidden as u64 * self.spec.stream_count() as u64
+    }
+
+    /// The temporaries of a block's n-gram layer. The table itself takes no memory.
+    pub(crate) fn ngram_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
+        let each = |ngrams: NgramSpec| {
+            (3 * self.device.norm_copies() + 6) * self.streams_width() + 2 * ngrams.width as u64
+        };
+        layer.ngrams.map_or(0, each) * tokens as u64 * self.device.element
     }
 
     /// The temporaries of a block's first half, for one sequence's `tokens`.
@@ -149,7 +168,17 @@ impl TextCosts {
         count * self.residual_bytes()
             + match &layer.mixer {
                 MixerSpec::Attention(attention) => {
-                    count * attention.heads.temporary_bytes(self.device, true)
+                    let around = attention
+                        .latent
+                        .map_or(0, |latent| latent.temporary_elements(&attention.heads))
+                        * self.device.element;
+                    count
+                        * (attention.heads.temporary_bytes(self.device, attention.latent.is_none())
+                            + around
+                            + attention.index.map_or(0, |index| index.bytes_per_token()))
+                }
+                MixerSpec::Convolution { .. } => {
+                    count * 7 * self.spec.hidden as u64 * self.device.element
                 }
                 MixerSpec::Delta(delta) => {
                     count * delta.bytes_per_token(self.device.element)
@@ -163,7 +192,8 @@ impl TextCosts {
         let (hidden, (inner, routed)) = (self.spec.hidden as u64, layer.feed_forward.widths());
         let gate = self.spec.per_layer_inputs.map_or(0, |inputs| 2 * inputs.width as u64 + hidden);
         tokens as u64
-            * ((3 * inner + 3 * routed * hidden + gate) * self.device.element
+            * ((self.spec.gating().copies() * inner + 3 * routed * hidden + gate)
+                * self.device.element
                 + self.residual_bytes())
     }
 
@@ -172,11 +202,21 @@ impl TextCosts {
         let layers = self.spec.layers.iter().map(|layer| {
             let scores = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
+                    let choosing = |index: crate::layers::IndexSpec| {
+                        index.choosing_bytes(
+                            &attention.heads,
+                            tokens as u64,
+                            (past + tokens) as u64,
+                        )
+                    };
                     attention.shape(tokens, past).excess_score_bytes(self.device)
+                        + attention.index.map_or(0, choosing)
                 }
-                MixerSpec::Delta(_) => 0,
+                _ => 0,
             };
-            self.feeding_bytes(layer, tokens).max(self.mixing_bytes(layer, tokens) + scores)
+            self.feeding_bytes(layer, tokens)
+                .max(self.ngram_bytes(layer, tokens))
+                .max(self.mixing_bytes(layer, tokens) + scores)
         });
         let mask = |is_windowed: bool| {
             let mut masked = self.spec.attention_layers().filter(|layer| {
@@ -187,7 +227,7 @@ impl TextCosts {
                 .map(|layer| layer.shape(tokens, past))
                 .map_or(0, |shape| shape.queries * shape.keys)
         };
-        let per_token = self.spec.hidden as u64 + self.per_layer_width();
+        let per_token = self.streams_width() + self.per_layer_width();
         layers.max().unwrap_or(0).max(self.embedding_bytes(tokens))
             + mask(true)
             + mask(false)
@@ -202,12 +242,15 @@ impl TextCosts {
 
     /// The temporaries before the first block.
     pub(crate) fn embedding_bytes(&self, tokens: usize) -> u64 {
-        2 * tokens as u64 * (self.spec.hidden as u64 + self.per_layer_width()) * self.device.element
+        2 * tokens as u64 * (self.streams_width() + self.per_layer_width()) * self.device.element
     }
 
     /// Of what a draft head reads.
     pub fn hidden_bytes(&self, tokens: usize) -> u64 {
-        tokens as u64 * self.spec.hidden as u64 * self.device.element
+        let is_raw = matches!(self.spec.streams, Some(StreamsSpec::Gated { .. }));
+        tokens as u64
+            * self.device.element
+            * if is_raw { self.streams_width() } else { self.spec.hidden as u64 }
     }
 
     /// The most guesses that one step checks. On Metal, more would leave the fused attention kernel.
@@ -237,6 +280,7 @@ impl TextCosts {
                 MixerSpec::Attention(attention) => {
                     2 * hidden * attention.heads.width() + attention.shape(1, past).flops()
                 }
+                MixerSpec::Convolution { .. } => 8 * hidden * hidden,
                 MixerSpec::Delta(delta) => {
                     4 * hidden * delta.channels() as u64 + 8 * delta.memory_elements()
                 }

@@ -8,9 +8,10 @@ use perch_checkpoint::Result as Declared;
 
 use super::batch::Batch;
 use super::block::Block;
+use super::connection::{Exit, spread};
 use super::per_layer::PerLayerInputs;
-use super::{DecoderSpec, MixerSpec, Segment, TextCosts};
-use crate::layers::{DeltaNet, Matrix, Norm, RmsStyle};
+use super::{DecoderSpec, MixerSpec, NormOffset, Segment, TextCosts};
+use crate::layers::{Convolution, Matrix, RmsStyle};
 use crate::ops::{ArrayExt, list};
 use crate::weights::{Manifest, Scope};
 
@@ -32,7 +33,7 @@ pub struct Decoder {
     embedding: Matrix,
     per_layer: Option<PerLayerInputs>,
     blocks: Vec<Block>,
-    norm: Norm,
+    exit: Exit,
     head: Matrix,
 }
 
@@ -49,12 +50,15 @@ pub(super) fn locate<'a>(
     manifest: &'a Manifest,
     spec: &DecoderSpec,
 ) -> Declared<(Scope<'a>, RmsStyle)> {
-    let root = manifest.root(&ROOTS, "layers");
+    let root = manifest.root(&ROOTS, "layers").with_aliases(spec.aliases);
     let convolved = spec.layers.iter().position(|layer| matches!(layer.mixer, MixerSpec::Delta(_)));
-    let unconverted = convolved.map_or(Ok(true), |layer| {
-        DeltaNet::is_unconverted(&root.at("layers").at(layer).at("linear_attn"))
-    })?;
-    Ok((root, RmsStyle { eps: spec.eps, zero_centred: spec.zero_centred_norms && unconverted }))
+    let zero_centred = match (spec.norm_offset, convolved) {
+        (NormOffset::UntilConverted, Some(layer)) => {
+            Convolution::is_unconverted(&root.at("layers").at(layer).at("linear_attn.conv1d"))?
+        }
+        (offset, _) => offset != NormOffset::Never,
+    };
+    Ok((root, RmsStyle { eps: spec.eps, zero_centred }))
 }
 
 impl Decoder {
@@ -72,7 +76,7 @@ impl Decoder {
                 .per_layer_inputs
                 .map(|inputs| PerLayerInputs::declare(&root, inputs, spec, norms))
                 .transpose()?,
-            norm: norms.declare(&root.at("norm"), spec.hidden)?,
+            exit: Exit::declare(&root, spec, norms)?,
             head: if tied { embedding.clone() } else { Matrix::declare(&head, &table_shape)? },
             embedding,
             costs: TextCosts::new(spec.clone(), manifest.device()),
@@ -96,13 +100,13 @@ impl Decoder {
     pub fn forward(&self, segments: &mut [Segment]) -> Result<Output> {
         let (all, wanted) = self.run(segments)?;
         let logits =
-            wanted.map_or(Ok(Vec::new()), |wanted| self.logits(&self.norm.apply(&wanted)?))?;
-        Ok(Output { logits, hidden: self.norm.apply(&all)? })
+            wanted.map_or(Ok(Vec::new()), |wanted| self.logits(&self.exit.apply(&wanted)?))?;
+        Ok(Output { logits, hidden: self.exit.for_drafting(all)? })
     }
 
     /// The same, but gives what the output head would have been given.
     pub fn last_states(&self, segments: &mut [Segment]) -> Result<Vec<Array>> {
-        self.run(segments)?.1.map_or(Ok(Vec::new()), |wanted| rows(&self.norm.apply(&wanted)?))
+        self.run(segments)?.1.map_or(Ok(Vec::new()), |wanted| rows(&self.exit.apply(&wanted)?))
     }
 
     pub(super) fn logits(&self, states: &Array) -> Result<Vec<Array>> {
@@ -123,7 +127,7 @@ impl Decoder {
         let ids = self.lookup_ids(segments)?;
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
-        let mut x = batch.insert_features(self.embed(&ids)?, 0)?;
+        let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, self.spec())?;
         let per_layer = self
             .per_layer
             .as_ref()
@@ -153,8 +157,8 @@ impl Decoder {
         for segment in segments {
             let start = ids.len();
             ids.extend(segment.tokens);
-            for image in &segment.images {
-                ids[start + image.at..][..image.rows.len()].fill(spec.padding_token);
+            for (at, run) in segment.images.iter().flat_map(|image| image.runs()) {
+                ids[start + at..][..run.len()].fill(spec.padding_token);
             }
         }
         let rows = spec.known_tokens();

@@ -8,10 +8,12 @@ use perch_checkpoint::{Error, Result as Declared};
 
 use super::batch::Batch;
 use super::block::Block;
+use super::connection::{Exit, spread};
 use super::decoder::locate;
-use super::{Decoder, DecoderSpec, Output, Segment, TextCosts};
+use super::{Decoder, DecoderSpec, NormOffset, Output, Segment, TextCosts};
 use crate::layers::{Linear, Norm, RmsStyle};
-use crate::weights::Manifest;
+use crate::ops::ArrayExt;
+use crate::weights::{Manifest, Scope};
 
 const ROOTS: [&str; 4] = ["mtp", "model.mtp", "language_model.mtp", "model.language_model.mtp"];
 
@@ -54,9 +56,48 @@ pub struct DraftHead {
     costs: TextCosts,
     /// Of the token's embedding, and of the hidden state.
     norms: [Norm; 2],
-    fusion: Linear,
+    fusion: Fusion,
     blocks: Vec<Block>,
-    norm: Norm,
+    exit: Exit,
+}
+
+#[derive(Debug)]
+enum Fusion {
+    /// One layer over the embedding and the hidden state side by side.
+    Joint(Linear),
+    /// One for the embedding, and one for each residual stream.
+    Summed([Linear; 2]),
+}
+
+/// Where the head is, and how its norms are stored.
+fn locate_head<'a>(
+    manifest: &'a Manifest,
+    target: &DecoderSpec,
+    stands_alone: bool,
+) -> Declared<(Scope<'a>, RmsStyle)> {
+    let prefixed = manifest.root(&ROOTS, "layers");
+    if stands_alone {
+        // The splitter drops the prefix as it converts the norms.
+        let (is_raw, offset) = (prefixed.has_under("layers"), target.norm_offset);
+        let zero_centred =
+            offset == NormOffset::Always || offset == NormOffset::UntilConverted && is_raw;
+        return Ok((
+            if is_raw { prefixed } else { manifest.root(&[""], "layers") },
+            RmsStyle { eps: target.eps, zero_centred },
+        ));
+    }
+    let (model, norms) = locate(manifest, target)?;
+    let root = if target.draft_head_is_a_layer {
+        model.at("layers").at(target.layers.len())
+    } else {
+        prefixed
+    };
+    if !root.has_under("layers") && !root.has_under("self_attn") {
+        return Err(Error::Unsupported(
+            "its config declares an MTP head, but its weights hold none".into(),
+        ));
+    }
+    Ok((root, norms))
 }
 
 impl DraftHead {
@@ -71,31 +112,29 @@ impl DraftHead {
                 .draft_head_spec()
                 .ok_or_else(|| Error::Unsupported("its config declares no MTP head".into()))?,
         );
-        let mut root = manifest.root(&ROOTS, "layers");
-        let norms = match stands_alone {
-            false if !root.has_under("layers") => {
-                return Err(Error::Unsupported(
-                    "its config declares an MTP head, but its weights hold none".into(),
-                ));
-            }
-            false => locate(manifest, target)?.1,
-            // The splitter drops the prefix as it converts the norms.
-            true if root.has_under("layers") => {
-                RmsStyle { eps: spec.eps, zero_centred: spec.zero_centred_norms }
-            }
-            true => {
-                root = manifest.root(&[""], "layers");
-                RmsStyle::plain(spec.eps)
-            }
+        let (root, norms) = locate_head(manifest, target, stands_alone)?;
+        let (root, hidden) = (root.with_aliases(spec.aliases), spec.hidden);
+        let block = |index| match (spec.draft_head_is_a_layer, stands_alone) {
+            (true, true) => root.at("mtp_block"),
+            (true, false) => root.clone(),
+            (false, _) => root.at("layers").at(index),
         };
-        let norm = |name| norms.declare(&root.at(name), spec.hidden);
+        let linear = |name, inputs| Linear::declare(&root.at(name), inputs, hidden, false);
         Ok(Self {
-            norms: [norm("pre_fc_norm_embedding")?, norm("pre_fc_norm_hidden")?],
-            fusion: Linear::declare(&root.at("fc"), 2 * spec.hidden, spec.hidden, false)?,
+            norms: [
+                norms.declare(&root.at("pre_fc_norm_embedding"), hidden)?,
+                norms.declare(&root.at("pre_fc_norm_hidden"), spec.stream_count() * hidden)?,
+            ],
+            fusion: match spec.streams {
+                None => Fusion::Joint(linear("fc", 2 * hidden)?),
+                Some(_) => {
+                    Fusion::Summed([linear("fc_embedding", hidden)?, linear("fc_hidden", hidden)?])
+                }
+            },
             blocks: (0..spec.layers.len())
-                .map(|index| Block::declare(&root.at("layers").at(index), index, &spec, norms))
+                .map(|index| Block::declare(&block(index), index, &spec, norms))
                 .collect::<Declared<_>>()?,
-            norm: norm("norm")?,
+            exit: Exit::declare(&root, &spec, norms)?,
             costs: TextCosts::new(spec.clone(), manifest.device()),
         })
     }
@@ -106,18 +145,37 @@ impl DraftHead {
         segments: &mut [Segment],
         hidden: &Array,
     ) -> Result<Output> {
-        let embedded = target.embed(&target.lookup_ids(segments)?)?;
+        let (spec, mut embedded) =
+            (self.costs.spec(), target.embed(&target.lookup_ids(segments)?)?);
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
-        let both =
-            ops::concatenate(&[self.norms[0].apply(&embedded)?, self.norms[1].apply(hidden)?], -1)?;
-        let mut x = batch.pacer.note(self.fusion.apply(&both)?);
+        for first in batch
+            .sequences
+            .iter()
+            .filter(|own| spec.draft_head_is_a_layer && own.segment.state.tokens() == 0)
+        {
+            embedded = embedded.overwrite(
+                0,
+                first.rows.start,
+                &ops::zeros_dtype(&[1, spec.hidden], embedded.dtype())?,
+            )?;
+        }
+        let (embedded, hidden) = (self.norms[0].apply(&embedded)?, self.norms[1].apply(hidden)?);
+        let mut x = batch.pacer.note(match &self.fusion {
+            Fusion::Joint(both) => both.apply(&ops::concatenate(&[embedded, hidden], -1)?)?,
+            Fusion::Summed([of_token, of_stream]) => {
+                let streams = of_stream
+                    .apply(&hidden.reshape(&[-1, spec.hidden])?)?
+                    .reshape(hidden.shape())?;
+                streams.add(spread(of_token.apply(&embedded)?, spec)?)?
+            }
+        });
         for block in &self.blocks {
             x = block.apply(&x, None, &mut batch)?;
         }
-        let wanted = batch.finish(&x)?;
-        let logits =
-            wanted.map_or(Ok(Vec::new()), |wanted| target.logits(&self.norm.apply(&wanted)?))?;
-        Ok(Output { logits, hidden: self.norm.apply(&x)? })
+        let logits = batch
+            .finish(&x)?
+            .map_or(Ok(Vec::new()), |wanted| target.logits(&self.exit.apply(&wanted)?))?;
+        Ok(Output { logits, hidden: self.exit.for_drafting(x)? })
     }
 }

@@ -5,7 +5,7 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
 use super::{DecoderSpec, FeedForwardSpec};
-use crate::layers::{Experts, Linear, Mlp, Norm, RmsStyle, route};
+use crate::layers::{Experts, Linear, Mlp, Norm, RmsStyle, Scoring};
 use crate::weights::{Param, Scope};
 
 #[derive(Debug)]
@@ -20,9 +20,10 @@ pub(super) struct Routed {
     router: Linear,
     experts: Experts,
     active: i32,
-    sum_to_one: bool,
+    scoring: Scoring,
+    favour: Option<Param>,
     /// The expert for every token, and its gate.
-    shared: Option<Box<(Mlp, Linear)>>,
+    shared: Option<Box<(Mlp, Option<Linear>)>>,
 }
 
 #[derive(Debug)]
@@ -47,25 +48,30 @@ impl FeedForward {
     ) -> Declared<Self> {
         let (hidden, mlp) = (model.hidden, block.at("mlp"));
         let dense = |scope: &Scope, inner| {
-            Mlp::gated(scope, hidden, inner, model.activation, |name, inputs, outputs| {
+            Mlp::gated(scope, hidden, inner, model.gating(), |name, inputs, outputs| {
                 Linear::declare(&scope.at(name), inputs, outputs, model.mlp_bias)
             })
         };
         let scores = |scope: Scope, outputs| Linear::declare(&scope, hidden, outputs, false);
         Ok(match spec {
             FeedForwardSpec::Dense { inner } => Self::Dense(dense(&mlp, inner)?),
-            FeedForwardSpec::Routed { experts, sum_to_one, shared_inner } => {
+            FeedForwardSpec::Routed { experts, scoring, shared_inner } => {
+                let is_softmax = scoring.sigmoid_gain.is_none();
                 let shared = |inner| {
                     Ok(Box::new((
                         dense(&mlp.at("shared_expert"), inner)?,
-                        scores(mlp.at("shared_expert_gate"), 1)?,
+                        is_softmax.then(|| scores(mlp.at("shared_expert_gate"), 1)).transpose()?,
                     )))
                 };
+                let router = if is_softmax { mlp.at("gate") } else { mlp.at("gate").in_float32() };
                 Self::Routed(Routed {
-                    router: scores(mlp.at("gate"), experts.count)?,
-                    experts: Experts::declare(&mlp, experts, hidden, model.activation)?,
+                    favour: (!is_softmax)
+                        .then(|| router.float("e_score_correction_bias", &[experts.count]))
+                        .transpose()?,
+                    router: scores(router, experts.count)?,
+                    experts: Experts::declare(&mlp, experts, hidden, model.gating())?,
                     active: experts.active,
-                    sum_to_one,
+                    scoring,
                     shared: shared_inner.map(shared).transpose()?,
                 })
             }
@@ -83,7 +89,7 @@ impl FeedForward {
                     expert_scales: router.float("per_expert_scale", &[experts.count])?,
                     active: experts.active,
                     before_experts: norm("pre_feedforward_layernorm_2")?,
-                    experts: Experts::declare(block, experts, hidden, model.activation)?,
+                    experts: Experts::declare(block, experts, hidden, model.gating())?,
                     after_experts: norm("post_feedforward_layernorm_2")?,
                 }))
             }
@@ -95,20 +101,24 @@ impl FeedForward {
         match self {
             Self::Dense(mlp) => mlp.apply(normed),
             Self::Routed(layer) => {
+                let scores = layer.router.apply(&normed.as_dtype(
+                    layer.favour.as_ref().map_or(normed.dtype(), |favour| favour.dtype()),
+                )?)?;
                 let (chosen, weights) =
-                    route(&layer.router.apply(normed)?, layer.active, layer.sum_to_one)?;
+                    layer.scoring.route(&scores, layer.active, layer.favour.as_deref())?;
                 let routed = layer.experts.apply(normed, &chosen, &weights)?;
                 match layer.shared.as_deref() {
-                    Some((expert, gate)) => routed
+                    Some((expert, None)) => routed.add(expert.apply(normed)?),
+                    Some((expert, Some(gate))) => routed
                         .add(expert.apply(normed)?.multiply(ops::sigmoid(gate.apply(normed)?)?)?),
                     None => Ok(routed),
                 }
             }
             Self::Both(layer) => {
-                let (chosen, weights) = route(
+                let (chosen, weights) = Scoring::softmax(true).route(
                     &layer.router.apply(&layer.before_router.apply(raw)?)?,
                     layer.active,
-                    true,
+                    None,
                 )?;
                 let weights = weights.multiply(layer.expert_scales.take(&chosen)?)?;
                 let routed =

@@ -6,14 +6,25 @@ use perch_checkpoint::Result as Declared;
 
 use super::batch::{Batch, each_sequence};
 use super::{DecoderSpec, MixerSpec, SelfAttention};
-use crate::layers::{Attention, DeltaNet, Linear, RmsStyle};
+use crate::layers::{
+    Attention, DeltaNet, GatedConvolution, Heads, Indexer, LatentAttention, Linear, RmsStyle,
+};
 use crate::state::Slots;
 use crate::weights::Scope;
 
 #[derive(Debug)]
 pub(super) enum Mixer {
-    Attention(Box<Attention>, SelfAttention),
+    Attention(Box<Attention>, Lookback),
+    Latent(Box<LatentAttention>, Lookback),
     Delta(Box<DeltaNet>),
+    Convolution(Box<GatedConvolution>),
+}
+
+/// How an attention layer's queries meet the past.
+#[derive(Debug)]
+pub(super) struct Lookback {
+    spec: SelfAttention,
+    indexer: Option<Box<Indexer>>,
 }
 
 impl Mixer {
@@ -23,57 +34,71 @@ impl Mixer {
         model: &DecoderSpec,
         norms: RmsStyle,
     ) -> Declared<Self> {
+        let (hidden, [input_bias, output_bias]) = (model.hidden, model.attention_biases);
         Ok(match spec {
             MixerSpec::Attention(spec) => {
                 let scope = block.at("self_attn");
+                let widths = [hidden, spec.latent.map_or(hidden, |latent| latent.query_rank)];
+                let indexer = spec.index.map(|index| {
+                    Indexer::declare(&scope.at("indexer"), index, widths, norms).map(Box::new)
+                });
+                let lookback = Lookback { spec, indexer: indexer.transpose()? };
                 let linear = |name: &str, inputs, outputs| {
-                    Linear::declare(&scope.at(name), inputs, outputs, model.attention_bias)
+                    Linear::declare(
+                        &scope.at(name),
+                        inputs,
+                        outputs,
+                        if name == "o_proj" { output_bias } else { input_bias },
+                    )
                 };
-                Self::Attention(
-                    Box::new(Attention::declare(
-                        &scope,
-                        spec.heads,
-                        model.hidden,
-                        norms,
-                        "o_proj",
-                        linear,
-                    )?),
-                    spec,
-                )
+                match spec.latent {
+                    Some(latent) => Self::Latent(
+                        Box::new(LatentAttention::declare(
+                            &scope, latent, spec.heads, hidden, norms, input_bias,
+                        )?),
+                        lookback,
+                    ),
+                    None => Self::Attention(
+                        Box::new(Attention::declare(
+                            &scope, spec.heads, hidden, norms, "o_proj", linear,
+                        )?),
+                        lookback,
+                    ),
+                }
             }
             MixerSpec::Delta(spec) => Self::Delta(Box::new(DeltaNet::declare(
                 &block.at("linear_attn"),
                 spec,
-                model.hidden,
+                hidden,
                 norms.eps,
             )?)),
+            MixerSpec::Convolution { kernel, has_bias } => Self::Convolution(Box::new(
+                GatedConvolution::declare(&block.at("conv"), hidden, kernel, has_bias)?,
+            )),
         })
     }
 
     pub fn apply(
         &self,
         x: &Array,
-        (layer, slots): (usize, Slots),
+        place @ (_, slots): (usize, Slots),
         batch: &mut Batch,
     ) -> Result<Array> {
-        let Batch { sequences, rotations, pacer, .. } = batch;
         match self {
-            Self::Attention(attention, spec) => {
-                attention.apply(x, rotations.get(spec.rope), |heads| {
-                    each_sequence(sequences, |sequence| {
-                        let own = heads.rows(sequence.rows.clone())?;
-                        let [keys, values] =
-                            sequence.remember(spec, (layer, slots.track), &own, pacer)?;
-                        spec.heads.attend(
-                            [&own.queries, &keys, &values],
-                            sequence.mask(spec, keys.dim(2) as usize),
-                            pacer,
-                        )
-                    })
+            Self::Attention(attention, lookback) => {
+                let rotations = batch.rotations.clone();
+                attention.apply(x, rotations.get(lookback.spec.rope), |heads| {
+                    lookback.attend(&heads, [x, x], place, batch)
                 })
             }
+            Self::Latent(attention, lookback) => attention
+                .apply(x, |heads, narrow| lookback.attend(&heads, [x, narrow], place, batch)),
+            Self::Convolution(layer) => {
+                layer.apply(x, |gated| batch.convolve(&gated, slots.recent, &layer.convolution))
+            }
             Self::Delta(delta) => delta.apply(x, |projected| {
-                each_sequence(sequences, |sequence| {
+                let pacer = &mut batch.pacer;
+                each_sequence(&mut batch.sequences, |sequence| {
                     let own = projected.rows(sequence.rows.clone())?;
                     let window = sequence.extend_recent(slots.recent, &own.qkv, pacer)?;
                     let memory = &mut sequence.segment.state.memories[slots.memory];
@@ -84,5 +109,38 @@ impl Mixer {
                 })
             }),
         }
+    }
+}
+
+impl Lookback {
+    /// An indexer makes its keys of `x`, and its queries of `query_input`.
+    fn attend(
+        &self,
+        heads: &Heads,
+        [x, query_input]: [&Array; 2],
+        (layer, slots): (usize, Slots),
+        batch: &mut Batch,
+    ) -> Result<Array> {
+        let (spec, pacer) = (&self.spec, &mut batch.pacer);
+        let probes = self
+            .indexer
+            .as_ref()
+            .map(|indexer| indexer.probe(x, query_input, batch.rotations.get(spec.rope)))
+            .transpose()?;
+        each_sequence(&mut batch.sequences, |sequence| {
+            let own = heads.rows(sequence.rows.clone())?;
+            let [keys, values] = sequence.remember(spec, (layer, slots.track), &own, pacer)?;
+            let inputs = [&own.queries, &keys, &values];
+            let Some((indexer, probes)) = self.indexer.as_ref().zip(probes.as_ref()) else {
+                return spec.heads.attend(inputs, sequence.mask(spec, keys.dim(2) as usize), pacer);
+            };
+            let probes = probes.rows(sequence.rows.clone())?;
+            let fresh =
+                indexer.pool(&sequence.extend_recent(slots.recent, &probes.raw_keys, pacer)?)?;
+            let pooled =
+                sequence.segment.state.tracks[slots.track + spec.tracks()].append(&fresh, pacer)?;
+            // While there is nothing to choose, no output depends on the keys.
+            indexer.attend(&spec.heads, inputs, (&probes, &pacer.note(pooled)), pacer)
+        })
     }
 }

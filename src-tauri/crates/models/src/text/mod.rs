@@ -3,6 +3,7 @@
 mod batch;
 mod bert;
 mod block;
+mod connection;
 mod costs;
 mod decoder;
 mod drafter;
@@ -19,4 +20,6 @@ pub(crate) use drafter::DraftHead;
 pub use drafter::Drafter;
 pub use segment::{ImageRows, Segment};
 pub use spec::DecoderSpec;
-pub(crate) use spec::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};
+pub(crate) use spec::{
+    FeedForwardSpec, LayerSpec, MixerSpec, NormOffset, PerLayerSpec, SelfAttention,
+};

@@ -94,18 +94,53 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// The part of one view's features that falls in a segment.
+/// The part of one view that falls in a segment.
 pub struct ImageRows<'a> {
-    pub features: &'a Features,
-    pub grid: Size,
-    pub rows: Range<usize>,
+    pub(super) features: &'a Features,
+    grid: Size,
+    /// Among the view's positions.
+    rows: Range<usize>,
+    /// From one row of the grid to the next, which is one more than its width if a token parts them.
+    stride: usize,
     /// Where in the segment the first of the rows goes.
-    pub at: usize,
+    at: usize,
 }
 
-impl ImageRows<'_> {
+impl<'a> ImageRows<'a> {
+    /// `slots` and `segment` are positions in the sequence.
+    pub fn within(
+        features: &'a Features,
+        (slots, grid): (&Range<usize>, Size),
+        segment: &Range<usize>,
+    ) -> Option<Self> {
+        let (start, end) = (slots.start.max(segment.start), slots.end.min(segment.end));
+        let stride = slots.len().div_ceil(grid.height as usize);
+        (start < end).then(|| Self {
+            features,
+            grid,
+            rows: start - slots.start..end - slots.start,
+            stride,
+            at: start - segment.start,
+        })
+    }
+
     fn span(&self) -> Range<usize> {
         self.at..self.at + self.rows.len()
+    }
+
+    /// Each unbroken run: where in the segment it goes, and which of the features it is.
+    pub(super) fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (width, stride) = match self.grid.width as usize {
+            width if width == self.stride => (self.rows.end, self.rows.end),
+            width => (width, self.stride),
+        };
+        (self.rows.start / stride..self.rows.end.div_ceil(stride)).filter_map(move |row| {
+            let (start, end) =
+                (self.rows.start.max(row * stride), self.rows.end.min(row * stride + width));
+            let skipped = row * (stride - width);
+            (start < end)
+                .then(|| (self.at + start - self.rows.start, start - skipped..end - skipped))
+        })
     }
 }
 
@@ -144,10 +179,13 @@ impl<'s, 'a> Running<'s, 'a> {
     ) -> Result<[Array; 2]> {
         if let Some([keys, values]) = &heads.keys_and_values {
             let tracks = &mut self.segment.state.tracks;
-            self.seen.insert(
-                layer,
-                [tracks[track].append(keys, pacer)?, tracks[track + 1].append(values, pacer)?],
-            );
+            let keys = tracks[track].append(keys, pacer)?;
+            let values = if spec.tracks() == 1 {
+                keys.clone()
+            } else {
+                tracks[track + 1].append(values, pacer)?
+            };
+            self.seen.insert(layer, [keys, values]);
         }
         Ok(self.seen[&spec.borrows_from.unwrap_or(layer)].clone())
     }

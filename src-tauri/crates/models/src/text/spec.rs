@@ -1,7 +1,11 @@
 //! A language model as plain numbers. Families fill this in from their configs.
 
-use crate::layers::{Activation, AttentionSpec, DeltaSpec, ExpertsSpec, RopeSpec};
+use crate::layers::{
+    Activation, AttentionSpec, DeltaSpec, ExpertsSpec, Gating, IndexSpec, LatentSpec, NgramSpec,
+    RopeSpec, Scoring, StreamsSpec,
+};
 use crate::state::{Layout, TrackSpec};
+use crate::weights::Aliases;
 
 #[derive(Debug, Clone)]
 pub struct DecoderSpec {
@@ -12,14 +16,17 @@ pub struct DecoderSpec {
     pub(crate) ropes: Vec<RopeSpec>,
     pub(crate) eps: f32,
     pub(crate) activation: Activation,
-    pub(crate) attention_bias: bool,
+    pub(crate) activation_limit: Option<f32>,
+    /// On the way into attention, and on the way out.
+    pub(crate) attention_biases: [bool; 2],
     pub(crate) mlp_bias: bool,
     /// The embedding table is also the output head.
     pub(crate) tied: bool,
     /// Some part of the config says so, which settles it if no head is stored.
     pub(crate) tied_if_headless: bool,
-    /// Norms are stored less one, until a converter rewrites them along with the convolutions.
-    pub(crate) zero_centred_norms: bool,
+    pub(crate) norm_offset: NormOffset,
+    pub(crate) streams: Option<StreamsSpec>,
+    pub(crate) aliases: Aliases,
     pub(crate) sandwich_norms: bool,
     /// Each layer's output is multiplied by a stored number.
     pub(crate) layer_scalars: bool,
@@ -30,12 +37,24 @@ pub struct DecoderSpec {
     pub(crate) padding_token: u32,
     /// The layers of the MTP head that the config declares.
     pub(crate) draft_layers: Vec<LayerSpec>,
+    /// That head is stored as one more layer, has one residual stream, and ignores its first token.
+    pub(crate) draft_head_is_a_layer: bool,
+}
+
+/// Whether the file holds each RMS norm's weight less one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NormOffset {
+    Never,
+    /// Until a converter rewrites them, along with the convolutions.
+    UntilConverted,
+    Always,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct LayerSpec {
     pub mixer: MixerSpec,
     pub feed_forward: FeedForwardSpec,
+    pub ngrams: Option<NgramSpec>,
 }
 
 /// What carries information between tokens.
@@ -43,6 +62,7 @@ pub(crate) struct LayerSpec {
 pub(crate) enum MixerSpec {
     Attention(SelfAttention),
     Delta(DeltaSpec),
+    Convolution { kernel: i32, has_bias: bool },
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -55,6 +75,27 @@ pub(crate) struct SelfAttention {
     pub borrows_from: Option<usize>,
     /// The tokens of an image all see each other.
     pub two_way_images: bool,
+    pub latent: Option<LatentSpec>,
+    pub index: Option<IndexSpec>,
+}
+
+impl SelfAttention {
+    pub fn new(heads: AttentionSpec) -> Self {
+        Self {
+            heads,
+            rope: 0,
+            window: None,
+            borrows_from: None,
+            two_way_images: false,
+            latent: None,
+            index: None,
+        }
+    }
+
+    /// For its keys and values.
+    pub fn tracks(&self) -> usize {
+        if self.borrows_from.is_some() { 0 } else { 2 - usize::from(self.latent.is_some()) }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -62,10 +103,10 @@ pub(crate) enum FeedForwardSpec {
     Dense {
         inner: i32,
     },
-    /// Routed experts, and perhaps one gated expert that every token goes through.
+    /// Routed experts, and perhaps one that every token goes through, gated if the scores are a softmax.
     Routed {
         experts: ExpertsSpec,
-        sum_to_one: bool,
+        scoring: Scoring,
         shared_inner: Option<i32>,
     },
     /// A dense layer and routed experts side by side, each with its own norms.
@@ -93,8 +134,20 @@ impl DecoderSpec {
     }
 
     pub(crate) fn draft_head_spec(&self) -> Option<Self> {
-        (!self.draft_layers.is_empty())
-            .then(|| Self { layers: self.draft_layers.clone(), ..self.clone() })
+        let streams = self.streams.filter(|_| !self.draft_head_is_a_layer);
+        (!self.draft_layers.is_empty()).then(|| Self {
+            layers: self.draft_layers.clone(),
+            streams,
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn gating(&self) -> Gating {
+        Gating { activation: self.activation, limit: self.activation_limit }
+    }
+
+    pub(crate) fn stream_count(&self) -> i32 {
+        self.streams.map_or(1, StreamsSpec::count)
     }
 
     /// Every token below this has its embeddings.
@@ -108,19 +161,33 @@ impl DecoderSpec {
         let mut layout = Layout::default();
         for layer in &self.layers[..layers] {
             match layer.mixer {
-                MixerSpec::Attention(SelfAttention {
-                    heads, window, borrows_from: None, ..
-                }) => {
-                    layout.tracks.extend(
-                        [TrackSpec { heads: heads.kv_heads, width: heads.head_dim, window }; 2],
-                    );
+                MixerSpec::Attention(attention @ SelfAttention { heads, window, index, .. }) => {
+                    layout.tracks.extend(vec![
+                        TrackSpec {
+                            heads: heads.kv_heads,
+                            width: heads.head_dim,
+                            window
+                        };
+                        attention.tracks()
+                    ]);
+                    layout.tracks.extend(index.map(|index| TrackSpec {
+                        heads: 1,
+                        width: index.width,
+                        window: None,
+                    }));
+                    layout.recents.extend(index.map(|index| [index.pool - 1, index.channels()]));
                 }
-                MixerSpec::Attention(_) => {}
+                MixerSpec::Convolution { kernel, .. } => {
+                    layout.recents.push([kernel - 1, self.hidden])
+                }
                 MixerSpec::Delta(delta) => {
                     layout.recents.push([delta.kernel - 1, delta.channels()]);
                     layout.memories.push([delta.value_heads, delta.value_dim, delta.key_dim]);
                 }
             }
+            layout.recents.extend(
+                layer.ngrams.map(|ngrams| [ngrams.reach(), self.stream_count() * self.hidden]),
+            );
         }
         layout
     }
@@ -128,14 +195,14 @@ impl DecoderSpec {
     pub(crate) fn attention_layers(&self) -> impl Iterator<Item = &SelfAttention> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {
             MixerSpec::Attention(attention) => Some(attention),
-            MixerSpec::Delta(_) => None,
+            _ => None,
         })
     }
 
     pub(crate) fn delta_layers(&self) -> impl Iterator<Item = &DeltaSpec> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {
             MixerSpec::Delta(delta) => Some(delta),
-            MixerSpec::Attention(_) => None,
+            _ => None,
         })
     }
 

@@ -42,7 +42,8 @@ impl TowerCosts {
     pub(super) fn piece_bytes(&self, view: Size) -> [u64; 2] {
         let (patches, element, hidden) =
             (self.patches(view), self.device.element, self.spec.hidden as u64);
-        let inner = self.spec.inner_copies * self.spec.inner as u64;
+        let inner = if self.spec.is_gated { self.spec.gating().copies() } else { 2 }
+            * self.spec.inner as u64;
         let attention = self.spec.attention.temporary_bytes(self.device, self.spec.has_rope);
         let residual = (2 + self.device.norm_copies() / 2) * hidden;
         [patches * (attention + residual * element), patches * (inner + residual) * element]

@@ -4,8 +4,9 @@ use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_checkpoint::{Error, Result as Declared};
 
+use crate::DecoderSpec;
 use crate::layers::{
-    Activation, Attention, AttentionSpec, Linear, Mlp, Norm, Residual, RmsStyle, Rotation,
+    Activation, Attention, AttentionSpec, Gating, Linear, Mlp, Norm, Residual, RmsStyle, Rotation,
 };
 use crate::pacer::Pacer;
 use crate::weights::Scope;
@@ -15,11 +16,12 @@ pub(crate) struct EncoderSpec {
     pub depth: i32,
     pub hidden: i32,
     pub inner: i32,
-    /// How many arrays of the inner width the feed-forward layer makes.
-    pub inner_copies: u64,
+    /// Its blocks have RMS norms and gated feed-forward layers, and not layer norms and plain ones.
+    pub is_gated: bool,
     pub attention: AttentionSpec,
     pub has_rope: bool,
     pub activation: Activation,
+    pub activation_limit: Option<f32>,
     pub eps: f32,
     /// The side of a patch, in pixels.
     pub patch: i32,
@@ -31,6 +33,37 @@ pub(crate) struct EncoderSpec {
 }
 
 impl EncoderSpec {
+    /// SigLIP's base model, at this width. Families change what differs.
+    pub fn new(hidden: i32, attention: AttentionSpec, text: &DecoderSpec) -> Self {
+        Self {
+            depth: 12,
+            hidden,
+            inner: 3072,
+            is_gated: false,
+            attention,
+            has_rope: false,
+            activation: Activation::GeluTanh,
+            activation_limit: None,
+            eps: 1e-6,
+            patch: 16,
+            merge: 1,
+            output: text.hidden,
+            output_depths: 1,
+        }
+    }
+
+    pub fn gating(&self) -> Gating {
+        Gating { activation: self.activation, limit: self.activation_limit }
+    }
+
+    pub fn norm(&self, scope: &Scope, width: i32) -> Declared<Norm> {
+        if self.is_gated {
+            RmsStyle::plain(self.eps).declare(scope, width)
+        } else {
+            Norm::layer(scope, width, self.eps)
+        }
+    }
+
     pub fn checked(self) -> Declared<Self> {
         if self.patch > 256 || self.merge > 16 || self.hidden > 1 << 16 {
             return Err(Error::Broken(format!(
@@ -43,20 +76,12 @@ impl EncoderSpec {
 
     /// The side of what one token covers, in pixels.
     pub fn token_side(&self) -> u32 {
-        (self.patch * self.merge) as u32
+        self.patch.saturating_mul(self.merge) as u32
     }
 
     pub fn merged_width(&self) -> i32 {
         self.hidden * self.merge * self.merge
     }
-}
-
-/// The tensor names of a block with layer norms and biases.
-pub(super) struct BlockNames {
-    pub norms: [&'static str; 2],
-    pub attention: &'static str,
-    pub attention_output: &'static str,
-    pub mlp: [&'static str; 2],
 }
 
 #[derive(Debug)]
@@ -67,29 +92,37 @@ pub(crate) struct EncoderBlock {
 }
 
 impl EncoderBlock {
-    pub(super) fn classic(scope: &Scope, spec: &EncoderSpec, names: &BlockNames) -> Declared<Self> {
-        let attention = scope.at(names.attention);
-        let linear = |name: &str, inputs, outputs| {
-            Linear::declare(&attention.at(name), inputs, outputs, true)
+    /// The numbered children of `scope`.
+    pub(super) fn stack(scope: &Scope, spec: &EncoderSpec) -> Declared<Vec<Self>> {
+        (0..spec.depth).map(|index| Self::declare(&scope.at(index), spec)).collect()
+    }
+
+    fn declare(scope: &Scope, spec: &EncoderSpec) -> Declared<Self> {
+        let (attention, mlp, hidden) = (scope.at("attn"), scope.at("mlp"), spec.hidden);
+        let within = |parent: &Scope, name: &str, inputs, outputs| {
+            Linear::as_stored(&parent.at(name), inputs, outputs)
         };
-        let residual =
-            |name| Norm::layer(&scope.at(name), spec.hidden, spec.eps).map(Residual::new);
+        let residual = |name| spec.norm(&scope.at(name), hidden).map(Residual::new);
         Ok(Self {
             attention: Attention::declare(
                 &attention,
                 spec.attention,
-                spec.hidden,
+                hidden,
                 RmsStyle::plain(spec.eps),
-                names.attention_output,
-                linear,
+                "proj",
+                |name, inputs, outputs| within(&attention, name, inputs, outputs),
             )?,
-            mlp: Mlp::plain(
-                &scope.at("mlp"),
-                names.mlp,
-                [spec.hidden, spec.inner, spec.hidden],
-                spec.activation,
-            )?,
-            residuals: [residual(names.norms[0])?, residual(names.norms[1])?],
+            mlp: match spec.is_gated {
+                true => {
+                    Mlp::gated(&mlp, hidden, spec.inner, spec.gating(), |name, inputs, outputs| {
+                        within(&mlp, name, inputs, outputs)
+                    })?
+                }
+                false => {
+                    Mlp::plain(&mlp, ["fc1", "fc2"], [hidden, spec.inner, hidden], spec.activation)?
+                }
+            },
+            residuals: [residual("norm1")?, residual("norm2")?],
         })
     }
 
@@ -98,14 +131,15 @@ impl EncoderBlock {
         &self,
         x: &Array,
         rotation: Option<&Rotation>,
+        windows: Option<Vec<std::ops::Range<i32>>>,
         pieces: [u64; 2],
         pacer: &mut Pacer,
     ) -> Result<Array> {
-        let whole = 0..x.dim(0);
+        let spans = windows.unwrap_or_else(|| std::iter::once(0..x.dim(0)).collect());
         pacer.begin(pieces[0])?;
         let x = self.residuals[0].around(x, |normed| {
             self.attention.apply(normed, rotation, |heads| {
-                heads.attend_within(&[whole], &self.attention.spec, pacer)
+                heads.attend_within(&spans, &self.attention.spec, pacer)
             })
         })?;
         let x = pacer.note(x);

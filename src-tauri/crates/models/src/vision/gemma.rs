@@ -54,7 +54,7 @@ impl GemmaSpec {
                 &mlp,
                 spec.hidden,
                 spec.inner,
-                spec.activation,
+                spec.gating(),
                 |name, inputs, outputs| linear(&mlp, name, inputs, outputs),
             )?,
             residuals: Residual::pair(scope, spec.hidden, norms, true)?,
@@ -117,7 +117,7 @@ impl Ends for Gemma {
         Ok((self.patch_embedding.apply(patches)?.add(learned)?, Some(self.rope.at(&places))))
     }
 
-    fn project(&self, hidden: &Array) -> Result<Array> {
+    fn project(&self, hidden: &Array, _: &PatchGrid) -> Result<Array> {
         let width = hidden.dim(1);
         // In float32, because the scaled values overflow float16.
         let squares =

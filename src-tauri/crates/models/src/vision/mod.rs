@@ -4,11 +4,15 @@
 mod costs;
 mod encoder;
 mod gemma;
+mod glm;
 mod patches;
+mod pixtral;
 mod qwen;
+mod qwen2;
 mod siglip;
 
 use std::fmt::Debug;
+use std::ops::Range;
 use std::sync::Arc;
 
 use mlx_rs::error::Result;
@@ -20,9 +24,12 @@ use perch_prompt::{ImageProcessor, RgbImage, Size};
 pub use costs::TowerCosts;
 pub(crate) use encoder::EncoderSpec;
 pub(crate) use gemma::GemmaSpec;
+pub(crate) use glm::GlmSpec;
 pub(crate) use patches::Normalisation;
+pub(crate) use pixtral::PixtralSpec;
 pub(crate) use qwen::QwenSpec;
-pub(crate) use siglip::SiglipSpec;
+pub(crate) use qwen2::Qwen2Spec;
+pub(crate) use siglip::{Connector, SiglipSpec};
 
 use self::encoder::EncoderBlock;
 use self::patches::PatchGrid;
@@ -53,13 +60,18 @@ pub(crate) trait Ends: Debug {
     /// From `[patches, pixels in a patch * 3]` to `[patches, hidden]`.
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)>;
 
+    /// The runs of patches that attend within themselves, unless in this block all see all.
+    fn windows(&self, _block: usize, _grid: &PatchGrid) -> Option<Vec<Range<i32>>> {
+        None
+    }
+
     /// Features for a deeper layer of the language model, if the output of this block gives any.
     fn tap(&self, _block: usize, _hidden: &Array) -> Result<Option<Array>> {
         Ok(None)
     }
 
     /// From `[patches, hidden]` to `[tokens, the language model's width]`.
-    fn project(&self, hidden: &Array) -> Result<Array>;
+    fn project(&self, hidden: &Array, grid: &PatchGrid) -> Result<Array>;
 }
 
 /// All that the language model needs of one view.
@@ -89,6 +101,7 @@ pub struct Encoding {
     hidden: Array,
     rotation: Option<Rotation>,
     size: Size,
+    grid: PatchGrid,
     next_block: usize,
     taps: Vec<Array>,
 }
@@ -126,7 +139,7 @@ impl Tower {
         let (hidden, rotation) = self.ends.embed(&patches, &grid)?;
         drop(patches);
         hidden.eval()?;
-        Ok(Encoding { hidden, rotation, size, next_block: 0, taps: Vec::new() })
+        Ok(Encoding { hidden, rotation, size, grid, next_block: 0, taps: Vec::new() })
     }
 
     /// Runs about a second's worth of blocks. Gives the features, evaluated, after the last.
@@ -140,19 +153,25 @@ impl Tower {
             (self.costs.piece_bytes(encoding.size), Pacer::new(self.costs.device));
         let blocks = self.blocks.iter().enumerate().skip(encoding.next_block);
         for (index, block) in blocks.take(self.costs.blocks_per_step(encoding.size)) {
-            encoding.hidden =
-                block.apply(&encoding.hidden, encoding.rotation.as_ref(), pieces, &mut pacer)?;
+            let windows = self.ends.windows(index, &encoding.grid);
+            encoding.hidden = block.apply(
+                &encoding.hidden,
+                encoding.rotation.as_ref(),
+                windows,
+                pieces,
+                &mut pacer,
+            )?;
             if let Some(tap) = self.ends.tap(index, &encoding.hidden)? {
                 pacer.begin(pieces[1])?;
                 encoding.taps.push(pacer.note(tap));
             }
             encoding.next_block += 1;
         }
-        mlx_rs::transforms::eval(encoding.taps.iter().chain([&encoding.hidden]))?;
+        crate::wait(encoding.taps.iter().chain([&encoding.hidden]))?;
         if encoding.next_block < self.blocks.len() {
             return Ok(None);
         }
-        let embeddings = self.ends.project(&encoding.hidden)?;
+        let embeddings = self.ends.project(&encoding.hidden, &encoding.grid)?;
         embeddings.eval()?;
         Ok(Some(Features {
             depths: [embeddings].into_iter().chain(encoding.taps.drain(..)).collect(),

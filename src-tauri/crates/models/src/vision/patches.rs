@@ -34,6 +34,12 @@ impl Normalisation {
         })
     }
 
+    /// For families whose processors assume CLIP's statistics.
+    pub fn read_clip(processor: Section) -> Declared<Self> {
+        let clip = serde_json::json!({"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]});
+        Self::read(if processor.has("image_mean") { processor } else { Section(&clip) }, true)
+    }
+
     /// Followed by a map from 0..1 to -1..1.
     pub fn centred(self) -> Self {
         Self {
@@ -48,7 +54,7 @@ pub(crate) struct PatchGrid {
     pub rows: u32,
     pub columns: u32,
     patch: i32,
-    merge: u32,
+    pub merge: u32,
 }
 
 impl PatchGrid {
@@ -89,28 +95,43 @@ impl PatchGrid {
     }
 }
 
-/// A convolution that steps by its own size is a linear layer over patches. It may be stored with
-/// its channels first or last. One for video sees a still image `frames` times, so those are summed.
 pub(super) fn patch_embedding(
     scope: &Scope,
     spec: &EncoderSpec,
     frames: Option<i32>,
 ) -> Declared<Linear> {
-    fn flatten(channels_last: Array) -> Result<Array> {
-        let (outputs, patch) = (channels_last.dim(0), channels_last.dim(-2));
-        channels_last.reshape(&[outputs, -1, patch * patch * 3])?.sum_axis(1, false)
+    match scope.shape("weight")?.len() {
+        2 => Linear::as_stored(scope, 3 * spec.patch * spec.patch, spec.hidden),
+        _ => strided_convolution(scope, [3, spec.hidden], spec.patch, frames),
     }
-    let extent: Vec<i32> = frames.into_iter().chain([spec.patch; 2]).collect();
-    let channels_last = [&[spec.hidden], &extent[..], &[3]].concat();
-    let weight = if scope.shape("weight")? == channels_last {
-        scope.folded("weight", &channels_last, frames.unwrap_or(1), flatten)?
-    } else {
-        scope.folded(
+}
+
+/// A convolution that steps by its own size is a linear layer over squares. It may be stored with
+/// its channels first or last. One for video sees a still image `frames` times, so those are summed.
+pub(super) fn strided_convolution(
+    scope: &Scope,
+    [channels, outputs]: [i32; 2],
+    side: i32,
+    frames: Option<i32>,
+) -> Declared<Linear> {
+    fn flatten(channels_last: Array) -> Result<Array> {
+        let square = channels_last.dim(-2).pow(2) * channels_last.dim(-1);
+        channels_last.reshape(&[channels_last.dim(0), -1, square])?.sum_axis(1, false)?.contiguous()
+    }
+    let extent: Vec<i32> = frames.into_iter().chain([side; 2]).collect();
+    let (channels_last, folds) =
+        ([&[outputs], &extent[..], &[channels]].concat(), frames.unwrap_or(1));
+    let weight = match scope.shape("weight")? == channels_last {
+        true => scope.folded("weight", &channels_last, folds, flatten)?,
+        false => scope.folded(
             "weight",
-            &[&[spec.hidden, 3], &extent[..]].concat(),
-            frames.unwrap_or(1),
+            &[&[outputs, channels], &extent[..]].concat(),
+            folds,
             |weight| flatten(weight.move_axis(1, -1)?),
-        )?
+        )?,
     };
-    Ok(Linear::new(Matrix::Dense(weight), Some(scope.float("bias", &[spec.hidden])?)))
+    Ok(Linear::new(
+        Matrix::Dense(weight),
+        scope.has("bias").then(|| scope.float("bias", &[outputs])).transpose()?,
+    ))
 }

@@ -4,20 +4,16 @@ use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
-use super::encoder::{BlockNames, EncoderBlock};
+use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
 use super::{Design, EncoderSpec, Ends};
 use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RopeSpec, Rotation};
 use crate::ops::list;
-use crate::weights::{Manifest, Scope};
+use crate::weights::{Aliases, Manifest, Scope};
 
-const ROOTS: [&str; 4] = ["model.visual", "vision_tower", "visual", "model.language_model.visual"];
-const BLOCK: BlockNames = BlockNames {
-    norms: ["norm1", "norm2"],
-    attention: "attn",
-    attention_output: "proj",
-    mlp: ["linear_fc1", "linear_fc2"],
-};
+pub(super) const ROOTS: [&str; 4] =
+    ["model.visual", "vision_tower", "visual", "model.language_model.visual"];
+const ALIASES: Aliases = &[("fc1", "linear_fc1"), ("fc2", "linear_fc2")];
 
 #[derive(Debug, Clone)]
 pub(crate) struct QwenSpec {
@@ -30,7 +26,7 @@ pub(crate) struct QwenSpec {
 }
 
 #[derive(Debug)]
-struct Merger {
+pub(super) struct Merger {
     norm: Norm,
     norm_width: i32,
     mlp: Mlp,
@@ -38,14 +34,14 @@ struct Merger {
 }
 
 impl Merger {
-    fn declare(scope: &Scope, spec: &EncoderSpec, norm_width: i32) -> Declared<Self> {
+    pub fn declare(scope: &Scope, spec: &EncoderSpec, norm_width: i32) -> Declared<Self> {
         let merged_width = spec.merged_width();
         Ok(Self {
-            norm: Norm::layer(&scope.at("norm"), norm_width, spec.eps)?,
+            norm: spec.norm(&scope.at("norm"), norm_width)?,
             norm_width,
             mlp: Mlp::plain(
                 scope,
-                BLOCK.mlp,
+                ["linear_fc1", "linear_fc2"],
                 [merged_width, merged_width, spec.output],
                 Activation::Gelu,
             )?,
@@ -53,7 +49,7 @@ impl Merger {
         })
     }
 
-    fn apply(&self, hidden: &Array) -> Result<Array> {
+    pub fn apply(&self, hidden: &Array) -> Result<Array> {
         self.mlp.apply(
             &self
                 .norm
@@ -78,7 +74,7 @@ impl Design for QwenSpec {
         manifest: &Manifest,
         spec: &EncoderSpec,
     ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
-        let tower = manifest.root(&ROOTS, "blocks");
+        let tower = manifest.root(&ROOTS, "blocks").with_aliases(ALIASES);
         let deep = |index| {
             Merger::declare(&tower.at("deepstack_merger_list").at(index), spec, spec.merged_width())
         };
@@ -93,9 +89,7 @@ impl Design for QwenSpec {
             deepstack: (0..self.deepstack.len()).map(deep).collect::<Declared<_>>()?,
             merger: Merger::declare(&tower.at("merger"), spec, spec.hidden)?,
         };
-        let blocks = (0..spec.depth)
-            .map(|index| EncoderBlock::classic(&tower.at("blocks").at(index), spec, &BLOCK));
-        Ok((Box::new(ends), blocks.collect::<Declared<_>>()?))
+        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("blocks"), spec)?))
     }
 }
 
@@ -129,7 +123,7 @@ impl Ends for Qwen {
         merger.map(|index| self.deepstack[index].apply(hidden)).transpose()
     }
 
-    fn project(&self, hidden: &Array) -> Result<Array> {
+    fn project(&self, hidden: &Array, _: &PatchGrid) -> Result<Array> {
         self.merger.apply(hidden)
     }
 }

@@ -1,27 +1,54 @@
-//! The SigLIP tower of Idefics 3, with its pixel-shuffle connector.
+//! SigLIP towers, and the three ways in which their patches become tokens.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
-use super::encoder::{BlockNames, EncoderBlock};
+use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
 use super::{Design, EncoderSpec, Ends};
-use crate::layers::{Linear, Matrix, Norm, Rotation};
+use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RmsStyle, Rotation};
 use crate::ops::list;
-use crate::weights::Manifest;
+use crate::weights::{Aliases, Manifest};
 
-const BLOCK: BlockNames = BlockNames {
-    norms: ["layer_norm1", "layer_norm2"],
-    attention: "self_attn",
-    attention_output: "out_proj",
-    mlp: ["fc1", "fc2"],
-};
+const ROOTS: [&str; 6] = [
+    "model.vision_model",
+    "vision_model",
+    "vision_tower.vision_model",
+    "model.vision_tower.vision_model",
+    "model.vision_tower",
+    "vision_tower",
+];
+const ALIASES: Aliases = &[
+    ("norm1", "layer_norm1"),
+    ("norm2", "layer_norm2"),
+    ("attn", "self_attn"),
+    ("proj", "out_proj"),
+];
 
 #[derive(Debug)]
 pub(crate) struct SiglipSpec {
     /// Of the square table of learned positions.
     pub side: i32,
+    /// The table is resized smoothly to the image, and not read at the nearest entry.
+    pub blends_positions: bool,
+    pub connector: Connector,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Connector {
+    /// A token's patches side by side, through one linear layer.
+    Shuffle,
+    /// The same, through two.
+    Mlp { inner: i32, activation: Activation, has_norm: bool },
+    /// Their mean, normalised, through one.
+    Average,
+}
+
+#[derive(Debug)]
+enum Projection {
+    Linear(Linear),
+    Mlp(Mlp),
 }
 
 #[derive(Debug)]
@@ -29,9 +56,12 @@ struct Siglip {
     patch_embedding: Linear,
     positions: Matrix,
     side: u32,
+    blends_positions: bool,
     norm: Norm,
-    connector: Linear,
-    merged_width: i32,
+    patches_per_token: i32,
+    averages: bool,
+    token_norm: Option<Norm>,
+    projection: Projection,
 }
 
 impl Design for SiglipSpec {
@@ -40,9 +70,41 @@ impl Design for SiglipSpec {
         manifest: &Manifest,
         spec: &EncoderSpec,
     ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
-        let root = manifest.root(&["model", ""], "vision_model");
-        let (tower, connector) =
-            (root.at("vision_model"), root.at("connector.modality_projection.proj"));
+        let tower = manifest.root(&ROOTS, "encoder").with_aliases(ALIASES);
+        let beside = |name| manifest.root(&["model", ""], name).at(name);
+        let (projector, merged) = (beside("multi_modal_projector"), spec.merged_width());
+        let (token_norm, projection) = match self.connector {
+            Connector::Shuffle => (
+                None,
+                Projection::Linear(Linear::declare(
+                    &beside("connector").at("modality_projection.proj"),
+                    merged,
+                    spec.output,
+                    false,
+                )?),
+            ),
+            Connector::Mlp { inner, activation, has_norm } => (
+                has_norm
+                    .then(|| Norm::layer(&projector.at("layer_norm"), merged, 1e-5))
+                    .transpose()?,
+                Projection::Mlp(Mlp::plain(
+                    &projector,
+                    ["linear_1", "linear_2"],
+                    [merged, inner, spec.output],
+                    activation,
+                )?),
+            ),
+            Connector::Average => {
+                let weight = projector.prepared(
+                    "mm_input_projection_weight",
+                    &[spec.hidden, spec.output],
+                    |weight| weight.swap_axes(0, 1)?.contiguous(),
+                )?;
+                let norm = RmsStyle { eps: spec.eps, zero_centred: true }
+                    .declare(&projector.at("mm_soft_emb_norm"), spec.hidden)?;
+                (Some(norm), Projection::Linear(Linear::new(Matrix::Dense(weight), None)))
+            }
+        };
         let ends = Siglip {
             patch_embedding: patch_embedding(&tower.at("embeddings.patch_embedding"), spec, None)?,
             positions: Matrix::declare(
@@ -50,27 +112,68 @@ impl Design for SiglipSpec {
                 &[self.side.saturating_mul(self.side), spec.hidden],
             )?,
             side: self.side as u32,
+            blends_positions: self.blends_positions,
             norm: Norm::layer(&tower.at("post_layernorm"), spec.hidden, spec.eps)?,
-            connector: Linear::declare(&connector, spec.merged_width(), spec.output, false)?,
-            merged_width: spec.merged_width(),
+            patches_per_token: spec.merge * spec.merge,
+            averages: matches!(self.connector, Connector::Average),
+            token_norm,
+            projection,
         };
-        let blocks = (0..spec.depth).map(|index| {
-            EncoderBlock::classic(&tower.at("encoder.layers").at(index), spec, &BLOCK)
-        });
-        Ok((Box::new(ends), blocks.collect::<Declared<_>>()?))
+        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("encoder.layers"), spec)?))
     }
+}
+
+/// How much each of `side` entries gives to each of `count` patches: a triangle, widened where
+/// the table shrinks.
+fn shares(side: u32, count: u32) -> Vec<Vec<f32>> {
+    let step = side as f32 / count as f32;
+    let around = |patch: u32| {
+        let centre = (patch as f32 + 0.5) * step - 0.5;
+        let heights: Vec<f32> = (0..side)
+            .map(|entry| (1.0 - (entry as f32 - centre).abs() / step.max(1.0)).max(0.0))
+            .collect();
+        let total: f32 = heights.iter().sum();
+        heights.iter().map(|height| height / total).collect()
+    };
+    (0..count).map(around).collect()
 }
 
 impl Ends for Siglip {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
-        let side = self.side;
-        let nearest =
-            |[row, column]: [u32; 2]| row * side / grid.rows * side + column * side / grid.columns;
-        let ids: Vec<u32> = grid.cells().into_iter().map(nearest).collect();
-        Ok((self.patch_embedding.apply(patches)?.add(self.positions.rows(&list(&ids))?)?, None))
+        let (side, cells) = (self.side, grid.cells());
+        let learned = if self.blends_positions {
+            let (down, across) = (shares(side, grid.rows), shares(side, grid.columns));
+            let blend = cells.iter().flat_map(|&[row, column]| {
+                let across = &across[column as usize];
+                down[row as usize]
+                    .iter()
+                    .flat_map(move |down| across.iter().map(move |across| down * across))
+            });
+            let table = self.positions.rows(&list(&Vec::from_iter(0..side * side)))?;
+            Array::from_iter(blend, &[cells.len() as i32, table.dim(0)])
+                .matmul(table)?
+                .as_dtype(patches.dtype())?
+        } else {
+            let nearest = |&[row, column]: &[u32; 2]| {
+                row * side / grid.rows * side + column * side / grid.columns
+            };
+            self.positions.rows(&list(&Vec::from_iter(cells.iter().map(nearest))))?
+        };
+        Ok((self.patch_embedding.apply(patches)?.add(learned)?, None))
     }
 
-    fn project(&self, hidden: &Array) -> Result<Array> {
-        self.connector.apply(&self.norm.apply(hidden)?.reshape(&[-1, self.merged_width])?)
+    fn project(&self, hidden: &Array, _: &PatchGrid) -> Result<Array> {
+        let squares =
+            self.norm.apply(hidden)?.reshape(&[-1, self.patches_per_token, hidden.dim(1)])?;
+        let tokens = if self.averages {
+            squares.mean_axes(&[1], false)?
+        } else {
+            squares.reshape(&[squares.dim(0), -1])?
+        };
+        let tokens = Norm::apply_if(&self.token_norm, tokens)?;
+        match &self.projection {
+            Projection::Linear(linear) => linear.apply(&tokens),
+            Projection::Mlp(mlp) => mlp.apply(&tokens),
+        }
     }
 }

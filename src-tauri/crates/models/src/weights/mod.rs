@@ -1,6 +1,7 @@
 //! Loading in two phases. Layers first *declare* their tensors on a [`Manifest`], which checks
 //! names and shapes and adds up the price without MLX. [`Loading`] then fills them one by one.
 
+mod disk_table;
 mod joining;
 mod loading;
 mod scope;
@@ -13,8 +14,9 @@ use std::sync::Arc;
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Checkpoint, Tensor};
 
+pub(crate) use disk_table::DiskTable;
 pub use loading::{LoadError, LoadPrice, Loading};
-pub(crate) use scope::Scope;
+pub(crate) use scope::{Aliases, Scope};
 
 use crate::Precision;
 use crate::backend::has_cpu_kernels;

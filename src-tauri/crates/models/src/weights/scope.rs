@@ -7,17 +7,31 @@ use perch_checkpoint::{Error, Result, Tensor};
 
 use super::{Manifest, Param, Prepare, Wanted, mlx_dtype};
 
+/// A layer's own name for something, and a name that a family may store it under.
+pub(crate) type Aliases = &'static [(&'static str, &'static str)];
+
 #[derive(Clone)]
 pub(crate) struct Scope<'a> {
     manifest: &'a Manifest,
     path: String,
     /// How many numbered siblings the `*` in the path stands for.
     stack: Option<i32>,
+    aliases: Aliases,
+    dtype: Dtype,
 }
 
 impl<'a> Scope<'a> {
     pub(super) fn new(manifest: &'a Manifest, path: &str) -> Self {
-        Self { manifest, path: path.to_owned(), stack: None }
+        Self { manifest, path: path.to_owned(), stack: None, aliases: &[], dtype: manifest.dtype }
+    }
+
+    pub fn with_aliases(self, aliases: Aliases) -> Self {
+        Self { aliases, ..self }
+    }
+
+    /// For tensors whose layer computes in float32, whatever the model does.
+    pub fn in_float32(self) -> Self {
+        Self { dtype: Dtype::Float32, ..self }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -34,15 +48,48 @@ impl<'a> Scope<'a> {
     }
 
     pub fn dtype(&self) -> Dtype {
-        self.manifest.dtype
+        self.dtype
     }
 
+    /// The whole path: by an alias, if the checkpoint has nothing under the name itself.
     pub fn name(&self, name: impl Display) -> String {
-        if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) }
+        let (name, tensors) = (name.to_string(), &self.manifest.checkpoint.tensors);
+        let whole = |name: &str| {
+            if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) }
+        };
+        let mut aliases = self
+            .aliases
+            .iter()
+            .filter(|(own, _)| *own == name)
+            .map(|(_, alias)| whole(alias))
+            .peekable();
+        let Some(likeliest) = aliases.peek().cloned() else { return whole(&name) };
+        let exists =
+            |path: &String| tensors.get(path).is_some() || tensors.any_under(&format!("{path}."));
+        [whole(&name)].into_iter().chain(aliases).find(exists).unwrap_or(likeliest)
     }
 
     pub fn has_under(&self, name: &str) -> bool {
-        self.manifest.checkpoint.tensors.any_under(&self.name(format_args!("{name}.")))
+        self.manifest.checkpoint.tensors.any_under(&format!("{}.", self.name(name)))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        Ok(self.find(name, 0)?.1.clone())
+    }
+
+    /// Reads a short list at once, if it is stored.
+    pub fn integers(&self, name: &str, count: usize) -> Result<Option<Vec<i64>>> {
+        let stored = self.tensor(name).ok().filter(|tensor| {
+            tensor.dtype == perch_checkpoint::Dtype::I64 && tensor.shape == [count]
+        });
+        let mut bytes = vec![0; 8 * count];
+        stored
+            .map(|tensor| {
+                tensor
+                    .read_into(&mut bytes)
+                    .map(|()| bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+            })
+            .transpose()
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -69,13 +69,7 @@ impl Bench {
                 }
             }
             let images = views.iter().filter_map(|((slots, grid), features)| {
-                let (from, to) = (slots.start.max(start), slots.end.min(end));
-                (from < to).then(|| ImageRows {
-                    features,
-                    grid: *grid,
-                    rows: from - slots.start..to - slots.start,
-                    at: from - start,
-                })
+                ImageRows::within(features, (slots, *grid), &(start..end))
             });
             let segment = Segment {
                 images: images.collect(),

@@ -31,7 +31,7 @@ fn row(name: &str, spec: &ModelSpec) -> String {
     let encoding = tower
         .as_ref()
         .zip(images.as_ref())
-        .map(|(tower, image)| tower.encode_bytes(image.layout.view_size()));
+        .map(|(tower, image)| tower.encode_bytes(image.layout.view_sizes()[0]));
     let prompt = Prompt {
         tokens: vec![0; length],
         images: images.into_iter().collect(),

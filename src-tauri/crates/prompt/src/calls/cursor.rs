@@ -30,10 +30,15 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Steps over whitespace, and looks.
+    pub fn is_at(&mut self, word: &str) -> Step<bool> {
+        self.rest = self.rest.trim_start();
+        self.sees(word)
+    }
+
     /// Steps over whitespace, and then over `word` if that is next.
     pub fn eats(&mut self, word: &str) -> Step<bool> {
-        self.rest = self.rest.trim_start();
-        let seen = self.sees(word)?;
+        let seen = self.is_at(word)?;
         self.rest = &self.rest[if seen { word.len() } else { 0 }..];
         Ok(seen)
     }
@@ -51,8 +56,9 @@ impl<'a> Cursor<'a> {
     /// A name, a number or a keyword.
     pub fn word(&mut self) -> Step<&'a str> {
         self.rest = self.rest.trim_start();
-        let end =
-            self.rest.find(|letter: char| letter.is_whitespace() || "{}[]<>,:\"".contains(letter));
+        let end = self
+            .rest
+            .find(|letter: char| letter.is_whitespace() || "{}[]()<>,:=\"".contains(letter));
         let (word, rest) = self.rest.split_at(end.ok_or(Halt::NeedsMore)?);
         self.rest = rest;
         if word.is_empty() { Err(Halt::Malformed) } else { Ok(word) }
@@ -102,6 +108,28 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    /// After its opening quote. Templates do not escape a quote within it, so models may not.
+    fn python_string(&mut self) -> Step {
+        self.json.push('"');
+        loop {
+            match self.next()? {
+                '\'' if ",:)]}"
+                    .contains(self.rest.trim_start().chars().next().ok_or(Halt::NeedsMore)?) =>
+                {
+                    break;
+                }
+                '\\' => match self.next()? {
+                    escape @ ('\\' | '"' | 'n' | 'r' | 't') => self.json.extend(['\\', escape]),
+                    '\'' => self.json.push('\''),
+                    other => ['\\', other].into_iter().for_each(|letter| self.write_letter(letter)),
+                },
+                letter => self.write_letter(letter),
+            }
+        }
+        self.json.push('"');
+        Ok(())
+    }
+
     /// Runs `read`, and gives what it wrote in place of keeping it.
     pub fn aside(&mut self, read: impl FnOnce(&mut Self) -> Step) -> Step<serde_json::Value> {
         let kept = std::mem::take(&mut self.json);
@@ -111,13 +139,12 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn is_at_string(&mut self) -> Step<bool> {
-        self.rest = self.rest.trim_start();
-        Ok(self.sees("\"")? || self.sees(GEMMA_QUOTE)?)
+        Ok(self.is_at("\"")? || self.sees("'")? || self.sees(GEMMA_QUOTE)?)
     }
 
     /// After the opening brace. `member` reads and writes the value of each key.
     pub fn members(&mut self, mut member: impl FnMut(&mut Self, &str) -> Step) -> Step {
-        self.sequence(["{", "}"], |cursor| {
+        self.sequence(["{", "}"], "}", |cursor| {
             let key = match cursor.is_at_string()? {
                 true => cursor.aside(|cursor| cursor.value(0))?,
                 false => cursor.word()?.into(),
@@ -128,14 +155,16 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    fn sequence(
+    /// Reads items up to `end`, and writes them between `open` and `close`.
+    pub fn sequence(
         &mut self,
         [open, close]: [&str; 2],
+        end: &str,
         mut item: impl FnMut(&mut Self) -> Step,
     ) -> Step {
         self.json.push_str(open);
         let mut is_first = true;
-        while !self.eats(close)? {
+        while !self.eats(end)? {
             if !std::mem::take(&mut is_first) {
                 self.expect(",")?;
                 self.json.push(',');
@@ -146,18 +175,20 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// JSON, or Gemma's spelling of it.
+    /// JSON, or Gemma's or Python's spelling of it.
     pub fn value(&mut self, depth: usize) -> Step {
         if depth > MAX_DEPTH {
             Err(Halt::Malformed)
         } else if self.eats("\"")? {
             self.json_string()
+        } else if self.eats("'")? {
+            self.python_string()
         } else if self.eats(GEMMA_QUOTE)? {
             self.raw_string(&[GEMMA_QUOTE])
         } else if self.eats("{")? {
             self.members(|cursor, _| cursor.value(depth + 1))
         } else if self.eats("[")? {
-            self.sequence(["[", "]"], |cursor| cursor.value(depth + 1))
+            self.sequence(["[", "]"], "]", |cursor| cursor.value(depth + 1))
         } else {
             let word = self.word()?;
             self.json.push_str(&super::typing::literal(word).ok_or(Halt::Malformed)?.to_string());

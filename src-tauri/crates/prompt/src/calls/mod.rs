@@ -34,6 +34,12 @@ pub enum CallFormat {
     Gemma,
     /// A whole reply of `{"name": …, "parameters": {…}}`.
     Bare,
+    /// GLM's `<tool_call>name<arg_key>key</arg_key><arg_value>text</arg_value></tool_call>`
+    Keyed,
+    /// `[TOOL_CALLS]name[ARGS]{…}`, or in older models `[TOOL_CALLS][{"name": …, "arguments": {…}}, …]`
+    Mistral,
+    /// LFM's `<|tool_call_start|>[name(key='text'), …]<|tool_call_end|>`
+    Python,
 }
 
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
@@ -42,9 +48,20 @@ impl CallFormat {
     /// What opens a call, and what closes it.
     pub(crate) fn markers(self) -> [&'static str; 2] {
         match self {
-            Self::Tagged => ["<tool_call>", "</tool_call>"],
+            Self::Mistral => ["[TOOL_CALLS]", ""],
+            Self::Python => ["<|tool_call_start|>", "<|tool_call_end|>"],
+            Self::Tagged | Self::Keyed => ["<tool_call>", "</tool_call>"],
             Self::Gemma => ["<|tool_call>", "<tool_call|>"],
             Self::Bare => ["", ""],
+        }
+    }
+
+    /// What may stand within a call as a special token.
+    pub(crate) fn inner_markers(self) -> &'static [&'static str] {
+        match self {
+            Self::Keyed => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+            Self::Mistral => &["[CALL_ID]", "[ARGS]"],
+            _ => &[GEMMA_QUOTE],
         }
     }
 
@@ -55,6 +72,11 @@ impl CallFormat {
             (Self::Tagged, format!("<tool_call>\n<function={name}>")),
             (Self::Tagged, format!("<tool_call>\n{{\"name\": \"{name}\"")),
             (Self::Tagged, format!("<tool_call>{{\"name\": \"{name}\"")),
+            (Self::Keyed, format!("<tool_call>{name}")),
+            (Self::Mistral, format!("[TOOL_CALLS]{name}")),
+            (Self::Mistral, format!("[TOOL_CALLS][{{\"name\": \"{name}\"")),
+            (Self::Mistral, format!("[TOOL_CALLS] [{{\"name\": \"{name}\"")),
+            (Self::Python, format!("<|tool_call_start|>[{name}(")),
             (Self::Bare, format!("\n{{\"name\": \"{name}\", \"parameters\"")),
         ];
         signs.into_iter().find(|(_, sign)| rendered.contains(sign)).map(|(format, _)| format)

@@ -64,18 +64,21 @@ fn regex_rule(pattern: &str) -> String {
 
 /// The rules `open` and `rest`, which make a call between them.
 fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> String {
-    let [open, close] = format.markers().map(|marker| {
-        match vocabulary.id(marker).filter(|&id| vocabulary.is_special(id)) {
-            Some(id) => format!("<[{id}]>"),
-            None => json!(marker).to_string(),
-        }
-    });
+    let spelled = |marker: &str| match vocabulary.id(marker).filter(|&id| vocabulary.is_special(id))
+    {
+        Some(id) => format!("<[{id}]>"),
+        None => json!(marker).to_string(),
+    };
+    let [open, close] = format.markers().map(spelled);
+    let between = if format == CallFormat::Mistral { spelled("[ARGS]") } else { String::new() };
     let (mut rules, mut choices) = (format!("open: {open}\n"), Vec::new());
     for (index, tool) in tools.iter().enumerate() {
         let name = json!(tool.name);
         let (before, after) = match format {
             CallFormat::Tagged => (format!("\n{{\"name\": {name}, \"arguments\": "), "}\n"),
             CallFormat::Gemma => (format!("call:{}", tool.name), ""),
+            CallFormat::Keyed | CallFormat::Mistral => (tool.name.clone(), ""),
+            CallFormat::Python => (format!("[{}(", tool.name), ")]"),
             CallFormat::Bare => (format!("{{\"name\": {name}, \"parameters\": "), "}"),
         };
         let mut schema = tool.parameters.clone();
@@ -86,7 +89,7 @@ fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> S
                 fields.entry("additionalProperties").or_insert(false.into());
             }
         }
-        choices.push(format!("{} arguments_{index} {}", json!(before), json!(after)));
+        choices.push(format!("{} {between} arguments_{index} {}", json!(before), json!(after)));
         rules += &format!("arguments_{index}: {}\n", json_rule(&schema, !tool.is_strict));
     }
     rules + &format!("rest: ({}) {close}\n", choices.join(" | "))

@@ -118,7 +118,7 @@ impl ImageFile {
         let shrink = |length: u32| (u64::from(length) * u64::from(side) / longest).max(1) as u32;
         let size = Size { width: shrink(self.size.width), height: shrink(self.size.height) };
         let mut png = Cursor::new(Vec::new());
-        resize(self.decode(reservation)?, size, Filter::Bicubic)?
+        resize(&self.decode(reservation)?, size, Filter::Bicubic)?
             .write_to(&mut png, ImageFormat::Png)
             .map_err(|error| {
                 Error::InvalidImage(format!("No preview can be made of the image: {error}"))

@@ -15,7 +15,13 @@ pub struct Area {
 }
 
 impl Area {
-    pub fn new(processor: Section, placeholder: u32, unit: u32) -> Result<Self> {
+    /// The range of areas applies where the processor names none.
+    pub fn new(
+        processor: Section,
+        placeholder: u32,
+        unit: u32,
+        [least, most]: [f64; 2],
+    ) -> Result<Self> {
         let size = processor.child("size");
         // The `size` keys are misnamed: they hold areas.
         let bound = |key, edge, default| {
@@ -24,8 +30,8 @@ impl Area {
         Ok(Self {
             placeholder,
             unit,
-            least_pixels: bound("min_pixels", "shortest_edge", 65_536.0)?.clamp(1.0, 1e8),
-            most_pixels: bound("max_pixels", "longest_edge", 16_777_216.0)?.max(1.0),
+            least_pixels: bound("min_pixels", "shortest_edge", least)?.clamp(1.0, 1e8),
+            most_pixels: bound("max_pixels", "longest_edge", most)?.max(1.0),
             filter: super::filter(processor, Filter::Bicubic)?,
         })
     }
@@ -37,15 +43,10 @@ impl ImageProcessor for Area {
     }
 
     fn layout(&self, size: Size, max_side: Option<u32>) -> Layout {
-        let (unit, area) = (f64::from(self.unit), size.area() as f64);
-        let sides = [size.width, size.height].map(f64::from);
-        let mut cells = sides.map(|side| (side / unit).round_ties_even());
-        let rounded_area = cells[0] * cells[1] * unit * unit;
-        if rounded_area > self.most_pixels {
-            cells = sides.map(|side| (side / (area / self.most_pixels).sqrt() / unit).floor());
-        } else if rounded_area < self.least_pixels {
-            cells = sides.map(|side| (side * (self.least_pixels / area).sqrt() / unit).ceil());
-        }
+        let rounded = [size.width, size.height]
+            .map(|side| (f64::from(side) / f64::from(self.unit)).round_ties_even());
+        let cells =
+            super::within_area(size, rounded, self.unit, [self.least_pixels, self.most_pixels]);
         let grid = super::capped(cells, self.unit, max_side);
         super::single_view(grid, self.unit, self.filter, vec![Piece::Slots(grid)])
     }

@@ -2,15 +2,23 @@
 
 mod area;
 mod budget;
+mod fixed;
+mod mosaic;
+mod padded;
+mod rows;
 mod tiles;
 
 use perch_checkpoint::{Error, Result, Section};
 
 pub use area::Area;
 pub use budget::Budget;
+pub use fixed::Fixed;
+pub use mosaic::Mosaic;
+pub use padded::Padded;
+pub use rows::Rows;
 pub use tiles::Tiles;
 
-use crate::{Filter, Layout, Piece, Size};
+use crate::{Cut, Filter, Layout, Piece, Size};
 
 /// A grid of at least one cell, shrunk in proportion until it is at most `max_side` pixels long.
 fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
@@ -20,9 +28,20 @@ fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
     Size { width, height }
 }
 
+/// `rounded`, unless its area is out of the range: then a grid of the image's shape just within it.
+fn within_area(size: Size, rounded: [f64; 2], unit: u32, [least, most]: [f64; 2]) -> [f64; 2] {
+    let (unit, area, sides) =
+        (f64::from(unit), size.area() as f64, [size.width, size.height].map(f64::from));
+    match rounded[0] * rounded[1] * unit * unit {
+        pixels if pixels > most => sides.map(|side| (side / (area / most).sqrt() / unit).floor()),
+        pixels if pixels < least => sides.map(|side| (side * (least / area).sqrt() / unit).ceil()),
+        _ => rounded,
+    }
+}
+
 fn single_view(grid: Size, unit: u32, filter: Filter, pieces: Vec<Piece>) -> Layout {
     let size = Size { width: grid.width * unit, height: grid.height * unit };
-    Layout { via: None, size, tile: None, filter, pieces }
+    Layout { via: None, size, cut: Cut::Whole, filter, pieces }
 }
 
 /// Reads `resample`, which holds Pillow's number for a filter.

@@ -2,7 +2,7 @@
 
 use perch_checkpoint::{Result, Section};
 
-use crate::{Filter, ImageProcessor, Layout, Piece, Size};
+use crate::{Cut, Filter, ImageProcessor, Layout, Overview, Piece, Size};
 
 const FRAME: &str = "<fake_token_around_image>";
 /// The reference processor's own cap.
@@ -69,11 +69,15 @@ impl ImageProcessor for Tiles {
         let via = scale(size, edge, |short| short.next_multiple_of(2).max(1));
         let whole_tiles = |side: u32| side.max(1).next_multiple_of(self.tile);
         let tiled = scale(via, whole_tiles(via.longest()), whole_tiles);
-        let (size, tile, pieces) = if self.splits && tiled.longest() > self.tile {
-            (tiled, Some(self.tile), self.pieces(tiled.height / self.tile, tiled.width / self.tile))
+        let (size, cut, pieces) = if self.splits && tiled.longest() > self.tile {
+            (
+                tiled,
+                Cut::Tiles(self.tile, Some(Overview::OfTiles)),
+                self.pieces(tiled.height / self.tile, tiled.width / self.tile),
+            )
         } else {
-            (Size::square(self.tile), None, self.pieces(0, 0))
+            (Size::square(self.tile), Cut::Whole, self.pieces(0, 0))
         };
-        Layout { via: Some(via), size, tile, filter: self.filter, pieces }
+        Layout { via: Some(via), size, cut, filter: self.filter, pieces }
     }
 }

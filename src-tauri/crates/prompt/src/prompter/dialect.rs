@@ -21,6 +21,8 @@ pub(super) struct Dialect {
     takes_system: bool,
     takes_late_system: bool,
     takes_result_images: bool,
+    /// It lists tools and writes results, but leaves the calls to the message's text.
+    omits_calls: bool,
     /// `None` if it drops tools, or writes calls in a format that Perch does not read.
     pub calls: Option<CallFormat>,
     pub thinking: Option<[&'static str; 2]>,
@@ -37,6 +39,7 @@ impl Dialect {
             takes_system: true,
             takes_late_system: true,
             takes_result_images: false,
+            omits_calls: false,
             calls: None,
             thinking: THINKING
                 .into_iter()
@@ -48,6 +51,9 @@ impl Dialect {
         dialect.takes_late_system =
             dialect.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
         dialect.probe_tools();
+        if dialect.calls.is_none() && source.contains("<|tool_list_start|>") {
+            (dialect.calls, dialect.omits_calls) = (Some(CallFormat::Python), true);
+        }
         Ok(Some(dialect))
     }
 
@@ -187,6 +193,11 @@ impl Dialect {
                 .iter()
                 .map(|(name, value)| (name.clone(), escape_strings(value, escape))),
         );
+        match self.calls {
+            Some(CallFormat::Mistral) => tools::shorten_ids(&mut fields),
+            Some(CallFormat::Python) if self.omits_calls => tools::write_python_calls(&mut fields),
+            _ => {}
+        }
         fields.into()
     }
 }

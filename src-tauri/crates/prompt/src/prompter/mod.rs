@@ -133,7 +133,9 @@ impl Prompter {
         })?;
         let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
         let render = |open_reply| {
-            dialect.render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
+            dialect
+                .render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
+                .map(|(text, calls)| (self.with_margins(text), calls))
         };
         let (text, calls) = render(true)?;
         let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;
@@ -173,6 +175,26 @@ impl Prompter {
         ends.map(|end| end + usize::from(is_break(end))).collect()
     }
 
+    fn image_token(&self, spelling: &str) -> Result<u32> {
+        self.vocabulary.id(spelling).ok_or_else(|| {
+            Error::VisionUnavailable(format!(
+                "The model's tokenizer lacks {spelling}, which its images need."
+            ))
+        })
+    }
+
+    fn with_margins(&self, text: String) -> String {
+        let processor = self.processor.as_ref().filter(|processor| !processor.margin().is_empty());
+        match processor.and_then(|processor| {
+            Some((processor.margin(), self.vocabulary.added_spelling(processor.placeholder())?))
+        }) {
+            Some((margin, placeholder)) => {
+                text.replace(&placeholder, &[margin, &placeholder, margin].concat())
+            }
+            None => text,
+        }
+    }
+
     fn place_images(
         &self,
         tokens: Vec<u32>,
@@ -207,13 +229,24 @@ impl Prompter {
                 match piece {
                     Piece::Text(text) => prompt.tokens.extend(self.vocabulary.encode(text)?),
                     Piece::Token(token) => prompt.tokens.push(*token),
-                    Piece::Slots(grid) => {
+                    Piece::Slots(grid) | Piece::Rows(grid, _) => {
                         let end = start + grid.area() as usize;
                         if end >= options.context_window {
                             return Err(too_long(end, options.context_window));
                         }
-                        prompt.tokens.resize(end, placeholder);
-                        slots.push((start..end, *grid));
+                        let separator = if let Piece::Rows(_, spelling) = piece {
+                            Some(self.image_token(spelling)?)
+                        } else {
+                            None
+                        };
+                        for row in 0..grid.height {
+                            prompt.tokens.extend(separator.filter(|_| row > 0));
+                            prompt.tokens.extend(std::iter::repeat_n(
+                                processor.slot_token(),
+                                grid.width as usize,
+                            ));
+                        }
+                        slots.push((start..prompt.tokens.len(), *grid));
                     }
                 }
             }

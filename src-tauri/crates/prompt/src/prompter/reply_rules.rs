@@ -5,8 +5,11 @@ use crate::calls::CallFormat;
 use crate::{Constraint, Conversation, Demands, ReplyFormat, Result, Tool, ToolChoice};
 
 /// What opens reasoning and what closes it, after the part of the first that templates spell out.
-pub(super) const THINKING: [(&str, [&str; 2]); 2] =
-    [("<|channel>", ["<|channel>thought", "<channel|>"]), ("<think>", ["<think>", "</think>"])];
+pub(super) const THINKING: [(&str, [&str; 2]); 3] = [
+    ("<|channel>", ["<|channel>thought", "<channel|>"]),
+    ("<think>", ["<think>", "</think>"]),
+    ("[THINK]", ["[THINK]", "[/THINK]"]),
+];
 /// What llguidance takes for each token of the vocabulary, while it builds its tries.
 const GRAMMAR_BYTES_PER_TOKEN: u64 = 500;
 

@@ -1,5 +1,7 @@
 //! Rewrites tool traffic for templates that would drop it.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use serde_json::{Value, json};
 
 use crate::{Conversation, Message, Part, Role};
@@ -70,6 +72,38 @@ pub(super) fn with_images_moved(messages: &[Message]) -> Vec<Message> {
         }
     }
     moved
+}
+
+/// Mistral's templates take only ids of nine letters and digits.
+pub(super) fn shorten_ids(fields: &mut serde_json::Map<String, Value>) {
+    let shorten = |id: &mut Value| {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(id.to_string());
+        *id = format!("{:09x}", hash >> 28).into();
+    };
+    fields.get_mut("tool_call_id").into_iter().for_each(shorten);
+    let calls = fields.get_mut("tool_calls").and_then(Value::as_array_mut);
+    calls.into_iter().flatten().filter_map(|call| call.get_mut("id")).for_each(shorten);
+}
+
+/// Appends a message's calls to its content, as [`crate::CallFormat::Python`] spells them.
+pub(super) fn write_python_calls(fields: &mut serde_json::Map<String, Value>) {
+    let Some(Value::Array(calls)) = fields.remove("tool_calls") else { return };
+    let spell = |call: &Value| {
+        let arguments = call["function"]["arguments"].as_object().into_iter().flatten();
+        let keywords: Vec<_> = arguments.map(|(key, value)| format!("{key}={value}")).collect();
+        format!(
+            "{}({})",
+            call["function"]["name"].as_str().unwrap_or_default(),
+            keywords.join(", ")
+        )
+    };
+    let [open, close] = crate::CallFormat::Python.markers();
+    let text = format!("{open}[{}]{close}", calls.iter().map(spell).collect::<Vec<_>>().join(", "));
+    match fields.get_mut("content") {
+        Some(Value::String(content)) => content.push_str(&text),
+        Some(Value::Array(parts)) => parts.push(json!({"type": "text", "text": text})),
+        _ => {}
+    }
 }
 
 pub(super) const PROBE_NAME: &str = "probe_tool";

@@ -1,6 +1,6 @@
 //! Splits a reply, as it streams, into reasoning, text and tool calls.
 
-use crate::calls::{self, CallFormat, GEMMA_QUOTE, Tool};
+use crate::calls::{self, CallFormat, Tool};
 
 /// A call is held back, so that it can still become text, until this much of it has parsed.
 const COMMIT_BYTES: usize = 96;
@@ -19,10 +19,9 @@ pub struct ReplyFormat {
 impl ReplyFormat {
     /// Those that are special tokens must be spelled out for the splitter.
     pub fn markers(&self) -> Vec<&'static str> {
-        let calls = self
-            .calls
-            .into_iter()
-            .flat_map(|format| format.markers().into_iter().chain([GEMMA_QUOTE]));
+        let calls = self.calls.into_iter().flat_map(|format| {
+            format.markers().into_iter().chain(format.inner_markers().iter().copied())
+        });
         self.thinking.into_iter().flatten().chain(calls).collect()
     }
 }
@@ -186,6 +185,10 @@ impl Splitter {
         if reading.is_complete {
             self.take(reading.consumed);
             (self.complete_calls, self.skips_space) = (self.complete_calls + 1, true);
+            if reading.has_next {
+                self.before_call.clear();
+                return Some(Place::Call(None));
+            }
         } else if reading.is_malformed {
             deltas.extend(sent.map(|_| Delta::CallBroken));
             deltas.push(Delta::Text(std::mem::take(&mut self.before_call)));

@@ -5,7 +5,14 @@ use super::Delta::*;
 use super::*;
 
 const THINK: [&str; 2] = ["<think>", "</think>"];
-const FORMATS: [CallFormat; 3] = [CallFormat::Tagged, CallFormat::Gemma, CallFormat::Bare];
+const FORMATS: [CallFormat; 6] = [
+    CallFormat::Tagged,
+    CallFormat::Gemma,
+    CallFormat::Bare,
+    CallFormat::Keyed,
+    CallFormat::Mistral,
+    CallFormat::Python,
+];
 
 fn splitter(calls: CallFormat, starts_thinking: bool) -> Splitter {
     let properties = json!({"s": {"type": "string"}, "n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "o": {"type": "object"}});
@@ -66,6 +73,38 @@ fn every_format_gives_typed_arguments() {
             CallFormat::Bare,
             r#" {"name": "f", "parameters": {"s": "12", "n": 3, "o": {"k": [true, null]}}}"#,
         ),
+        (
+            CallFormat::Keyed,
+            "<tool_call>f\n<arg_key>s</arg_key><arg_value>12</arg_value><arg_key>n</arg_key>\n<arg_value>3</arg_value><arg_key>o</arg_key><arg_value>{\"k\": [true, null]}</arg_value></tool_call>",
+        ),
+        (
+            CallFormat::Mistral,
+            r#"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"s": "12", "n": 3, "o": {"k": [true, null]}}"#,
+        ),
+        (
+            CallFormat::Python,
+            "<|tool_call_start|>[f(s='12', n=3, o={'k': [True, None]})]<|tool_call_end|>",
+        ),
+    ] {
+        assert_eq!(split(splitter(format, false), text, 1), expected, "{text}");
+    }
+}
+
+#[test]
+fn several_calls_may_share_their_markers() {
+    let expected = [
+        Call("f".into()),
+        Arguments(r#"{"s":"it's"}"#.into()),
+        Call("g".into()),
+        Arguments("{}".into()),
+    ];
+    for (format, text) in [
+        (CallFormat::Python, "<|tool_call_start|>[f(s='it's'), g()]<|tool_call_end|>"),
+        (
+            CallFormat::Mistral,
+            r#"[TOOL_CALLS] [{"name": "f", "arguments": {"s": "it's"}, "id": "a"}, {"name": "g", "arguments": {}}]"#,
+        ),
+        (CallFormat::Mistral, r#"[TOOL_CALLS]f[ARGS]{"s": "it's"}[TOOL_CALLS]g[ARGS]{}"#),
     ] {
         assert_eq!(split(splitter(format, false), text, 1), expected, "{text}");
     }
@@ -123,6 +162,12 @@ fn fragments() -> impl Strategy<Value = String> {
         "<|tool_call>call:f{s:",
         "<tool_call|>",
         "<|\"|>",
+        "<tool_call>f<arg_key>s</arg_key><arg_value>",
+        "</arg_value>",
+        "[TOOL_CALLS]f[ARGS]{\"s\": \"",
+        "<|tool_call_start|>[f(s='",
+        "')",
+        "]",
         "<function=f>",
         "</function>",
         "<parameter=s>",
@@ -163,6 +208,9 @@ proptest! {
         for (format, call) in [
             (CallFormat::Tagged, format!("<tool_call>{}</tool_call>", json!({"name": "f", "arguments": {"s": text}}))),
             (CallFormat::Tagged, format!("<tool_call><function=f><parameter=s>\n{text}\n</parameter></function></tool_call>")),
+            (CallFormat::Keyed, format!("<tool_call>f<arg_key>s</arg_key><arg_value>{text}</arg_value></tool_call>")),
+            (CallFormat::Mistral, format!("[TOOL_CALLS]f[ARGS]{}", json!({"s": text}))),
+            (CallFormat::Python, format!("<|tool_call_start|>[f(s='{}')]<|tool_call_end|>", text.replace('\\', "\\\\"))),
             (CallFormat::Gemma, format!("<|tool_call>call:f{{s:<|\"|>{text}<|\"|>}}<tool_call|>")),
         ] {
             let deltas = split(splitter(format, false), &call, size);

@@ -1,0 +1,90 @@
+//! Causal convolutions in which each channel looks at its own last few values.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
+use perch_checkpoint::Result as Declared;
+
+use super::{Bundle, Linear};
+use crate::weights::{Param, Scope};
+
+#[derive(Debug)]
+pub(crate) struct Convolution {
+    /// One, or the parts of one that could not be joined. Each has `channels * kernel` values.
+    weights: Vec<Param>,
+    dilation: i32,
+}
+
+impl Convolution {
+    /// Whether the layer is as transformers stores it, and not yet converted for MLX.
+    pub fn is_unconverted(scope: &Scope) -> Declared<bool> {
+        Ok(scope.shape("weight")?.last() != Some(&1))
+    }
+
+    /// Each of `parts` has `channels` of them.
+    pub fn declare(parts: &[Scope], channels: i32, kernel: i32, dilation: i32) -> Declared<Self> {
+        let part = |scope: &Scope| {
+            scope.float(
+                "weight",
+                &if Self::is_unconverted(scope)? {
+                    [channels, 1, kernel]
+                } else {
+                    [channels, kernel, 1]
+                },
+            )
+        };
+        let mut weights = parts.iter().map(part).collect::<Declared<Vec<_>>>()?;
+        if parts[0].manifest().join(&[weights.iter().collect()]) {
+            weights.truncate(1);
+        }
+        Ok(Self { weights, dilation })
+    }
+
+    /// `window` is `[tokens, channels]`, after the earlier rows that the first token looks at.
+    pub fn apply(&self, window: &Array) -> Result<Array> {
+        let channels = window.dim(1);
+        let weight =
+            ops::concatenate(&self.weights.iter().map(|weight| &**weight).collect::<Vec<_>>(), 0)?;
+        ops::conv1d(
+            window.expand_dims(0)?,
+            weight.reshape(&[channels, -1, 1])?,
+            1,
+            0,
+            self.dilation,
+            channels,
+        )?
+        .squeeze_axes(&[0])
+    }
+}
+
+/// LFM2's mixer: a gate, a convolution, and another gate.
+#[derive(Debug)]
+pub(crate) struct GatedConvolution {
+    inward: Bundle,
+    pub convolution: Convolution,
+    bias: Option<Param>,
+    output: Linear,
+}
+
+impl GatedConvolution {
+    pub fn declare(scope: &Scope, hidden: i32, kernel: i32, has_bias: bool) -> Declared<Self> {
+        Ok(Self {
+            inward: Bundle::stored(
+                Linear::declare(&scope.at("in_proj"), hidden, 3 * hidden, has_bias)?,
+                &[hidden; 3],
+            ),
+            convolution: Convolution::declare(&[scope.at("conv")], hidden, kernel, 1)?,
+            bias: has_bias.then(|| scope.float("conv.bias", &[hidden])).transpose()?,
+            output: Linear::declare(&scope.at("out_proj"), hidden, hidden, has_bias)?,
+        })
+    }
+
+    /// `convolve` takes each sequence's rows through [`Self::convolution`].
+    pub fn apply(&self, x: &Array, convolve: impl FnOnce(Array) -> Result<Array>) -> Result<Array> {
+        let parts = self.inward.parts(x)?;
+        let mut mixed = convolve(parts[0].multiply(&parts[2])?)?;
+        if let Some(bias) = &self.bias {
+            mixed = mixed.add(&**bias)?;
+        }
+        self.output.apply(&mixed.multiply(&parts[1])?)
+    }
+}

@@ -1,0 +1,324 @@
+//! Sparse attention. The past is cut into groups of a few tokens, each with one small key, and a
+//! query sees only the groups that score best, and the unfinished one that it is in.
+//!
+//! Every token keeps the key of the group that would end with it, so that the state is a plain track.
+
+use std::ops::Range;
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype, ops};
+use perch_checkpoint::{Error, Result as Declared};
+
+use super::{AttentionSpec, Bundle, Linear, Matrix, Norm, RmsStyle, Rotation};
+use crate::backend::{Mask, backend};
+use crate::ops::{ArrayExt, list};
+use crate::pacer::Pacer;
+use crate::weights::{Param, Scope};
+
+const QUERIES_AT_ONCE: i32 = 32;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct IndexSpec {
+    pub heads: i32,
+    pub width: i32,
+    /// Tokens in a group.
+    pub pool: i32,
+    /// Tokens in all the groups that a query sees.
+    pub budget: i32,
+    /// The channels that rope turns. With none, a group's tokens are weighed by a learned gate.
+    pub turned: i32,
+}
+
+impl IndexSpec {
+    pub fn checked(self) -> Declared<Self> {
+        if !(2..=256).contains(&self.pool)
+            || self.budget % self.pool != 0
+            || self.turned > self.width
+            || self.heads.max(self.width) > 4096
+        {
+            return Err(Error::Broken(format!(
+                "the config's indexer has impossible sizes: {self:?}"
+            )));
+        }
+        Ok(self)
+    }
+
+    /// A token's raw key, followed by its turns or its gates.
+    pub fn channels(&self) -> i32 {
+        self.width + if self.turned > 0 { self.turned } else { self.width }
+    }
+
+    pub fn bytes_per_token(&self) -> u64 {
+        4 * (4 * self.heads as u64 * self.width as u64
+            + (3 + 2 * self.pool as u64) * self.channels() as u64)
+    }
+
+    /// What choosing takes for one run of up to `queries`, and for one token the keys that it gathers.
+    pub fn choosing_bytes(&self, attention: &AttentionSpec, queries: u64, keys: u64) -> u64 {
+        let (groups, run) = (keys / self.pool as u64, queries.min(QUERIES_AT_ONCE as u64));
+        let gathered =
+            2 * (self.budget + self.pool) as u64 * (attention.kv_heads * attention.head_dim) as u64;
+        u64::from(keys > self.budget as u64)
+            * (4 * (groups * self.width as u64 + gathered + keys)
+                + run * (groups * (4 * self.heads as u64 + 16) + 3 * keys))
+    }
+}
+
+#[derive(Debug)]
+enum Kind {
+    /// Qwen's: a group's key is its tokens' mean, turned to where it starts.
+    Turned { inward: Bundle, norms: [Norm; 2] },
+    /// GLM's.
+    Gated {
+        queries: Linear,
+        keys: Linear,
+        key_norm: Norm,
+        gates: Linear,
+        offsets: Param,
+        head_weights: Linear,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct Indexer {
+    spec: IndexSpec,
+    kind: Kind,
+}
+
+/// What the indexer makes of each token.
+pub(crate) struct Probes {
+    /// `[tokens, heads, width]`, in float32
+    queries: Array,
+    /// `[tokens, 1, heads]`, in float32
+    weights: Array,
+    /// `[tokens, channels]`
+    pub raw_keys: Array,
+}
+
+impl Probes {
+    pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
+        let own = |x: &Array| x.narrow(0, rows.clone());
+        Ok(Self {
+            queries: own(&self.queries)?,
+            weights: own(&self.weights)?,
+            raw_keys: own(&self.raw_keys)?,
+        })
+    }
+}
+
+impl Indexer {
+    /// Queries come from `query_inputs` channels.
+    pub fn declare(
+        scope: &Scope,
+        spec: IndexSpec,
+        [hidden, query_inputs]: [i32; 2],
+        norms: RmsStyle,
+    ) -> Declared<Self> {
+        let IndexSpec { heads, width, pool, .. } = spec;
+        let linear =
+            |name, inputs, outputs| Linear::declare(&scope.at(name), inputs, outputs, false);
+        let kind = match spec.turned {
+            0 => Kind::Gated {
+                queries: linear("wq_b", query_inputs, heads * width)?,
+                keys: linear("wk", hidden, width)?,
+                key_norm: Norm::layer(&scope.at("k_norm"), width, 1e-6)?,
+                gates: Linear::new(
+                    Matrix::Dense(scope.float("index_kpool_compress_gate", &[width, hidden])?),
+                    None,
+                ),
+                offsets: scope.declare(
+                    "index_kpool_compress_ape",
+                    &[pool, width],
+                    Dtype::Float32,
+                    None,
+                )?,
+                head_weights: linear("weights_proj", hidden, heads)?,
+            },
+            _ => Kind::Turned {
+                inward: Bundle::stored(
+                    linear("index_qk_proj", hidden, (heads + 1) * width)?,
+                    &[heads * width, width],
+                ),
+                norms: [
+                    norms.declare(&scope.at("q_layernorm"), width)?,
+                    norms.declare(&scope.at("k_layernorm"), width)?,
+                ],
+            },
+        };
+        Ok(Self { spec, kind })
+    }
+
+    pub fn probe(
+        &self,
+        x: &Array,
+        query_input: &Array,
+        rotation: Option<&Rotation>,
+    ) -> Result<Probes> {
+        let (tokens, IndexSpec { heads, width, .. }) = (x.dim(0), self.spec);
+        let (queries, weights, raw) = match (&self.kind, rotation) {
+            (Kind::Turned { inward, norms }, Some(rotation)) => {
+                let parts = inward.parts(x)?;
+                let queries = backend(x).rope(
+                    &norms[0].apply(&parts[0].reshape(&[tokens, heads, width])?)?,
+                    rotation,
+                )?;
+                (
+                    queries,
+                    ops::ones::<f32>(&[tokens, heads])?,
+                    [parts[1].clone(), rotation.turns.as_dtype(x.dtype())?],
+                )
+            }
+            (Kind::Gated { queries, keys, key_norm, gates, head_weights, .. }, _) => (
+                queries.apply(query_input)?,
+                head_weights.apply(x)?,
+                [key_norm.apply(&keys.apply(x)?)?, gates.apply(x)?],
+            ),
+            (Kind::Turned { .. }, None) => {
+                return Err(mlx_rs::error::Exception::custom("the indexer lacks its rope"));
+            }
+        };
+        Ok(Probes {
+            queries: queries.reshape(&[tokens, heads, width])?.as_dtype(Dtype::Float32)?,
+            weights: weights.reshape(&[tokens, 1, heads])?.as_dtype(Dtype::Float32)?,
+            raw_keys: ops::concatenate(&raw, 1)?,
+        })
+    }
+
+    /// `[1, 1, tokens, width]`, from the raw keys of these tokens and of the `pool - 1` before.
+    pub fn pool(&self, window: &Array) -> Result<Array> {
+        let (IndexSpec { width, pool, .. }, channels) = (self.spec, window.dim(1));
+        let tokens = window.dim(0) - (pool - 1);
+        let members = (0..pool)
+            .map(|member| window.narrow(0, member..member + tokens)?.expand_dims(1))
+            .collect::<Result<Vec<_>>>()?;
+        // `[tokens, pool, channels]`
+        let groups = ops::concatenate(&members, 1)?.as_dtype(Dtype::Float32)?;
+        let keys = groups.narrow(2, 0..width)?;
+        let pooled = match &self.kind {
+            Kind::Turned { norms, .. } => {
+                let mean =
+                    norms[1].apply(&keys.mean_axes(&[1], true)?.as_dtype(window.dtype())?)?;
+                let turns = window
+                    .narrow(0, 0..tokens)?
+                    .narrow(1, width..channels)?
+                    .as_dtype(Dtype::Float32)?;
+                backend(&mean).rope(&mean, &Rotation::new(turns, 1))?
+            }
+            Kind::Gated { offsets, .. } => {
+                let shares = ops::softmax_axis(
+                    groups.narrow(2, width..channels)?.add(&**offsets)?,
+                    1,
+                    true,
+                )?;
+                shares.multiply(keys)?.sum_axis(1, false)?.as_dtype(window.dtype())?
+            }
+        };
+        pooled.reshape(&[1, 1, tokens, width])
+    }
+
+    /// As [`AttentionSpec::attend`] with a causal mask. `pooled` has a key for each of the keys.
+    pub fn attend(
+        &self,
+        attention: &AttentionSpec,
+        [queries, keys, values]: [&Array; 3],
+        (probes, pooled): (&Probes, &Array),
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let (count, IndexSpec { pool, budget, .. }) = (queries.dim(2), self.spec);
+        let past = keys.dim(2) - count;
+        // Until a query has more groups behind it than it may see, there is nothing to choose.
+        let dense = (budget + pool - 1 - past).clamp(0, count);
+        let runs = (dense..count)
+            .step_by(QUERIES_AT_ONCE as usize)
+            .map(|start| start..count.min(start + QUERIES_AT_ONCE));
+        let mut outputs = Vec::new();
+        for run in Some(0..dense).filter(|run| !run.is_empty()).into_iter().chain(runs) {
+            let visible = past + run.end;
+            let (queries, keys, values) = (
+                queries.narrow(2, run.clone())?,
+                keys.narrow(2, 0..visible)?,
+                values.narrow(2, 0..visible)?,
+            );
+            if run.start < dense {
+                outputs.push(attention.attend(
+                    [&queries, &keys, &values],
+                    if count == 1 { Mask::None } else { Mask::Causal },
+                    pacer,
+                )?);
+                continue;
+            }
+            pacer.spend(self.spec.choosing_bytes(attention, run.len() as u64, visible as u64))?;
+            let chosen = self.choose(&probes.rows(run.clone())?, pooled, visible)?;
+            outputs.push(if run.len() == 1 {
+                let members = chosen
+                    .reshape(&[-1, 1])?
+                    .multiply(list(&[pool as u32]))?
+                    .add(list(&Vec::from_iter(0..pool as u32)))?;
+                let seen = ops::concatenate(
+                    &[
+                        members.reshape(&[-1])?,
+                        list(&Vec::from_iter((visible / pool * pool) as u32..visible as u32)),
+                    ],
+                    0,
+                )?;
+                attention.attend(
+                    [&queries, &keys.take_axis(&seen, 2)?, &values.take_axis(&seen, 2)?],
+                    Mask::None,
+                    pacer,
+                )?
+            } else {
+                attention.attend(
+                    [&queries, &keys, &values],
+                    Mask::Allowed(&self.allowed(&chosen, visible)?),
+                    pacer,
+                )?
+            });
+        }
+        ops::concatenate(&outputs, 0)
+    }
+
+    /// `[queries, 1]`: how many whole groups lie at or before each of the last queries.
+    fn groups_behind(&self, queries: i32, visible: i32) -> Array {
+        Array::from_iter(
+            (visible - queries + 1..=visible).map(|seen| (seen / self.spec.pool) as u32),
+            &[queries, 1],
+        )
+    }
+
+    /// `[queries, budget / pool]`: the best groups. Of two that tie, the earlier wins.
+    fn choose(&self, probes: &Probes, pooled: &Array, visible: i32) -> Result<Array> {
+        let (IndexSpec { heads, width, pool, budget, .. }, count) =
+            (self.spec, probes.queries.dim(0));
+        let groups = visible / pool;
+        let keys = pooled
+            .narrow(2, 0..groups * pool)?
+            .reshape(&[groups, pool * width])?
+            .narrow(1, (pool - 1) * width..pool * width)?;
+        let queries = probes.queries.reshape(&[-1, width])?;
+        let by_head = Matrix::product(&queries, &keys.as_dtype(Dtype::Float32)?)?
+            .reshape(&[count, heads, groups])?;
+        let scores = probes
+            .weights
+            .matmul(ops::maximum(by_head, Array::from_f32(0.0))?)?
+            .squeeze_axes(&[1])?;
+        let is_whole =
+            ops::arange::<u32, u32>(0, groups as u32, 1)?.lt(self.groups_behind(count, visible))?;
+        let ranks = ops::select(is_whole, scores.negative()?, Array::from_f32(f32::INFINITY))?;
+        ops::argsort_axis(ranks, 1)?.narrow(1, 0..budget / pool)
+    }
+
+    /// `[queries, visible]`
+    fn allowed(&self, chosen: &Array, visible: i32) -> Result<Array> {
+        let (count, pool) = (chosen.dim(0), self.spec.pool);
+        let seen = ops::concatenate(&[chosen, &self.groups_behind(count, visible)], 1)?;
+        let groups = ops::zeros::<bool>(&[count, visible / pool + 1])?.put_along_axis(
+            seen,
+            Array::from_bool(true),
+            1,
+        )?;
+        ops::tril(
+            ops::repeat_axis::<bool>(groups, pool, 1)?.narrow(1, 0..visible)?,
+            visible - count,
+        )
+    }
+}

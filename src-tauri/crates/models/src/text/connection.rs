@@ -1,0 +1,100 @@
+//! How a layer is joined to the residual stream or streams, and how they end.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
+use perch_checkpoint::Result as Declared;
+
+use super::DecoderSpec;
+use crate::layers::{GatedStreams, MixedStreams, Norm, Residual, RmsStyle, StreamsSpec};
+use crate::weights::Scope;
+
+#[derive(Debug)]
+pub(super) enum Connection {
+    Plain(Residual),
+    Gated(GatedStreams),
+    Mixed(MixedStreams),
+}
+
+impl Connection {
+    /// Around a block's mixer, and around its feed-forward layer.
+    pub fn pair(block: &Scope, model: &DecoderSpec, norms: RmsStyle) -> Declared<[Self; 2]> {
+        let hidden = model.hidden;
+        Ok(match model.streams {
+            None => Residual::pair(block, hidden, norms, model.sandwich_norms)?.map(Self::Plain),
+            Some(StreamsSpec::Gated { count, rank }) => {
+                let own = |name| {
+                    GatedStreams::declare(&block.at(name), [count, rank, hidden], norms, true)
+                        .map(Self::Gated)
+                };
+                [own("attn_hyper_connection")?, own("mlp_hyper_connection")?]
+            }
+            Some(StreamsSpec::Mixed { count, rounds, eps }) => {
+                let own = |site, norm| {
+                    let norm = norms.declare(&block.at(norm), hidden)?;
+                    MixedStreams::declare(
+                        block,
+                        site,
+                        ([count, rounds, hidden], eps),
+                        norm,
+                        norms.eps,
+                    )
+                    .map(Self::Mixed)
+                };
+                [own("attn", "input_layernorm")?, own("ffn", "post_attention_layernorm")?]
+            }
+        })
+    }
+
+    pub fn around(&self, x: &Array, layer: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+        match self {
+            Self::Plain(residual) => residual.around(x, layer),
+            Self::Gated(streams) => streams.around(x, layer),
+            Self::Mixed(streams) => streams.around(x, layer),
+        }
+    }
+}
+
+/// Every stream starts as the embedding.
+pub(super) fn spread(x: Array, model: &DecoderSpec) -> Result<Array> {
+    ops::concatenate(&vec![x; model.stream_count() as usize], 1)
+}
+
+/// From the last block to the output head.
+#[derive(Debug)]
+pub(super) enum Exit {
+    /// After the mean of this many streams.
+    Norm(Norm, i32),
+    Gated(GatedStreams),
+}
+
+impl Exit {
+    pub fn declare(root: &Scope, model: &DecoderSpec, norms: RmsStyle) -> Declared<Self> {
+        match model.streams {
+            Some(StreamsSpec::Gated { count, rank }) => GatedStreams::declare(
+                &root.at("hyper_connection_mixer"),
+                [count, rank, model.hidden],
+                norms,
+                false,
+            )
+            .map(Self::Gated),
+            _ => {
+                Ok(Self::Norm(norms.declare(&root.at("norm"), model.hidden)?, model.stream_count()))
+            }
+        }
+    }
+
+    pub fn apply(&self, x: &Array) -> Result<Array> {
+        match self {
+            Self::Norm(norm, 1) => norm.apply(x),
+            Self::Norm(norm, count) => {
+                norm.apply(&x.reshape(&[x.dim(0), *count, -1])?.mean_axes(&[1], false)?)
+            }
+            Self::Gated(streams) => Ok(streams.read(x)?.0),
+        }
+    }
+
+    /// What a draft head reads: gated streams as they are, and otherwise what the output head does.
+    pub fn for_drafting(&self, x: Array) -> Result<Array> {
+        if matches!(self, Self::Gated(_)) { Ok(x) } else { self.apply(&x) }
+    }
+}
