@@ -57,7 +57,7 @@ def test_shapes_that_the_slack_does_not_decide(serve, models, family):
     server = serve(models=models)
     pairs = measure(server, family)
     # With no wide tower or recurrent layer, only keys and values get large.
-    if family in ("llama", "idefics3", "qwen3", "qwen3_moe"):
+    if max(peak for peak, _ in pairs) <= 2 * SLACK:
         pairs += measure(server, family, [[user(words(850, seed)) for seed in range(20, 28)]])
     assert max(peak for peak, _ in pairs) > 2 * SLACK
     assert_tight(pairs)

@@ -37,11 +37,21 @@ def _shuffled(name: str, tensor: mx.array) -> mx.array:
     return tensor.flatten()[mx.array(order)].reshape(tensor.shape)
 
 
+def _stack_experts(tensors: dict[str, mx.array], root: str, count: int) -> None:
+    gate, up, down = (
+        mx.stack([tensors.pop(f"{root}.{expert}.{part}_proj.weight") for expert in range(count)])
+        for part in ("gate", "up", "down")
+    )
+    tensors[f"{root}.gate_up_proj"] = mx.concatenate([gate, up], axis=1)
+    tensors[f"{root}.down_proj"] = down
+
+
 def add_head(folder: Path) -> None:
     """Its block is the model's first attention layer, with the values of each tensor shuffled."""
     config = json.loads((folder / "config.json").read_text())
     text, is_glm = config["text_config"], ENDS[folder.name] is GLM
-    tensors = mx.load(str(folder / "model.safetensors"))
+    stored = mx.load(str(folder / "model.safetensors"))
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith("mtp.")}
     model = next(i for i, kind in enumerate(text["layer_types"]) if kind != "linear_attention")
     root = f"{LAYERS}.{text['num_hidden_layers']}." if is_glm else "mtp."
     moves = {
@@ -52,6 +62,8 @@ def add_head(folder: Path) -> None:
         for old, new in moves.items():
             if name.startswith(old) and ".ple." not in name and not (is_glm and "hc" in name):
                 tensors[name.replace(old, new)] = _shuffled(name, tensor)
+    if ENDS[folder.name] is QWEN4:
+        _stack_experts(tensors, "mtp.layers.0.mlp.experts", text["num_experts"])
     for name, sizes in ENDS[folder.name].items():
         shape = [text["hidden_size"] * (size or text["hc_count"]) for size in sizes]
         random = np.random.default_rng(zlib.crc32(name.encode()))

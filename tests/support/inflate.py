@@ -8,10 +8,14 @@ from support.checkpoints import copy, editing, editing_tensors
 
 SCALED_FIELDS = re.compile(
     r"hidden_size|intermediate_size|num_(attention_|key_value_|global_key_value_)?heads"
-    r"|linear_num_(key|value)_heads"
+    r"|linear_num_(key|value)_heads|^embed_dim"
 )
 # The axes that stay as they are, by the tensor's name. All others grow.
 FIXED_AXES = {
+    r"[qk]_layernorm|o_norm|_a_layernorm|hc_\w+_(base|scale)|ple_embedding|_ape|wq_b": range(5),
+    r"weight_down|block_inject|index_qk|hc_\w+_fn|_a_proj|compress_gate|weights_proj|\.wk\.": [0],
+    r"weight_up|ple\.(key|value)_proj|_b_proj|conv\.conv|patch_conv": [1, 2, 3],
+    r"downsample\.weight": [2, 3],
     r"[qk]_norm\.|linear_attn\.norm\.|layer_scalar|per_expert_scale|_(min|max)$": range(5),
     r"embed_tokens|lm_head|pos_embed|position_embedding\.": [0],
     r"position_embedding_table": [0, 1],
@@ -36,6 +40,12 @@ def allow_large_images(folder):
             section = settings.get("image_processor", settings)
             if "shortest_edge" in section.get("size", {}):
                 section["size"]["longest_edge"] = 1 << 21
+            if "PixtralImage" in section.get("image_processor_type", ""):
+                section["size"]["longest_edge"] = 1024
+            if "max_pixels" in section:
+                section["max_pixels"] = 1 << 21
+            if "max_image_tokens" in section:
+                section["max_image_tokens"] = 900
             if "max_soft_tokens" in section:
                 section["max_soft_tokens"] = 280
 
@@ -44,6 +54,9 @@ def inflate(family, models, factor, name=None):
     folder, random = copy(family, models, name), np.random.default_rng(0)
     with editing(folder / "config.json") as config:
         scale_config(config, factor)
+        # LFM2 works its inner width out by rounding.
+        if "block_ff_dim" in config.get("text_config", {}):
+            config["text_config"] |= {"block_auto_adjust_ff_dim": False, "block_ff_dim": 128 * factor}
     allow_large_images(folder)
     with editing_tensors(folder) as tensors:
         for key, tensor in tensors.items():

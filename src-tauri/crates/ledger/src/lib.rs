@@ -118,10 +118,6 @@ impl Reservation {
         Reservation { ledger: self.ledger.clone(), bytes }
     }
 
-    pub fn absorb(&mut self, mut other: Reservation) {
-        self.bytes += std::mem::take(&mut other.bytes);
-    }
-
     pub fn shrink_to(&mut self, bytes: u64) {
         drop(self.split_off(self.bytes.saturating_sub(bytes)));
     }
@@ -147,7 +143,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn never_overdrawn_and_nothing_leaks(moves in prop::collection::vec((0..5u8, 0..600u64), 0..60)) {
+        fn never_overdrawn_and_nothing_leaks(moves in prop::collection::vec((0..4u8, 0..600u64), 0..60)) {
             let ledger = Ledger::new(Ceiling { bytes: 1000, source: "the test" });
             let mut held: Vec<Reservation> = Vec::new();
             for (kind, bytes) in moves {
@@ -158,8 +154,7 @@ mod tests {
                         held.push(last);
                     }
                     (1, Some(mut last)) => held.extend([last.split_off(bytes), last]),
-                    (2, Some(last)) if !held.is_empty() => held[0].absorb(last),
-                    (3, _) => {}
+                    (2, _) => {}
                     (_, last) => held.extend(last.into_iter().chain(ledger.reserve(bytes))),
                 }
                 prop_assert_eq!(ledger.reserved(), held.iter().map(Reservation::bytes).sum::<u64>());

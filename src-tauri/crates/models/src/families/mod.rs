@@ -41,7 +41,7 @@ const FAMILIES: &[Family] = &[
     family(&["llama"], llama::text, None),
     family(&["idefics3", "smolvlm"], llama::text, Some(idefics3::vision)),
     family(&["mistral", "ministral3"], mistral::text, None),
-    family(&["mistral3", "pixtral"], mistral::text, Some(mistral::vision)),
+    family(&["mistral3", "pixtral", "llava"], mistral::text, Some(mistral::vision)),
     family(&["lfm2"], lfm2::text, None),
     family(&["lfm2_vl", "lfm2-vl"], lfm2::text, Some(lfm2::vision)),
     family(&["qwen2"], qwen2::text, None),

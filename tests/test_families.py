@@ -1,0 +1,75 @@
+"""The forms of a family that have no checkpoint of their own, and its published sizes."""
+
+import gzip
+import json
+import math
+import shutil
+import struct
+
+import pytest
+
+from support.chats import assert_equal, assert_matches_reference, words
+from support.checkpoints import copy, editing, editing_tensors
+from support.perch import refusal
+from support.places import FIXTURES, WIDE
+
+SHAPES = sorted((FIXTURES / "shapes").glob("*.json.gz"))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "lfm2_vl", "qwen4_exp", "glm5_next"])
+def test_the_language_model_alone_answers_as_it_does_with_its_tower(serve, models, tiny, family):
+    folder = copy(family, models)
+    whole = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(whole["text_config"]))
+    with editing_tensors(folder) as tensors:
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            if "language_model" in name or name == "lm_head.weight":
+                tensors[name.replace("language_model.", "")] = tensor
+    server = serve(models=models)
+    assert server.models()[family]["kind"] == "llm"
+    assert_equal(server.chat(family, words(90)), tiny.chat(family, words(90)))
+
+
+def test_pixtral_under_its_own_name(serve, models):
+    with editing(shutil.copytree(WIDE / "pixtral", models / "pixtral") / "config.json") as config:
+        config["model_type"] = "pixtral"
+    assert_matches_reference(serve(models=models), "pixtral", WIDE)
+
+
+@pytest.mark.parametrize("path", SHAPES, ids=lambda path: path.name)
+def test_published_sizes_are_priced_from_their_headers(serve, models, corpus, path):
+    """The weights are a hole in the file, and the n-gram table costs nothing."""
+    name, shapes = path.name.removesuffix(".json.gz"), json.loads(gzip.decompress(path.read_bytes()))
+    folder = copy("llama", models, "published")
+    shutil.copytree(corpus / "configs" / name, folder, dirs_exist_ok=True)
+    header, end = {}, 0
+    for tensor, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+
+    server = serve("--memory-limit", "1GB", models=models)
+    model = server.models()["published"]
+    assert (model["state"], model["reason"]) == ("unloaded", None)
+    values = sum(math.prod(shape) for name, shape in shapes.items() if "ngram_embedding" not in name)
+    assert any(model["memory_bytes"] == pytest.approx(size * values, rel=0.005) for size in (2, 4))
+    refusal(server.load("published"), 507, "insufficient_memory")
+    (folder / "model.safetensors").unlink()
+
+
+def test_the_ngram_table_stays_on_disk(serve, models):
+    """With a table of 128 MB, the model takes what it did with one of 15 KB."""
+    copy("qwen4_exp", models)
+    folder = copy("qwen4_exp", models, "large")
+    with editing(folder / "config.json") as config, editing_tensors(folder) as tensors:
+        config["text_config"]["ngram_vocab_size_base"] = 480_000
+        for name in [name for name in tensors if "ngram_embedding" in name]:
+            tensors[name] = tensors[name].repeat(8400, axis=0)
+    server = serve(models=models)
+    assert len({model["memory_bytes"] for model in server.models().values()}) == 1
+    stats = server.chat("large", words(600))["stats"]
+    assert stats["peak_bytes"] + server.active_bytes() < 32 << 20
