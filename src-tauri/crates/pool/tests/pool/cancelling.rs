@@ -14,8 +14,9 @@ async fn a_cancelled_prefill_stops_within_a_step_and_its_retry_resumes() {
         rig.until(|pool| pool.status().running == 0).await;
 
         let (tokens, summary) = rig.answer(request(&rig, &model.id)).await.unwrap();
+        // Three chunks of 32, the first of which a checkpoint may have cut short.
         assert!(
-            (96..=128).contains(&summary.stats.cached_tokens),
+            (65..=128).contains(&summary.stats.cached_tokens),
             "{}: {:?}",
             model.id,
             summary.stats
