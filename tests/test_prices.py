@@ -53,7 +53,7 @@ def test_tiny_shapes(serve, family):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "4bit" not in name])
 def test_shapes_that_the_slack_does_not_decide(serve, models, family):
-    inflate(family, models, 12)
+    inflate(family, models, 18 if family == "lfm2_vl" else 12)
     server = serve(models=models)
     pairs = measure(server, family)
     # With no wide tower or recurrent layer, only keys and values get large.

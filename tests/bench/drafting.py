@@ -12,11 +12,15 @@ from support.checkpoints import editing, editing_tensors
 from support.perch import Server
 from support.places import REAL_LLM
 
-CODE = "\n".join(
-    f"def {name}_total(rows):\n    return sum(row.{name} for row in rows if row.{name} is not None)\n"
-    for name in ("price", "weight", "height", "volume", "margin", "length")
+PASSAGE = (
+    "The ferry left the harbour at seven, an hour before the tide turned. On deck, two mechanics "
+    "argued about a pump that had failed twice that winter, while a teacher counted her pupils "
+    "again. Gulls followed the wake as far as the breakwater. By nine the island showed through "
+    "the haze, first the radio mast, then the chapel, and last the low stone pier where a tractor "
+    "waited with the week's empty crates. Nobody hurried. The captain finished his tea, rang the "
+    "bell once, and let the current bring them in sideways, as his father had taught him to do."
 )
-COPYING = f"Repeat this code exactly, with no changes:\n\n{CODE}"
+COPYING = f'Repeat this text word for word:\n\n"{PASSAGE}"'
 WRITING = "Write a long story about a lighthouse keeper."
 
 
@@ -51,7 +55,7 @@ def measure(setting):
     yield TARGET_HEADER
     with Server(setting.home, "--model-dir", folder, "--model-dir", models) as server:
         for label, prompt, drafting, target in [
-            ("Prompt lookup, copying code", COPYING, {"prompt_lookup": True}, 1.5),
+            ("Prompt lookup, copying a passage", COPYING, {"prompt_lookup": True}, 1.5),
             ("Prompt lookup, free writing", WRITING, {"prompt_lookup": True}, 0.95),
             ("A useless drafter", WRITING, {"draft_model": "useless"}, 0.95),
         ]:

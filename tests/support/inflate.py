@@ -20,7 +20,7 @@ FIXED_AXES = {
     r"embed_tokens|lm_head|pos_embed|position_embedding\.": [0],
     r"position_embedding_table": [0, 1],
     r"conv1d|patch_embed\w*\.(proj\.|input_proj\.)?weight": [1, 2, 3, 4],
-    r"mlp\.gate\.|shared_expert_gate|router\.proj|experts\.(gate_up|down)_proj": [0],
+    r"mlp\.gate\.|shared_expert_gate|router\.proj|\.experts\.(gate_up|down)_proj": [0],
 }
 
 

@@ -71,8 +71,7 @@ impl Kernels {
                 };
                 match repeats * queries.size(1) {
                     ..=LANES => attention.run::<8, 1>(),
-                    9..=16 => attention.run::<6, 2>(),
-                    _ => attention.run::<4, 3>(),
+                    _ => attention.run::<6, 2>(),
                 }
             })?;
         Ok(out)
@@ -153,8 +152,14 @@ impl Attention {
                     self.keys.at::<f32>(head, (start + first + key).min(end - 1)).cast_const()
                 });
                 // SAFETY: these keys exist.
-                scores[first..first + ROWS]
-                    .copy_from_slice(&unsafe { tile::<ROWS, WIDE>(keys, 1, queries) });
+                scores[first..first + ROWS].copy_from_slice(&unsafe {
+                    tile::<ROWS, WIDE>(
+                        keys,
+                        1,
+                        keys[ROWS - 1].wrapping_offset(self.keys.stride(1)),
+                        queries,
+                    )
+                });
             }
             let scores = &mut scores[..count];
             // SAFETY: these rows and keys exist.
@@ -168,7 +173,8 @@ impl Attention {
                     value.wrapping_add((first + channel).min(width - 1))
                 });
                 // SAFETY: these channels exist, in `count` values.
-                let sums = unsafe { tile::<ROWS, WIDE>(channels, self.values.stride(1), scores) };
+                let sums =
+                    unsafe { tile::<ROWS, WIDE>(channels, self.values.stride(1), value, scores) };
                 for (mixed, sums) in mixed.iter_mut().zip(sums) {
                     *mixed = std::array::from_fn(|wide| {
                         _mm256_fmadd_ps(mixed[wide], kept[wide], sums[wide])

@@ -47,10 +47,9 @@ class Deferred : public Primitive {
     for (auto& input : inputs) {
       arrays.push_back(raw(input));
     }
-    cpu::get_command_encoder(stream()).dispatch(
-        [arrays = std::move(arrays), kernel = kernel_, run = run_, own = outputs[0].data_shared_ptr()] {
-          run(kernel.get(), arrays.data(), arrays.size());
-        });
+    cpu::get_command_encoder(stream()).dispatch([arrays = std::move(arrays), kernel = kernel_, run = run_] {
+      run(kernel.get(), arrays.data(), arrays.size());
+    });
   }
 
   void eval_gpu(const std::vector<array>&, std::vector<array>&) override {

@@ -77,7 +77,8 @@ pub(crate) fn exp(x: Lanes) -> Lanes {
 }
 
 /// For each of `ROWS` rows, the sum over `k` of `row[k * step] * columns[k]`. Rows are read a
-/// float at a time, so they need no packing and no alignment.
+/// float at a time, so they need no packing and no alignment. As many floats from `ahead` on are
+/// fetched meanwhile.
 ///
 /// # Safety
 /// Each row has `columns.len()` floats at that step.
@@ -86,6 +87,7 @@ pub(crate) fn exp(x: Lanes) -> Lanes {
 pub(crate) unsafe fn tile<const ROWS: usize, const WIDE: usize>(
     rows: [*const f32; ROWS],
     step: isize,
+    mut ahead: *const f32,
     columns: &[[Lanes; WIDE]],
 ) -> [[Lanes; WIDE]; ROWS] {
     let (mut sums, mut offset) = ([[_mm256_setzero_ps(); WIDE]; ROWS], 0);
@@ -97,7 +99,8 @@ pub(crate) unsafe fn tile<const ROWS: usize, const WIDE: usize>(
                 *sum = _mm256_fmadd_ps(factor, *lanes, *sum);
             }
         }
-        offset += step;
+        _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
+        (offset, ahead) = (offset + step, ahead.wrapping_add(ROWS));
     }
     sums
 }

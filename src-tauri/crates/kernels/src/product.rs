@@ -16,7 +16,7 @@ use crate::{Kernels, Weights, team};
 const FEW_ROWS: usize = 6;
 /// The rows of a block stay in the second-level cache while the weights pass by.
 const BLOCK_BYTES: usize = 256 << 10;
-const BLOCK_STEP: usize = 3 * LANES;
+const BLOCK_STEP: usize = 2 * LANES;
 const OUTPUTS_PER_TASK: usize = 48;
 /// The most rows of weights in one tile.
 const PANEL: usize = 8;
@@ -94,9 +94,9 @@ struct Block {
 }
 
 impl Block {
-    /// How many vectors of rows one tile takes.
+    /// How many vectors of rows one tile takes. With three, its sums would not stay in registers.
     fn width(&self) -> usize {
-        self.rows.len().div_ceil(LANES).min(3)
+        self.rows.len().div_ceil(LANES).min(2)
     }
 }
 
@@ -131,8 +131,7 @@ impl Product<'_> {
                         }
                         match block.width() {
                             1 => self.by_lanes::<PANEL, 1>(block, columns, packed, room),
-                            2 => self.by_lanes::<6, 2>(block, columns, packed, room),
-                            _ => self.by_lanes::<4, 3>(block, columns, packed, room),
+                            _ => self.by_lanes::<6, 2>(block, columns, packed, room),
                         }
                     }
                 }
@@ -158,11 +157,10 @@ impl Product<'_> {
             // SAFETY: the caller's rows and columns exist.
             unsafe {
                 let weights = self.weights.rows(block.matrix, column, room);
-                for row in block.rows.clone().step_by(3) {
+                for row in block.rows.clone().step_by(2) {
                     match block.rows.end - row {
                         1 => self.dots::<1>(weights, row, own.clone()),
-                        2 => self.dots::<2>(weights, row, own.clone()),
-                        _ => self.dots::<3>(weights, row, own.clone()),
+                        _ => self.dots::<2>(weights, row, own.clone()),
                     }
                 }
             }
@@ -245,7 +243,8 @@ impl Product<'_> {
                 let biases: [f32; COLUMNS] =
                     std::array::from_fn(|index| self.bias(column + index.min(count - 1)));
                 for (first, inputs) in block.rows.clone().step_by(WIDE * LANES).zip(tiles.clone()) {
-                    let mut sums = tile(weights, 1, inputs);
+                    let mut sums =
+                        tile(weights, 1, weights[0].wrapping_add(COLUMNS * depth), inputs);
                     let sums = floats(sums.as_flattened_mut());
                     for (lane, row) in (first..block.rows.end).take(WIDE * LANES).enumerate() {
                         let values: [f32; COLUMNS] = std::array::from_fn(|index| {

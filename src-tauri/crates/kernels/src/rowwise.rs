@@ -1,4 +1,4 @@
-//! Activations, norms and rope: one pass over each row, where MLX makes many scalar ones.
+//! Activations, norms, rope and short convolutions: one pass over each row, where MLX makes many scalar ones.
 
 use std::arch::x86_64::*;
 
@@ -20,13 +20,14 @@ pub enum Curve {
     Normal,
 }
 
-/// An array like the first input. `fill` gets the arrays and the number of a row to write.
+/// `fill` gets the arrays and the number of a row to write.
 fn by_rows(
+    shape: &[i32],
     inputs: &[&Array],
     fill: impl Fn(&[Raw], usize) + Send + Sync + 'static,
 ) -> Result<Array> {
     require(are_floats(inputs), "a row")?;
-    let [out] = defer([inputs[0].shape()], inputs, move |arrays| {
+    let [out] = defer([shape], inputs, move |arrays| {
         let (rows, width) = (arrays[0].rows(), arrays[0].width());
         let at_once = ELEMENTS_PER_TASK.div_ceil(width);
         team::share(rows.div_ceil(at_once), 8 * rows * width, |tasks| {
@@ -44,7 +45,7 @@ impl Kernels {
         require(up.is_none_or(|up| up.shape() == x.shape()), "the activation")?;
         let inputs: Vec<_> = [x].into_iter().chain(up).collect();
         // SAFETY: the shapes were checked, and `Kernels` stands for the instructions.
-        by_rows(&inputs, move |arrays, row| unsafe { activate(arrays, row, curve) })
+        by_rows(x.shape(), &inputs, move |arrays, row| unsafe { activate(arrays, row, curve) })
     }
 
     /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
@@ -54,7 +55,33 @@ impl Kernels {
             "the norm",
         )?;
         // SAFETY: as in `activation`.
-        by_rows(&[&[x], affine].concat(), move |arrays, row| unsafe { normalise(arrays, row, eps) })
+        by_rows(x.shape(), &[&[x], affine].concat(), move |arrays, row| unsafe {
+            normalise(arrays, row, eps)
+        })
+    }
+
+    /// Each channel of `[rows, channels]` by its own row of `taps`, which lie `dilation` rows apart.
+    pub fn convolution(self, x: &Array, taps: &Array, dilation: i32) -> Result<Array> {
+        require(
+            x.ndim() == 2 && taps.ndim() == 2 && taps.dim(0) == x.dim(1) && dilation > 0,
+            "the convolution",
+        )?;
+        let rows = x.dim(0) - (taps.dim(1) - 1) * dilation;
+        require(rows > 0, "the convolution")?;
+        by_rows(&[rows, x.dim(1)], &[x, taps], move |arrays, row| {
+            let (out, taps) = (arrays[0].row::<f32>(row), arrays[2]);
+            for tap in 0..taps.width() {
+                let input = arrays[1].at::<f32>(0, row + tap * dilation as usize);
+                for channel in 0..arrays[0].width() {
+                    // SAFETY: the shapes were checked, and the first tap writes before any reads.
+                    unsafe {
+                        let so_far = if tap == 0 { 0.0 } else { *out.add(channel) };
+                        *out.add(channel) =
+                            so_far + *input.add(channel) * *taps.at::<f32>(0, channel).add(tap);
+                    }
+                }
+            }
+        })
     }
 
     /// `x` is `[tokens, heads, width]`. A token's `turns` are, for each of `runs` runs of channels,
@@ -70,7 +97,7 @@ impl Kernels {
             "the rope",
         )?;
         // SAFETY: as in `activation`.
-        by_rows(&[x, turns], move |arrays, row| unsafe { turn(arrays, row, runs) })
+        by_rows(x.shape(), &[x, turns], move |arrays, row| unsafe { turn(arrays, row, runs) })
     }
 }
 

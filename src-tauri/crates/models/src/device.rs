@@ -69,6 +69,11 @@ impl Device {
         if self.has_kernels { 1 } else { 2 }
     }
 
+    /// How many arrays like its input a convolution makes. MLX's unrolls it on the CPU.
+    pub fn convolution_copies(self, kernel: i32) -> u64 {
+        if self.is_metal || self.has_kernels { 1 } else { 2 + kernel as u64 }
+    }
+
     /// Below this many tokens, a prefill mostly waits for the weights to be read.
     pub fn efficient_chunk(self) -> usize {
         if self.is_metal { 128 } else { 4 }

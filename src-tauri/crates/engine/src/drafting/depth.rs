@@ -7,17 +7,25 @@ const MARGIN: f32 = 1.15;
 /// After this many steps with guesses comes one without, to keep its time known.
 const REFRESH_EVERY: usize = 32;
 
-/// A running mean that follows the recent past.
+/// How often something happens: a mean that leaves its prior quickly, and then follows the recent past.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Rate(pub f32);
+pub(crate) struct Rate {
+    pub share: f32,
+    samples: f32,
+}
 
 impl Rate {
+    pub fn prior(share: f32) -> Self {
+        Self { share, samples: 2.0 }
+    }
+
     pub fn observe(&mut self, happened: bool) {
-        self.0 += 0.15 * (f32::from(happened) - self.0);
+        self.samples = (self.samples + 1.0).min(8.0);
+        self.share += (f32::from(happened) - self.share) / self.samples;
     }
 }
 
-/// The same for a time. A stall only makes a step slower, so one slow sample counts for little.
+/// A running time. A stall only makes a step slower, so one slow sample counts for little.
 pub(super) fn blend(known: Option<f32>, seconds: f32) -> f32 {
     known.map_or(seconds, |known| {
         if seconds < known {

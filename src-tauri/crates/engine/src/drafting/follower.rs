@@ -33,7 +33,7 @@ pub(crate) struct Helper {
 
 impl Helper {
     pub fn new(drafter: Drafter) -> Self {
-        Self { drafter, rate: Cell::new(Rate(0.6)), seconds: Cell::new(None) }
+        Self { drafter, rate: Cell::new(Rate::prior(0.6)), seconds: Cell::new(None) }
     }
 
     fn reach(&self) -> usize {
@@ -121,7 +121,7 @@ impl Follower {
 
     pub fn offer(&self, room: usize, row: f32) -> Offer {
         Offer {
-            odds: vec![self.rate.0; room],
+            odds: vec![self.rate.share; room],
             seconds: row + self.helper.seconds.get().unwrap_or(row),
         }
     }
@@ -130,14 +130,14 @@ impl Follower {
     /// or `None` if it cannot be done.
     pub fn prepare(&mut self, length: usize, depth: usize) -> Option<u64> {
         let helper = self.helper.clone();
-        let (costs, reach) =
-            (helper.drafter.costs(), if self.rate.0 < SELDOM { GLANCE } else { helper.reach() });
+        let (costs, reach) = (
+            helper.drafter.costs(),
+            if self.rate.share < SELDOM { GLANCE } else { helper.reach() },
+        );
         let mut first = length.saturating_sub(reach);
         if helper.drafter.reads_hidden() {
+            self.hidden.back()?;
             first = first.max(self.heard + 1 - self.hidden_rows());
-        }
-        if first >= length {
-            return None;
         }
         let most = MAX_CONTEXT.min(costs.spec().context_window);
         let next = self.next;

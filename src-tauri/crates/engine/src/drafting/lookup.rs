@@ -15,7 +15,7 @@ pub(super) struct Lookup {
 
 impl Default for Lookup {
     fn default() -> Self {
-        Self { rates: ODDS.map(Rate), last: (0, Vec::new()) }
+        Self { rates: ODDS.map(Rate::prior), last: (0, Vec::new()) }
     }
 }
 
@@ -55,7 +55,7 @@ impl Lookup {
             )
         });
         let (length, found) = self.last.clone();
-        let odds = (0..found.len()).map(|right| self.rate(length + right).0).collect();
+        let odds = (0..found.len()).map(|right| self.rate(length + right).share).collect();
         (found, odds)
     }
 

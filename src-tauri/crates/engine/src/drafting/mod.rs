@@ -23,7 +23,7 @@ use crate::Result;
 /// A reply's first guesses are made whatever they promise, to learn what they are worth.
 const TRIAL_DEPTH: usize = 2;
 /// The share of a reply's time that may go to trying a drafter that has not paid.
-const PROBING_SHARE: f32 = 0.015;
+const PROBING_SHARE: f32 = 0.01;
 
 /// What one sequence guesses with.
 pub(crate) struct Drafting {
@@ -175,8 +175,9 @@ impl Plan {
         }
         let started = Instant::now();
         follower::guess(&mut following, target)?;
-        // Guessing that paid leaves no more debt than one round's.
-        let seconds = started.elapsed().as_secs_f32() / credits.len().max(1) as f32;
+        // Checking the guesses costs about as much again. Debts do not add up, as guessing that
+        // pays is no probe.
+        let seconds = 2.0 * started.elapsed().as_secs_f32() / credits.len().max(1) as f32;
         credits.into_iter().for_each(|credit| *credit = -seconds);
         Ok(())
     }

@@ -77,6 +77,10 @@ impl Backend for Cpu {
         self.0.rope(x, &rotation.turns, rotation.runs as usize)
     }
 
+    fn convolution(&self, x: &Array, taps: &Array, dilation: i32) -> Result<Array> {
+        self.0.convolution(x, taps, dilation)
+    }
+
     fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
         self.0.balance(scores, rounds as usize, eps)
     }

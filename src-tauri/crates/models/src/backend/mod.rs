@@ -64,6 +64,9 @@ pub(crate) trait Backend: Sync {
     /// `x` is `[tokens, heads, width]`.
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array>;
 
+    /// Each channel of `[rows, channels]` by its own row of `taps`, with no padding.
+    fn convolution(&self, x: &Array, taps: &Array, dilation: i32) -> Result<Array>;
+
     /// Makes the rows and the columns of the exponentials of `[count, side, side]` each sum to one.
     fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array>;
 

@@ -95,6 +95,11 @@ impl Backend for Plain {
         }
     }
 
+    fn convolution(&self, x: &Array, taps: &Array, dilation: i32) -> Result<Array> {
+        ops::conv1d(x.expand_dims(0)?, taps.expand_dims(2)?, 1, 0, dilation, x.dim(1))?
+            .squeeze_axes(&[0])
+    }
+
     fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
         super::balance::run(scores, rounds, eps)
     }

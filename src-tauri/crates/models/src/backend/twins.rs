@@ -36,12 +36,18 @@ impl KernelCheck {
 
 type Trial = fn(&dyn Backend) -> Result<Vec<Array>>;
 
-const TRIALS: [(&str, Trial); 7] = [
+const TRIALS: [(&str, Trial); 8] = [
     ("matrix products", products),
     ("attention", attention),
     ("activations", activations),
     ("norms", norms),
     ("rope", rope),
+    ("convolutions", |backend| {
+        [1, 3]
+            .map(|gap| backend.convolution(&noise(1, &[12, 5])?, &noise(2, &[5, 4])?, gap))
+            .into_iter()
+            .collect()
+    }),
     ("gated delta rule", recurrence),
     ("balancing", |backend| {
         Ok(vec![backend.balance(&noise(1, &[5, 6, 4])?.times(4.0)?.narrow(1, 2..6)?, 3, 1e-3)?])

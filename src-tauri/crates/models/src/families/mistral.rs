@@ -66,7 +66,9 @@ pub(super) fn vision(
 ) -> Result<VisionSpec> {
     let (tower, merges) = (config.child("vision_config"), config.0["model_type"] == "mistral3");
     if let Some(other) = tower.name("model_type")?.filter(|&kind| kind != "pixtral") {
-        return Err(Error::Unsupported(format!("a `{other:.60}` tower is not supported in this family")));
+        return Err(Error::Unsupported(format!(
+            "a `{other:.60}` tower is not supported in this family"
+        )));
     }
     if config.has("vision_feature_layer") && config.0["vision_feature_layer"] != -1 {
         return Err(Error::Unsupported(

@@ -5,6 +5,7 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
 use super::{Bundle, Linear};
+use crate::backend::backend;
 use crate::weights::{Param, Scope};
 
 #[derive(Debug)]
@@ -44,15 +45,7 @@ impl Convolution {
         let channels = window.dim(1);
         let weight =
             ops::concatenate(&self.weights.iter().map(|weight| &**weight).collect::<Vec<_>>(), 0)?;
-        ops::conv1d(
-            window.expand_dims(0)?,
-            weight.reshape(&[channels, -1, 1])?,
-            1,
-            0,
-            self.dilation,
-            channels,
-        )?
-        .squeeze_axes(&[0])
+        backend(window).convolution(window, &weight.reshape(&[channels, -1])?, self.dilation)
     }
 }
 

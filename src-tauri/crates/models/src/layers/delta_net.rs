@@ -58,10 +58,10 @@ impl DeltaSpec {
     }
 
     /// What one token takes on its way to the rule and back.
-    pub fn bytes_per_token(&self, element: u64) -> u64 {
+    pub fn bytes_per_token(&self, device: Device) -> u64 {
         let (channels, values) =
             (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
-        (4 * channels + 3 * values) * element
+        ((3 + device.convolution_copies(self.kernel)) * channels + 3 * values) * device.element
             + 4 * (channels + 3 * values + self.value_heads as u64 * self.decays_per_head() as u64)
     }
 

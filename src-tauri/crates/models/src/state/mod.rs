@@ -107,7 +107,7 @@ impl SequenceState {
         for memory in &mut self.memories {
             memory.settle(redone)?;
             if rejected > 0 && kept > 0 {
-                pacer.begin(costs.redo_bytes(kept))?;
+                pacer.begin(costs.rule_bytes(kept))?;
                 memory.cells.iter().for_each(|cells| drop(pacer.note(cells.clone())));
             }
         }

@@ -122,15 +122,14 @@ impl TextCosts {
 
     /// What a tentative step of `tokens` keeps, so that it can be taken back.
     pub fn undo_bytes(&self, tokens: usize) -> u64 {
-        let inputs =
-            self.spec.delta_layers().map(|delta| delta.bytes_per_token(self.device.element));
+        let inputs = self.spec.delta_layers().map(|delta| delta.bytes_per_token(self.device));
         let rows =
             self.layout.recents.iter().map(|&[_, channels]| channels as u64 * self.device.element);
         self.recurrent_bytes() + tokens as u64 * inputs.chain(rows).sum::<u64>()
     }
 
-    /// What one memory takes to read the first `tokens` of such a step again.
-    pub(crate) fn redo_bytes(&self, tokens: usize) -> u64 {
+    /// What the delta rule holds for `tokens`, in one layer.
+    pub(crate) fn rule_bytes(&self, tokens: usize) -> u64 {
         self.spec
             .delta_layers()
             .map(|delta| delta.rule_bytes(tokens as u64, self.device))
@@ -177,13 +176,13 @@ impl TextCosts {
                             + around
                             + attention.index.map_or(0, |index| index.bytes_per_token()))
                 }
-                MixerSpec::Convolution { .. } => {
-                    count * 7 * self.spec.hidden as u64 * self.device.element
+                MixerSpec::Convolution { kernel, .. } => {
+                    count
+                        * (8 + self.device.convolution_copies(*kernel))
+                        * self.spec.hidden as u64
+                        * self.device.element
                 }
-                MixerSpec::Delta(delta) => {
-                    count * delta.bytes_per_token(self.device.element)
-                        + delta.rule_bytes(count, self.device)
-                }
+                MixerSpec::Delta(delta) => count * delta.bytes_per_token(self.device),
             }
     }
 
@@ -212,7 +211,10 @@ impl TextCosts {
                     attention.shape(tokens, past).excess_score_bytes(self.device)
                         + attention.index.map_or(0, choosing)
                 }
-                _ => 0,
+                MixerSpec::Delta(delta) => delta
+                    .rule_bytes(tokens as u64, self.device)
+                    .saturating_sub(self.device.run_ahead_bytes()),
+                MixerSpec::Convolution { .. } => 0,
             };
             self.feeding_bytes(layer, tokens)
                 .max(self.ngram_bytes(layer, tokens))
@@ -291,7 +293,8 @@ impl TextCosts {
         let pieces = self.spec.layers.iter().flat_map(|layer| {
             [self.mixing_bytes(layer, Self::MAX_CHUNK), self.feeding_bytes(layer, Self::MAX_CHUNK)]
         });
-        let per_token = pieces.max().unwrap_or(0).div_ceil(Self::MAX_CHUNK as u64);
+        let per_token = (pieces.max().unwrap_or(0) + self.rule_bytes(Self::MAX_CHUNK))
+            .div_ceil(Self::MAX_CHUNK as u64);
         let tokens = tokens.min((2 * self.device.run_ahead_bytes() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.
         1 << tokens.clamp(self.device.efficient_chunk(), Self::MAX_CHUNK).ilog2()

@@ -97,15 +97,16 @@ impl Mixer {
                 layer.apply(x, |gated| batch.convolve(&gated, slots.recent, &layer.convolution))
             }
             Self::Delta(delta) => delta.apply(x, |projected| {
-                let pacer = &mut batch.pacer;
+                let (costs, pacer) = (batch.costs, &mut batch.pacer);
                 each_sequence(&mut batch.sequences, |sequence| {
                     let own = projected.rows(sequence.rows.clone())?;
                     let window = sequence.extend_recent(slots.recent, &own.qkv, pacer)?;
+                    pacer.spend(costs.rule_bytes(sequence.rows.len()))?;
                     let memory = &mut sequence.segment.state.memories[slots.memory];
                     let read = memory
                         .run(delta.rule_inputs(&window, own)?, sequence.segment.is_tentative)?;
                     memory.cells.iter().for_each(|cells| drop(pacer.note(cells.clone())));
-                    Ok(read)
+                    Ok(pacer.note(read))
                 })
             }),
         }

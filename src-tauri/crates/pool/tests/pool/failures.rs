@@ -40,6 +40,18 @@ async fn a_failure_at_any_stage_is_not_remembered_and_leaves_the_next_request_co
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_failure_while_guessing_leaves_the_next_request_correct() {
+    let rig = Rig::new().await;
+    let expected = rig.cold_answer(request(&rig, "qwen3_5")).await;
+    let drafter = serde_json::Map::from_iter([("draft_model".into(), "qwen3_5_moe".into())]);
+    rig.pool.patch_model_settings("qwen3_5", drafter).await.unwrap();
+    fail_once(&rig, Stage::Draft, true);
+    assert_eq!(rig.answer(request(&rig, "qwen3_5")).await.unwrap_err().code, Code::DeviceError);
+    assert_same(&rig.answer(request(&rig, "qwen3_5")).await.unwrap().0, &expected);
+    rig.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_failure_reaches_only_the_requests_of_its_step() {
     let rig = Rig::new().await;
     let mut bystander = endless(&rig, "idefics3");
