@@ -21,9 +21,10 @@ const MAX_FILES: usize = 20_000;
 
 pub(crate) enum Task {
     Read(Key, Box<dyn FnOnce(Option<Arc<Blob>>) + Send>),
-    /// These two answer by dropping the sender.
+    /// These three answer by dropping the sender.
     Flush(Sender<()>),
     Clear(Sender<()>),
+    ClearKinds([crate::Kind; 2], Sender<()>),
     Survey,
     Busy(bool),
     Wake,
@@ -85,6 +86,11 @@ impl Disk {
                 self.shared.index.lock().clear();
                 let keys = self.list();
                 self.shared.index.lock().doomed.extend(keys);
+                self.delete_doomed();
+            }
+            Task::ClearKinds(kinds, _done) => {
+                self.survey();
+                self.shared.index.lock().clear_kinds(&kinds);
                 self.delete_doomed();
             }
             Task::Survey => self.survey(),

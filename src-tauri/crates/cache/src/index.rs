@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use crate::{Blob, Budgets, Key, Label, file};
+use crate::{Blob, Budgets, Key, Kind, Label, file};
 
 /// Between two uses, in nanoseconds: room for the depth of any chain.
 const STAMP_GAP: u64 = 100_000;
@@ -167,6 +167,12 @@ impl Index {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|key| self.remove(key));
+    }
+
+    pub fn clear_kinds(&mut self, kinds: &[Kind]) {
+        let doomed = self.entries.iter().filter(|(_, entry)| kinds.contains(&entry.label.kind));
+        let keys: Vec<Key> = doomed.map(|(key, _)| *key).collect();
+        keys.into_iter().for_each(|key| self.remove(key));
     }
 
     pub fn ram_bytes(&self) -> u64 {

@@ -204,6 +204,14 @@ impl Cache {
         self.ask(Task::Clear);
     }
 
+    pub fn clear_prefixes(&self) {
+        self.ask(|done| Task::ClearKinds([Kind::Block, Kind::Checkpoint], done));
+    }
+
+    pub fn clear_images(&self) {
+        self.ask(|done| Task::ClearKinds([Kind::Features, Kind::Identity], done));
+    }
+
     fn ask(&self, task: fn(mpsc::Sender<()>) -> Task) {
         let (done, wait) = mpsc::channel();
         self.send(task(done));

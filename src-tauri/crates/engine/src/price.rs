@@ -47,6 +47,18 @@ impl RequestPrice {
         }
     }
 
+    /// For a greedy reply to a prompt of this many tokens, with no images.
+    pub fn of_text(prompt_tokens: usize, costs: &TextCosts) -> Self {
+        Self {
+            costs: costs.clone(),
+            prompt_tokens,
+            smallest_chunk: SMALLEST_CHUNK.min(prompt_tokens),
+            features_bytes: 0,
+            encode_bytes: 0,
+            sampling_bytes: Sampling::default().logit_copies() * costs.logits_bytes(),
+        }
+    }
+
     /// Enough to read the whole prompt in the smallest chunks, whatever else is admitted later.
     /// The reply is not in it: its growth is reserved as it happens.
     pub fn admission(&self) -> u64 {
