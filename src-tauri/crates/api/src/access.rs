@@ -2,7 +2,6 @@
 //! `Origin` and `Host` are checked, key or no key.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::header::{self, AUTHORIZATION, HOST, ORIGIN};
@@ -11,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use perch_pool::{Code, Failure};
 
+use crate::Shared;
 use crate::error::ApiError;
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Access {
             .is_none_or(|origin| is_local(origin) || self.lists_origin(origin.as_bytes()))
         {
             return Err(Code::Forbidden.because(
-                "Web pages from other sites may not call Perch, unless --allow-origin names them.",
+                "Web pages from other sites may not call Perch, unless Settings or --allow-origin names them.",
             ));
         }
         if !header(HOST.as_str()).is_none_or(|host| self.admits_host(host)) {
@@ -84,11 +84,8 @@ impl Access {
     }
 }
 
-pub(crate) async fn check(
-    State(access): State<Arc<Access>>,
-    request: Request,
-    next: Next,
-) -> Response {
+pub(crate) async fn check(State(shared): State<Shared>, request: Request, next: Next) -> Response {
+    let access = shared.policy.lock().access.clone();
     let listed = request
         .headers()
         .get(ORIGIN)

@@ -47,7 +47,7 @@ impl FromRequest<Shared> for Body {
 
     async fn from_request(
         request: Request,
-        Shared { pool, images, .. }: &Shared,
+        Shared { pool, policy, .. }: &Shared,
     ) -> Result<Self, ApiError> {
         let declared = request
             .headers()
@@ -91,7 +91,7 @@ impl FromRequest<Shared> for Body {
         match parsed.map_err(|error| invalid(format!("The body is not valid JSON: {error}.")))? {
             Value::Object(fields) => Ok(Self {
                 fields,
-                images: ImageReader::new(images.clone(), pool.clone()),
+                images: ImageReader::new(policy.lock().images.clone(), pool.clone()),
                 _reservations: reservations,
             }),
             _ => Err(invalid("The body must be a JSON object.").into()),

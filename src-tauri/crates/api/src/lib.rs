@@ -3,12 +3,14 @@
 
 mod access;
 mod anthropic;
+mod args;
 mod blocks;
 mod body;
 mod common;
 mod error;
 mod fields;
 mod images;
+mod journal;
 mod models;
 mod openai;
 mod responses;
@@ -16,6 +18,7 @@ mod retrieval;
 mod server;
 mod sse;
 mod tokenize;
+mod trials;
 
 use std::sync::Arc;
 
@@ -26,12 +29,22 @@ use axum::{Json, Router};
 use perch_pool::{CacheStatus, Pool, Status};
 use serde_json::{Value, json};
 
-pub use server::{ServeArgs, Server, termination};
+pub use args::ServeArgs;
+pub use journal::RequestRecord;
+pub use server::{Server, termination};
+
+/// Replaced whole when the settings change. A request keeps the one that it came under.
+#[derive(Default)]
+struct Policy {
+    access: Arc<access::Access>,
+    images: Arc<images::ImagePolicy>,
+}
 
 #[derive(Clone)]
 struct Shared {
     pool: Pool,
-    images: Arc<images::ImagePolicy>,
+    policy: Arc<parking_lot::Mutex<Policy>>,
+    journal: journal::Journal,
     responses: responses::Store,
 }
 
@@ -47,13 +60,18 @@ impl FromRef<Shared> for responses::Store {
     }
 }
 
-fn routes(pool: Pool, access: access::Access, images: images::ImagePolicy) -> Router {
+fn routes(shared: Shared) -> Router {
     Router::new()
         .route("/health", get(health))
         .route("/v1/status", get(status))
+        .route("/v1/requests", get(journal::list))
+        .route("/v1/trials", post(trials::run))
         .route("/v1/cache", get(caches).delete(clear_caches))
         .route("/v1/models", get(models::list))
-        .route("/v1/models/{*path}", get(models::read).post(models::switch).patch(models::patch))
+        .route(
+            "/v1/models/{*path}",
+            get(models::read).post(models::switch).patch(models::patch).delete(models::delete),
+        )
         .route("/v1/chat/completions", post(openai::chat::create))
         .route("/v1/completions", post(openai::completions::create))
         .route("/v1/responses", post(responses::create))
@@ -66,12 +84,9 @@ fn routes(pool: Pool, access: access::Access, images: images::ImagePolicy) -> Ro
         .route("/detokenize", post(tokenize::decode))
         .fallback(error::no_route)
         .method_not_allowed_fallback(error::wrong_method)
-        .with_state(Shared {
-            pool,
-            images: Arc::new(images),
-            responses: responses::Store::default(),
-        })
-        .layer(from_fn_with_state(Arc::new(access), access::check))
+        .with_state(shared.clone())
+        .layer(from_fn_with_state(shared.clone(), access::check))
+        .layer(from_fn_with_state(shared.journal, journal::keep))
         .layer(from_fn(anthropic::rewrap_errors))
 }
 

@@ -2,13 +2,13 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
-use perch_pool::{ModelInfo, Pool};
+use perch_pool::{ModelInfo, ModelSettings, Pool};
 use serde_json::{Value, json};
 
 use crate::body::Body;
 use crate::error::{ApiResult, invalid};
 
-fn entry(model: ModelInfo) -> Value {
+fn entry(model: &ModelInfo) -> Value {
     json!({
         "id": model.id,
         "object": "model",
@@ -26,11 +26,38 @@ fn entry(model: ModelInfo) -> Value {
         "memory_bytes": model.memory_bytes,
         "tower_bytes": model.tower_bytes,
         "context_window": model.context_window(),
+        "profiles": model.profiles.keys().collect::<Vec<_>>(),
     })
 }
 
+/// The model, and then each of its profiles, so that a client's picker offers them.
+fn entries(model: &ModelInfo) -> Vec<Value> {
+    let profile = |(name, settings): (&String, &ModelSettings)| {
+        let mut entry = entry(model);
+        let window = settings.max_context_window.or(model.settings.max_context_window);
+        entry["id"] = format!("{}:{name}", model.id).into();
+        entry["context_window"] =
+            window.into_iter().chain(model.inherited.max_context_window).min().into();
+        (entry["profile_of"], entry["profiles"], entry["alias"]) =
+            (json!(model.id), json!([]), Value::Null);
+        entry
+    };
+    [entry(model)].into_iter().chain(model.profiles.iter().map(profile)).collect()
+}
+
+async fn detail(pool: &Pool, name: &str) -> ApiResult<Value> {
+    let model = pool.model(name).await?;
+    let id = pool.profile_named(name).map_or(model.id.clone(), |(id, _)| id);
+    let mut entry =
+        entries(&model).into_iter().find(|entry| entry["id"] == id).unwrap_or(entry(&model));
+    entry["fit"] = json!(pool.fits().get(&model.id));
+    Ok(entry)
+}
+
 pub(crate) async fn list(State(pool): State<Pool>) -> Json<Value> {
-    Json(json!({"object": "list", "data": pool.models().into_iter().map(entry).collect::<Value>()}))
+    Json(
+        json!({"object": "list", "data": pool.models().iter().flat_map(entries).collect::<Value>()}),
+    )
 }
 
 pub(crate) async fn read(
@@ -39,7 +66,7 @@ pub(crate) async fn read(
 ) -> ApiResult<Json<Value>> {
     Ok(Json(match path.strip_suffix("/settings") {
         Some(name) => pool.model_settings(name).await?.fields().into(),
-        None => entry(pool.model(&path).await?),
+        None => detail(&pool, &path).await?,
     }))
 }
 
@@ -53,7 +80,7 @@ pub(crate) async fn switch(
         "unload" => pool.unload(name).await?,
         _ => return Err(invalid("POST to /v1/models/{id}/load or /v1/models/{id}/unload.").into()),
     }
-    Ok(Json(entry(pool.model(name).await?)))
+    Ok(Json(detail(&pool, name).await?))
 }
 
 pub(crate) async fn patch(
@@ -65,4 +92,12 @@ pub(crate) async fn patch(
         path.strip_suffix("/settings").ok_or_else(|| invalid("PATCH /v1/models/{id}/settings."))?;
     let patch = body.translate(|body, _| Ok(body.map.clone())).await?;
     Ok(Json(pool.patch_model_settings(name, patch).await?.fields().into()))
+}
+
+pub(crate) async fn delete(
+    State(pool): State<Pool>,
+    Path(name): Path<String>,
+) -> ApiResult<Json<Value>> {
+    pool.delete_profile(&name).await?;
+    Ok(Json(json!({"id": name, "object": "model", "deleted": true})))
 }

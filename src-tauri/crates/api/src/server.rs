@@ -1,188 +1,230 @@
-//! The flags of a server, and its life.
+//! A server's life. Its settings change while it runs, and requests in flight go on.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::serve::ListenerExt;
-use perch_pool::{
-    Announcement, Bytes, CacheSettings, EngineOptions, Instance, MemorySettings, Pool, PoolOptions,
-    ResourceSettings, Tier,
-};
+use parking_lot::Mutex;
+use perch_pool::{Announcement, Code, Failure, Instance, Pool, ServerSettings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinHandle;
+use tokio::sync::oneshot;
 
 use crate::access::Access;
 use crate::images::ImagePolicy;
+use crate::{Policy, RequestRecord, ServeArgs, Shared};
 
-#[derive(Debug, Clone, clap::Args)]
-pub struct ServeArgs {
-    /// List only the models in this folder; may be repeated
-    #[arg(long = "model-dir", value_name = "DIR")]
-    pub model_dirs: Vec<PathBuf>,
-    /// The address to listen on; any but loopback needs --api-key
-    #[arg(long, default_value = "127.0.0.1")]
-    pub host: String,
-    /// 0 picks a free port
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
-    /// Require this key as a bearer token or in x-api-key
-    #[arg(long, value_name = "KEY", env = "PERCH_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub api_key: Option<String>,
-    /// Let web pages from this origin call the API; may be repeated
-    #[arg(long = "allow-origin", value_name = "ORIGIN")]
-    pub allowed_origins: Vec<String>,
-    /// Answer to this host name too; may be repeated
-    #[arg(long = "allow-host", value_name = "NAME")]
-    pub allowed_hosts: Vec<String>,
-    /// Let requests name image files under this folder; may be repeated
-    #[arg(long = "allow-image-dir", value_name = "DIR", value_parser = |dir: &str| std::fs::canonicalize(dir))]
-    pub image_dirs: Vec<PathBuf>,
-    /// Fetch images from private and loopback addresses too
-    #[arg(long)]
-    pub allow_private_urls: bool,
-    /// Send chats with an unknown model to the default model
-    #[arg(long)]
-    pub fallback_to_default: bool,
-    /// The most memory that the whole process may use, such as 12GB
-    #[arg(long, value_name = "SIZE")]
-    pub memory_limit: Option<Bytes>,
-    /// The margin kept free: safe (20%), balanced (8%) or aggressive (2%)
-    #[arg(long, value_name = "TIER")]
-    pub memory_guard: Option<Tier>,
-    /// The disk space for all caches; 0 keeps them in RAM alone [default: 10GB]
-    #[arg(long, value_name = "SIZE")]
-    pub disk_cache: Option<Bytes>,
-    /// Cache no prompts and no images
-    #[arg(long, conflicts_with = "disk_cache")]
-    pub no_cache: bool,
-    /// Requests that run at once on one model
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256))]
-    pub max_concurrent_requests: u16,
-    /// Guess this many tokens a step wherever drafting is on, whether or not it pays
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=7))]
-    pub draft_depth: Option<u8>,
-}
-
-impl ServeArgs {
-    pub fn pool_options(&self) -> PoolOptions {
-        let memory = MemorySettings {
-            tier: self.memory_guard,
-            limit_bytes: self.memory_limit.map(|size| size.0),
-        };
-        let cache = CacheSettings {
-            disk_bytes: self.disk_cache.map(|size| size.0),
-            ..CacheSettings::default()
-        };
-        PoolOptions {
-            model_dirs: self.model_dirs.clone(),
-            resources: ResourceSettings {
-                memory,
-                cache: if self.no_cache { CacheSettings::OFF } else { cache },
-            },
-            falls_back_to_default: self.fallback_to_default,
-            max_running: self.max_concurrent_requests.into(),
-            engine: EngineOptions {
-                draft_depth: self.draft_depth.map(Into::into),
-                ..EngineOptions::default()
-            },
-            ..PoolOptions::default()
-        }
-    }
-}
+/// A listener that was told to stop gives its port up a moment later.
+const REBIND_PAUSE: Duration = Duration::from_millis(20);
+const REBIND_ATTEMPTS: usize = 50;
 
 /// Stops accepting connections when dropped.
-#[derive(Debug)]
 pub struct Server {
-    /// Where this machine reaches it.
-    pub url: String,
-    pub api_key: Option<String>,
-    task: JoinHandle<()>,
-    _announcement: Option<Announcement>,
+    shared: Shared,
+    args: ServeArgs,
+    state: Mutex<State>,
+    changing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    settings: ServerSettings,
+    /// From `--host`, until LAN access is switched.
+    host: Option<String>,
+    listening: Option<Listening>,
+    announcement: Option<Announcement>,
+}
+
+struct Listening {
+    bound: SocketAddr,
+    /// Dropping it closes the port, and each connection once it is idle.
+    _alive: oneshot::Sender<()>,
+}
+
+fn host_for<'a>(named: Option<&'a str>, settings: &ServerSettings) -> &'a str {
+    let usual = if settings.allows_lan { "0.0.0.0" } else { "127.0.0.1" };
+    named.map_or(usual, |host| host.trim_matches(['[', ']']))
+}
+
+async fn bind(host: &str, settings: &ServerSettings, attempts: usize) -> io::Result<TcpListener> {
+    let port = settings.port;
+    let failed = |error: io::Error| {
+        let advice = "choose another in Settings, or with --host or --port";
+        io::Error::new(error.kind(), format!("cannot listen on {host}:{port}: {error}; {advice}"))
+    };
+    let addresses: Vec<_> = tokio::net::lookup_host((host, port)).await.map_err(failed)?.collect();
+    if settings.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
+        return Err(io::Error::other(format!(
+            "other machines can reach {host}, so it needs an --api-key"
+        )));
+    }
+    for _ in 1..attempts {
+        match TcpListener::bind(&addresses[..]).await {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                tokio::time::sleep(REBIND_PAUSE).await
+            }
+            bound => return bound.map_err(failed),
+        }
+    }
+    TcpListener::bind(&addresses[..]).await.map_err(failed)
 }
 
 impl Server {
-    /// Also tells the command line where to find it.
-    pub async fn start(pool: &Pool, args: &ServeArgs) -> io::Result<Self> {
-        let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
-        let failed = |error: io::Error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot listen on {host}:{port}: {error}; choose another --host or --port"),
-            )
-        };
-        let addresses: Vec<_> =
-            tokio::net::lookup_host((host, port)).await.map_err(failed)?.collect();
-        if args.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
-            return Err(io::Error::other(format!(
-                "other machines can reach {host}, so it needs an --api-key"
-            )));
+    /// It does not listen yet.
+    pub fn new(pool: &Pool, args: &ServeArgs) -> Self {
+        Self::with(pool, args, args.over(pool.server_settings()))
+    }
+
+    fn with(pool: &Pool, args: &ServeArgs, settings: ServerSettings) -> Self {
+        Self {
+            shared: Shared {
+                pool: pool.clone(),
+                policy: Arc::default(),
+                journal: Default::default(),
+                responses: Default::default(),
+            },
+            args: args.clone(),
+            state: Mutex::new(State { settings, host: args.host.clone(), ..State::default() }),
+            changing: Default::default(),
         }
-        let listener = TcpListener::bind(&addresses[..]).await.map_err(failed)?;
-        let hosts = args.allowed_hosts.iter().chain([&args.host]).cloned().collect();
-        let access = Access { hosts, origins: args.allowed_origins.clone(), ..Access::default() };
-        let images = ImagePolicy {
-            folders: args.image_dirs.clone(),
-            allows_private_urls: args.allow_private_urls,
-        };
-        let mut server = Self::serve(pool, listener, args.api_key.clone(), access, images)?;
-        server._announcement =
-            Instance::new(server.url.clone(), args.api_key.clone()).announce(pool.home())?;
-        tracing::info!("listening on {}", server.url);
+    }
+
+    pub async fn start(pool: &Pool, args: &ServeArgs) -> io::Result<Self> {
+        let server = Self::new(pool, args);
+        server.listen().await?;
         Ok(server)
+    }
+
+    /// Also tells the command line where to find it.
+    pub async fn listen(&self) -> io::Result<()> {
+        let (host, settings) = (self.state.lock().host.clone(), self.settings());
+        let listener = bind(host_for(host.as_deref(), &settings), &settings, 1).await?;
+        self.adopt(settings, Some(listener))?;
+        self.announce()
     }
 
     /// On a free loopback port, for this process alone.
     pub async fn private(pool: &Pool) -> io::Result<Self> {
         let key = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
-        Self::serve(
-            pool,
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
-            Some(key),
-            Access::default(),
-            ImagePolicy::default(),
-        )
+        let settings = ServerSettings { api_key: Some(key), ..ServerSettings::default() };
+        let server = Self::with(pool, &ServeArgs::default(), settings.clone());
+        server.adopt(settings, Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?))?;
+        Ok(server)
     }
 
-    fn serve(
-        pool: &Pool,
-        listener: TcpListener,
-        api_key: Option<String>,
-        access: Access,
-        images: ImagePolicy,
-    ) -> io::Result<Self> {
-        let bound = listener.local_addr()?;
+    /// Where this machine reaches it, if it listens.
+    pub fn url(&self) -> Option<String> {
+        let bound = self.bound()?;
         let ip = if bound.ip().is_unspecified() {
             IpAddr::from(Ipv4Addr::LOCALHOST)
         } else {
             bound.ip()
         };
-        let key = api_key.as_ref().map(|key| blake3::hash(key.as_bytes()));
-        let routes = crate::routes(
-            pool.clone(),
-            Access { key, is_exposed: !bound.ip().is_loopback(), ..access },
-            images,
-        );
+        Some(format!("http://{}", SocketAddr::new(ip, bound.port())))
+    }
+
+    /// Those in force, flags included.
+    pub fn settings(&self) -> ServerSettings {
+        self.state.lock().settings.clone()
+    }
+
+    /// Newest first.
+    pub fn requests(&self) -> Vec<RequestRecord> {
+        self.shared.journal.list()
+    }
+
+    fn bound(&self) -> Option<SocketAddr> {
+        self.state.lock().listening.as_ref().map(|listening| listening.bound)
+    }
+
+    /// Applies and stores them. If the new address cannot be had, the old one stays.
+    pub async fn configure(&self, new: ServerSettings) -> Result<(), Failure> {
+        let _alone = self.changing.lock().await;
+        let (old, bound, old_host) =
+            (self.settings(), self.bound(), self.state.lock().host.clone());
+        new.check_against(&old)?;
+        let refused = |error: io::Error| Code::InvalidRequest.because(format!("The API {error}."));
+        let host = old_host.clone().filter(|_| new.allows_lan == old.allows_lan);
+        let moves = bound.is_none() || (new.port, new.allows_lan) != (old.port, old.allows_lan);
+        let keeps_port =
+            bound.filter(|bound| moves && (new.port == old.port || new.port == bound.port()));
+        let on_port = |settings: &ServerSettings| ServerSettings {
+            port: keeps_port.map_or(settings.port, |bound| bound.port()),
+            ..settings.clone()
+        };
+        self.state.lock().listening.take_if(|_| keeps_port.is_some());
+        let attempts = if keeps_port.is_some() { REBIND_ATTEMPTS } else { 1 };
+        let prepared = async {
+            let listener = match moves {
+                true => Some(
+                    bind(host_for(host.as_deref(), &new), &on_port(&new), attempts)
+                        .await
+                        .map_err(refused)?,
+                ),
+                false => None,
+            };
+            self.shared.pool.store_server_changes(old.clone(), new.clone()).await?;
+            Ok::<_, Failure>(listener)
+        };
+        match prepared.await {
+            Ok(listener) => {
+                self.state.lock().host = host;
+                self.adopt(new, listener).and_then(|()| self.announce()).map_err(refused)
+            }
+            Err(failure) if keeps_port.is_some() => {
+                let listener =
+                    bind(host_for(old_host.as_deref(), &old), &on_port(&old), attempts).await;
+                self.adopt(old, Some(listener.map_err(refused)?)).map_err(refused)?;
+                Err(failure)
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// The new policy is in force before the new listener accepts anyone.
+    fn adopt(&self, mut settings: ServerSettings, listener: Option<TcpListener>) -> io::Result<()> {
+        let bound = listener.as_ref().map(TcpListener::local_addr).transpose()?.or(self.bound());
+        settings.allows_lan = bound.is_some_and(|bound| !bound.ip().is_loopback());
+        let access = Access {
+            key: settings.api_key.as_ref().map(|key| blake3::hash(key.as_bytes())),
+            is_exposed: settings.allows_lan,
+            hosts: self.args.allowed_hosts.iter().chain(&self.args.host).cloned().collect(),
+            origins: settings.allowed_origins.clone(),
+        };
+        let images = ImagePolicy {
+            folders: settings.image_dirs.iter().filter_map(|dir| dir.canonicalize().ok()).collect(),
+            allows_private_urls: self.args.allow_private_urls,
+        };
+        let mut state = self.state.lock();
+        state.listening.take_if(|_| listener.is_some());
+        *self.shared.policy.lock() = Policy { access: Arc::new(access), images: Arc::new(images) };
+        state.settings = settings;
+        let Some((listener, bound)) = listener.zip(bound) else { return Ok(()) };
+        let ((alive, ended), routes) = (oneshot::channel(), crate::routes(self.shared.clone()));
         // Tokens go out as they come.
         let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap_or_default());
-        let task = tokio::spawn(async move {
-            if let Err(error) = axum::serve(listener, routes).await {
+        tokio::spawn(async move {
+            let ended = async { ended.await.unwrap_or_default() };
+            if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(ended).await {
                 tracing::error!("the server stopped: {error}");
             }
         });
-        Ok(Self {
-            url: format!("http://{}", SocketAddr::new(ip, bound.port())),
-            api_key,
-            task,
-            _announcement: None,
-        })
+        state.listening = Some(Listening { bound, _alive: alive });
+        tracing::info!("listening on http://{bound}");
+        Ok(())
     }
-}
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.task.abort();
+    fn announce(&self) -> io::Result<()> {
+        let Some(url) = self.url() else { return Ok(()) };
+        let (mut state, home) = (self.state.lock(), self.shared.pool.home());
+        let instance = Instance::new(url, state.settings.api_key.clone());
+        match &state.announcement {
+            Some(announcement) => announcement.amend(&instance, home)?,
+            None => state.announcement = instance.announce(home)?,
+        }
+        Ok(())
     }
 }
 

@@ -25,6 +25,13 @@ pub struct Announcement {
     _lock: File,
 }
 
+impl Announcement {
+    /// After a change of port or key.
+    pub fn amend(&self, instance: &Instance, home: &Home) -> io::Result<()> {
+        write_atomically(&home.join(FILE), &serde_json::to_vec(instance)?, false)
+    }
+}
+
 impl Instance {
     pub fn new(url: String, api_key: Option<String>) -> Self {
         Self { version: VERSION, url, api_key }
@@ -44,7 +51,8 @@ impl Instance {
         if lock.try_lock().is_err() {
             return Ok(None);
         }
-        write_atomically(&home.join(FILE), &serde_json::to_vec(self)?, false)?;
-        Ok(Some(Announcement { _lock: lock }))
+        let announcement = Announcement { _lock: lock };
+        announcement.amend(self, home)?;
+        Ok(Some(announcement))
     }
 }

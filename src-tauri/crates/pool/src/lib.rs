@@ -7,13 +7,16 @@ mod chat;
 mod download;
 mod drafting;
 mod error;
+mod fit;
 mod home;
 mod instance;
 mod lifecycle;
 mod logging;
 mod memory;
+mod neighbours;
 mod overview;
 mod part;
+mod profiles;
 mod recall;
 mod retrieval;
 mod settings;
@@ -27,55 +30,48 @@ use parking_lot::{Mutex, MutexGuard};
 use perch_cache::Cache;
 use perch_engine::Engine;
 use perch_ledger::Ledger;
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
 
 pub use catalog::{Folder, Origin};
-pub use chat::{ChatEvent, ChatRequest, FinishReason, Reply, Summary, TokenChoice, TokenLogprob};
-pub use download::{Download, Starter};
+pub use chat::{
+    ChatEvent, ChatRequest, FinishReason, Onlooker, Reply, Summary, TokenChoice, TokenLogprob,
+};
+pub use download::{Download, HubHit, Preview, Starter};
 pub use error::{Code, Failure, Result, blocking};
+pub use fit::{Fit, Room};
 pub use home::Home;
 pub use instance::{Announcement, Instance};
 pub use logging::start_logging;
-pub use memory::{CacheSettings, CacheStatus, Decision, MemoryReading, Status, Tier};
-pub use overview::{ModelInfo, ModelState, Notice};
+pub use memory::{
+    CacheKind, CacheSettings, CacheStatus, Decision, MemoryReading, Sample, Status, Tier,
+};
+pub use neighbours::{Imported, NeighbourFolder, Neighbours};
+pub use overview::{Activity, Alert, ModelInfo, ModelState, Notice};
 pub use perch_engine::{EngineOptions, Stats};
 pub use perch_ledger::{Bytes, Reservation};
-pub use perch_models::Precision;
+pub use perch_models::{KernelCheck, Precision};
 pub use perch_prompt::{
     Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
 };
 pub use perch_prompt::{Delta, Demands, OutputFormat, RawInput, Tool, ToolChoice};
 pub use retrieval::{EmbedRequest, RerankRequest, Retrieved};
-pub use settings::{HubSettings, Kind, MemorySettings, ModelSettings, ResourceSettings};
+pub use settings::{
+    HubSettings, Kind, MemorySettings, ModelSettings, ResourceSettings, ServerSettings,
+};
 
 use self::state::State;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct PoolOptions {
     /// If there are any, no other folder is searched.
     pub model_dirs: Vec<PathBuf>,
     /// What is set here beats the stored settings.
     pub resources: ResourceSettings,
-    /// Requests that run at once on one model.
-    pub max_running: usize,
     /// A chat with an unknown model goes to the default one, whatever the settings say.
     pub falls_back_to_default: bool,
     pub precision: Precision,
     pub engine: EngineOptions,
-}
-
-impl Default for PoolOptions {
-    fn default() -> Self {
-        Self {
-            model_dirs: Vec::new(),
-            resources: ResourceSettings::default(),
-            max_running: 8,
-            falls_back_to_default: false,
-            precision: Precision::default(),
-            engine: EngineOptions::default(),
-        }
-    }
 }
 
 /// Cheap to clone. It lives until [`Pool::shut_down`].
@@ -96,6 +92,7 @@ struct Shared {
     meter: memory::Meter,
     decisions: memory::Decisions,
     notices: overview::Notices,
+    alerts: broadcast::Sender<Alert>,
     download: Mutex<Option<download::Running>>,
     changes: watch::Sender<()>,
     runtime: tokio::runtime::Handle,
@@ -144,6 +141,7 @@ impl Pool {
             runtime: tokio::runtime::Handle::current(),
             tasks: Mutex::default(),
             notices,
+            alerts: broadcast::Sender::new(overview::MAX_NOTICES),
             home,
             options,
         }));
@@ -176,6 +174,11 @@ impl Pool {
         &self.0.home
     }
 
+    /// Compares each custom kernel with its twin in plain operations.
+    pub async fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
+        Ok(self.0.engine.check_kernels().await?)
+    }
+
     pub fn hub_settings(&self) -> HubSettings {
         self.0.settings.get().hub.clone()
     }
@@ -185,7 +188,8 @@ impl Pool {
         self.0.changes.subscribe()
     }
 
-    fn changed(&self) {
+    /// Also for the shell, when something that it shows beside the pool has changed.
+    pub fn changed(&self) {
         self.0.changes.send_replace(());
     }
 

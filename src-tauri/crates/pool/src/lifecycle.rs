@@ -49,13 +49,23 @@ impl Model {
 impl Pool {
     /// Answers once the model is loaded. It is also how a user retries one that failed.
     pub async fn load(&self, name: &str) -> Result<()> {
+        self.turn_on(name, false).await.inspect_err(|failure| self.alert_if_load_failed(failure))
+    }
+
+    /// Is refused where `load` would unload another model.
+    pub async fn load_beside_others(&self, name: &str) -> Result<()> {
+        self.turn_on(name, true).await
+    }
+
+    async fn turn_on(&self, name: &str, spares_models: bool) -> Result<()> {
         let model = self.find(name).await?;
         if let Some(slot) = self.state().slots.get_mut(&model.id) {
             (slot.fault, slot.tower_fault) = (None, None);
             slot.residence.iter_mut().for_each(|residence| residence.is_leaving = false);
         }
         let settings = self.0.settings.get().model(&model.id);
-        self.bring_up(model, &settings, Purpose::Load).await
+        let place = self.queue_up(&model.id, false)?.sparing(spares_models);
+        self.bring_up_at(place, model, &settings, Purpose::Load).await
     }
 
     pub(crate) fn load_in_background(&self, id: String) {
@@ -77,7 +87,16 @@ impl Pool {
         settings: &ModelSettings,
         purpose: Purpose,
     ) -> Result<()> {
-        let place = self.queue_up(&model.id, false)?;
+        self.bring_up_at(self.queue_up(&model.id, false)?, model, settings, purpose).await
+    }
+
+    async fn bring_up_at(
+        &self,
+        place: Place,
+        model: Arc<Model>,
+        settings: &ModelSettings,
+        purpose: Purpose,
+    ) -> Result<()> {
         let prompter = self.prompter(&model, &place).await?;
         let drafter = self.drafter(&model, settings).await?;
         place.admit(&Demand { model, prompter, drafter, purpose }).await.map(drop)
@@ -154,7 +173,8 @@ impl Pool {
 
     pub async fn model_settings(&self, name: &str) -> Result<ModelSettings> {
         let model = self.find(name).await?;
-        Ok(self.0.settings.get().model(&model.id))
+        let profile = self.profile_named(name).map(|(_, profile)| profile);
+        Ok(profile.unwrap_or_else(|| self.0.settings.get().model(&model.id)))
     }
 
     /// A change of kind or of drafter loads or frees that part alone. If that fails, nothing changes.
@@ -163,6 +183,9 @@ impl Pool {
         name: &str,
         patch: Map<String, Value>,
     ) -> Result<ModelSettings> {
+        if let Some((model, profile)) = self.split_profile(name) {
+            return self.patch_profile(&model.id, profile, patch).await;
+        }
         let (pool, model) = (self.clone(), self.find(name).await?);
         // In a task of its own, so that a caller who leaves cannot stop it half way.
         let change = self.0.runtime.spawn(async move {

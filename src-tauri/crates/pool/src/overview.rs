@@ -1,15 +1,21 @@
 //! The pool as the tray, the window and the API show it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::sync::broadcast;
 
+use crate::settings::Settings;
 use crate::state::Slot;
-use crate::{Kind, ModelSettings, Pool};
+use crate::{Code, Failure, Kind, ModelSettings, Pool};
 
 /// Older notices make way.
-const MAX_NOTICES: usize = 20;
+pub(crate) const MAX_NOTICES: usize = 20;
+/// Memory counts as short above this share of the ceiling.
+const PRESSURE_PERCENT: u64 = 95;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
 #[serde(rename_all = "lowercase")]
@@ -49,6 +55,8 @@ pub struct ModelInfo {
     pub quantization: Option<String>,
     pub settings: ModelSettings,
     pub inherited: ModelSettings,
+    /// Each is served as `id:name`, and beats `settings`.
+    pub profiles: BTreeMap<String, ModelSettings>,
 }
 
 impl ModelInfo {
@@ -62,6 +70,22 @@ impl ModelInfo {
 pub struct Notice {
     pub id: u32,
     pub text: String,
+}
+
+/// What deserves a notification from the system.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Alert {
+    pub title: &'static str,
+    pub text: String,
+}
+
+/// The most pressing thing that the pool is doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    Idle,
+    Loading,
+    Generating,
+    Pressure,
 }
 
 /// What the user should know, and did not ask about.
@@ -86,14 +110,42 @@ impl Notices {
 impl Pool {
     pub fn models(&self) -> Vec<ModelInfo> {
         let settings = self.0.settings.get();
-        self.state().slots.iter().map(|(id, slot)| describe(slot, settings.model(id))).collect()
+        self.state().slots.values().map(|slot| describe(slot, &settings)).collect()
     }
 
     pub async fn model(&self, name: &str) -> crate::Result<ModelInfo> {
         let model = self.find(name).await?;
-        let settings = self.0.settings.get().model(&model.id);
+        let settings = self.0.settings.get();
         let state = self.state();
-        Ok(describe(state.slots.get(&model.id).unwrap_or(&Slot::new(model.clone())), settings))
+        Ok(describe(state.slots.get(&model.id).unwrap_or(&Slot::new(model.clone())), &settings))
+    }
+
+    pub fn activity(&self) -> Activity {
+        let reading = self.memory_readings().borrow().clone();
+        let is_short = self.0.meter.is_paused.load(Ordering::Relaxed)
+            || reading.process_bytes > reading.ceiling_bytes / 100 * PRESSURE_PERCENT;
+        let state = self.state();
+        match () {
+            _ if is_short => Activity::Pressure,
+            _ if state.running() > 0 => Activity::Generating,
+            _ if state.is_busy() => Activity::Loading,
+            _ => Activity::Idle,
+        }
+    }
+
+    pub fn alerts(&self) -> broadcast::Receiver<Alert> {
+        self.0.alerts.subscribe()
+    }
+
+    pub(crate) fn alert(&self, title: &'static str, text: String) {
+        // Only the app listens.
+        drop(self.0.alerts.send(Alert { title, text }));
+    }
+
+    pub(crate) fn alert_if_load_failed(&self, failure: &Failure) {
+        if matches!(failure.code, Code::ModelLoadFailed | Code::InsufficientMemory) {
+            self.alert("A model did not load", failure.message.clone());
+        }
     }
 
     pub fn notices(&self) -> Vec<Notice> {
@@ -111,7 +163,8 @@ impl Pool {
     }
 }
 
-fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
+fn describe(slot: &Slot, stored: &Settings) -> ModelInfo {
+    let settings = stored.model(&slot.model.id);
     let (model, reason) = (&slot.model, slot.problem(&settings));
     let residence = slot.residence.as_ref().filter(|_| slot.is_on());
     let loading = residence.filter(|residence| residence.is_loading());
@@ -144,5 +197,6 @@ fn describe(slot: &Slot, settings: ModelSettings) -> ModelInfo {
         quantization: model.quantization.clone(),
         settings,
         inherited: model.defaults.clone(),
+        profiles: stored.profiles(&model.id),
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct State {
     pub slots: BTreeMap<String, Slot>,
     /// Oldest first.
     pub queue: Vec<Waiter>,
+    /// Running requests that may not cost any model its place.
+    pub sparing: usize,
     /// Orders arrivals, loads and unloads.
     clock: u64,
 }

@@ -89,7 +89,7 @@ impl ImagePolicy {
             self.folders.iter().any(|folder| path.starts_with(folder)) && path.is_file()
         };
         path.canonicalize().ok().filter(is_allowed).ok_or_else(|| {
-            refused("There is no such file under a folder given with --allow-image-dir.")
+            refused("There is no such file under a folder allowed in Settings or with --allow-image-dir.")
         })
     }
 }

@@ -95,13 +95,16 @@ impl Place {
                 .map(|wanted| wanted.price),
         };
         let is_request = matches!(demand.purpose, Purpose::Request { .. } | Purpose::Reading(_));
+        if self.spares_models && is_request && !slot.is_on() {
+            return Err(Code::Cancelled.because(format!("{} was unloaded meanwhile.", self.model)));
+        }
         let must_wait = residence.is_some_and(|residence| {
             awaited.extend(residence.parts().filter(|part| part.weights().is_none()).cloned());
             residence.is_loading()
                 || residence.is_leaving && slot.turned_off_at < self.arrived
                 // A model has one drafter at a time, so another waits until that is out of use.
                 || missing.drafter.is_some() && attached.is_some() && residence.users > 0
-                || is_request && residence.users >= self.pool.0.options.max_running
+                || is_request && residence.users >= self.pool.max_running()
         });
         let is_complete = missing.prices().next().is_none();
         if is_complete && !must_wait && !is_request {
@@ -110,10 +113,11 @@ impl Place {
 
         let work = demand.purpose.work_bytes();
         let verdict = match self
-            .pool
             .with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work)))
         {
-            Verdict::Refuse(most) => return Err(self.pool.refuse(state, demand, missing, most)),
+            Verdict::Refuse(most) => {
+                return Err(self.excuse(self.pool.refuse(state, demand, missing, most)));
+            }
             _ if must_wait => Verdict::WaitForTurn,
             verdict => verdict,
         };
@@ -127,6 +131,7 @@ impl Place {
         let slot = slot_of(state, demand)?;
         if is_complete {
             let lease = slot.residence.as_mut().and_then(|residence| self.lease(residence));
+            state.sparing += usize::from(self.spares_models && lease.is_some());
             return Ok(lease.map_or(Next::Wait, |lease| Next::Enter(Some((lease, reservation)))));
         }
         *awaited = self.load_missing(slot, (demand, blueprint), missing, reservation, now);
@@ -200,6 +205,7 @@ impl Place {
             pool: self.pool.clone(),
             model: self.model.clone(),
             since: residence.since,
+            spares_models: self.spares_models,
             text,
             tower: residence.tower.as_ref().and_then(|tower| tower.weights().cloned()),
             drafter: residence.drafter.as_ref().and_then(|drafter| drafter.0.weights().cloned()),

@@ -12,13 +12,12 @@ use perch_engine::{RequestPrice, Weights};
 use perch_ledger::{Bytes, Reservation};
 use perch_prompt::Prompter;
 
-pub(crate) use policy::{Resident, Scene, Waiter};
+pub(crate) use policy::{Resident, Scene, Verdict, Waiter};
 
-use self::policy::Verdict;
 use crate::catalog::Model;
 use crate::part::Part;
 use crate::state::State;
-use crate::{Code, Pool, Result};
+use crate::{Code, Failure, Pool, Result};
 
 /// Requests that may wait, beside those that run.
 const MAX_WAITING: usize = 64;
@@ -33,6 +32,8 @@ pub(crate) struct Place {
     pool: Pool,
     model: String,
     arrived: u64,
+    /// It is refused before any model is unloaded for it.
+    spares_models: bool,
 }
 
 pub(crate) struct Demand {
@@ -60,6 +61,7 @@ pub(crate) struct Lease {
     pool: Pool,
     model: String,
     since: u64,
+    spares_models: bool,
     pub text: Weights,
     pub tower: Option<Weights>,
     pub drafter: Option<Weights>,
@@ -84,9 +86,7 @@ impl Pool {
     /// `model` is empty for work that needs none.
     pub(crate) fn queue_up(&self, model: &str, is_request: bool) -> Result<Place> {
         let mut state = self.state();
-        if state.queue.len()
-            >= MAX_WAITING + self.0.options.max_running.saturating_sub(state.running())
-        {
+        if state.queue.len() >= MAX_WAITING + self.max_running().saturating_sub(state.running()) {
             return Err(Code::Overloaded.because(format!(
                 "{MAX_WAITING} requests are waiting already, which is the limit. Try again shortly."
             )));
@@ -98,17 +98,32 @@ impl Pool {
             is_request,
             is_blocked: false,
         });
-        Ok(Place { since: Instant::now(), pool: self.clone(), model: model.to_owned(), arrived })
+        Ok(Place {
+            since: Instant::now(),
+            pool: self.clone(),
+            model: model.to_owned(),
+            arrived,
+            spares_models: false,
+        })
     }
 
     pub(crate) fn with_scene<T>(&self, state: &State, look: impl FnOnce(&Scene) -> T) -> T {
+        self.with_pinned_scene(state, false, look)
+    }
+
+    fn with_pinned_scene<T>(
+        &self,
+        state: &State,
+        pins_all: bool,
+        look: impl FnOnce(&Scene) -> T,
+    ) -> T {
         let settings = self.0.settings.get();
         let residents = state.slots.iter().filter_map(|(id, slot)| {
             let residence = slot.residence.as_ref()?;
             Some(Resident {
                 model: id.clone(),
                 bytes: residence.bytes(),
-                is_pinned: slot.is_on() && settings.model(id).is_pinned == Some(true),
+                is_pinned: slot.is_on() && (pins_all || settings.model(id).is_pinned == Some(true)),
                 is_in_use: residence.is_busy(),
                 ready_at: residence.ready_at,
                 last_used: residence.last_used,
@@ -138,21 +153,47 @@ impl Pool {
 
     /// `why` completes "Unloaded the model …".
     pub(crate) fn evict(&self, state: &mut State, id: &str, why: &str) {
-        if let Some(residence) = state.slots.get_mut(id).and_then(|slot| slot.residence.take()) {
-            self.0.decisions.record(format!("Unloaded {id} ({}) {why}.", Bytes(residence.bytes())));
-            self.changed();
+        if let Some(text) = self.put_away(state, id, why) {
+            self.alert("A model was unloaded", text);
         }
+    }
+
+    /// An eviction that the user expects, and is not alerted to. Gives what was recorded.
+    pub(crate) fn put_away(&self, state: &mut State, id: &str, why: &str) -> Option<String> {
+        let residence = state.slots.get_mut(id)?.residence.take()?;
+        let text = format!("Unloaded {id} ({}) {why}.", Bytes(residence.bytes()));
+        self.0.decisions.record(text.clone());
+        Some(text)
     }
 }
 
 impl Place {
+    pub fn sparing(mut self, spares_models: bool) -> Self {
+        self.spares_models = spares_models;
+        self
+    }
+
+    fn with_scene<T>(&self, state: &State, look: impl FnOnce(&Scene) -> T) -> T {
+        self.pool.with_pinned_scene(state, self.spares_models, look)
+    }
+
+    /// Says why a refusal came sooner than it would for other work.
+    fn excuse(&self, mut refusal: Failure) -> Failure {
+        if self.spares_models {
+            refusal.message += " A benchmark unloads no model to make room; unload one yourself.";
+        }
+        refusal
+    }
+
     /// Memory for a short piece of work, such as tokenizing. `what` starts a sentence.
     pub async fn scratch(&self, bytes: u64, what: &str) -> Result<Reservation> {
         self.wait(|state| {
             let verdict =
-                self.pool.with_scene(state, |scene| scene.judge_out_of_turn(&self.waiter(), bytes));
+                self.with_scene(state, |scene| scene.judge_out_of_turn(&self.waiter(), bytes));
             match verdict {
-                Verdict::Refuse(most) => Err(self.pool.refuse_scratch(what, bytes, most)),
+                Verdict::Refuse(most) => {
+                    Err(self.excuse(self.pool.refuse_scratch(what, bytes, most)))
+                }
                 verdict => Ok(self.follow(state, verdict, bytes)),
             }
         })
@@ -227,6 +268,7 @@ impl Drop for Place {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = self.pool.state();
+        state.sparing -= usize::from(self.spares_models);
         let residence = state.slots.get_mut(&self.model).and_then(|slot| slot.residence.as_mut());
         if let Some(residence) = residence.filter(|residence| residence.since == self.since) {
             residence.users -= 1;

@@ -55,6 +55,12 @@ fn visit(dir: &Path, depth: usize, found: &mut Vec<(String, Found)>) {
     }
 }
 
+/// The folder in a Hugging Face cache that this is a snapshot of.
+pub(super) fn repository(dir: &Path) -> Option<&Path> {
+    let snapshots = dir.parent().filter(|parent| parent.ends_with("snapshots"))?;
+    snapshots.parent().filter(|repo| name_of(repo).starts_with(HUB_PREFIX))
+}
+
 /// The revision that `main` names, or else the newest.
 fn snapshot(repo: &Path) -> Option<PathBuf> {
     let main = fs::read_to_string(repo.join("refs/main")).unwrap_or_default();

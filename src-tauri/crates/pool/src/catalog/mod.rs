@@ -4,10 +4,12 @@ mod discover;
 mod folders;
 mod model;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use perch_checkpoint::Stamp;
 
+pub(crate) use discover::discover;
 pub use folders::{Folder, Origin};
 pub(crate) use model::Model;
 
@@ -21,7 +23,7 @@ const DEFAULT_NAME: &str = "default";
 
 impl Pool {
     /// Brings the list up to date. A model that was on, and whose files changed, is loaded again.
-    pub(crate) async fn rescan(&self) -> Result<()> {
+    pub async fn rescan(&self) -> Result<()> {
         let pool = self.clone();
         for id in blocking(move || pool.scan()).await? {
             self.load_in_background(id);
@@ -33,7 +35,7 @@ impl Pool {
         let _alone = self.0.scanning.lock();
         let folders = self.folders();
         let mut models = Vec::new();
-        for (id, found) in discover::discover(folders.iter().map(|folder| folder.path.as_path())) {
+        for (id, found) in discover(folders.iter().map(|folder| folder.path.as_path())) {
             let stamp = Stamp::of(&found.dir);
             let known = self.state().slots.get(&id).map(|slot| slot.model.clone());
             let unchanged = known.filter(|model| model.found == found && model.stamp == stamp);
@@ -75,7 +77,15 @@ impl Pool {
         self.look_up(name).ok_or_else(|| self.not_found(name))
     }
 
+    /// `model:profile` names the model too, if it has that profile.
     pub(crate) fn look_up(&self, name: &str) -> Option<Arc<Model>> {
+        self.look_up_plain(name).or_else(|| {
+            self.profile_named(name)?;
+            Some(self.split_profile(name)?.0)
+        })
+    }
+
+    pub(crate) fn look_up_plain(&self, name: &str) -> Option<Arc<Model>> {
         let (settings, state) = (self.0.settings.get(), self.state());
         let first = |matches: &dyn Fn(&Model) -> bool| {
             state.slots.values().find(|slot| matches(&slot.model))
@@ -95,10 +105,19 @@ impl Pool {
         slot.map(|slot| slot.model.clone())
     }
 
+    /// What must go for the model to be gone: in a Hugging Face cache, its whole repository.
+    pub async fn model_files(&self, name: &str) -> Result<PathBuf> {
+        let model = self.find(name).await?;
+        Ok(discover::repository(&model.found.dir).unwrap_or(&model.found.dir).to_owned())
+    }
+
     fn not_found(&self, name: &str) -> Failure {
         if name.is_empty() {
             return Code::InvalidRequest
                 .because("Name a `model`, or make one the default with `is_default`.");
+        }
+        if let Some((model, profile)) = self.split_profile(name) {
+            return self.no_such_profile(&model.id, profile);
         }
         let name = format!("{name:.200}");
         let wanted = name.to_lowercase();

@@ -11,7 +11,7 @@ use std::time::Instant;
 use perch_engine::{Job, RequestPrice};
 use perch_models::Costs;
 
-pub use reply::{ChatEvent, FinishReason, Reply, Summary};
+pub use reply::{ChatEvent, FinishReason, Onlooker, Reply, Summary};
 pub use request::ChatRequest;
 pub use text::{TokenChoice, TokenLogprob};
 
@@ -26,7 +26,11 @@ use crate::{Code, ImageFile, Pool, Result};
 impl Pool {
     /// Loads the model if need be, and answers once the request is running. Dropping the future
     /// or the reply cancels it.
-    pub async fn chat(&self, mut request: ChatRequest) -> Result<Reply> {
+    pub async fn chat(&self, request: ChatRequest) -> Result<Reply> {
+        self.start_reply(request).await.inspect_err(|failure| self.alert_if_load_failed(failure))
+    }
+
+    async fn start_reply(&self, mut request: ChatRequest) -> Result<Reply> {
         let arrived = Instant::now();
         let is_continuation = request.raw_prompt.is_some() || request.conversation.continues_reply;
         let Prepared { place, model, prompter, prompt, constraint, options, window } =
@@ -66,11 +70,15 @@ impl Pool {
                 .max_tokens
                 .map_or(usize::MAX, |most| most as usize)
                 .min(window - prompt_tokens),
-            end_tokens: demand.prompter.end_tokens().to_vec(),
+            end_tokens: if request.ignores_end {
+                Vec::new()
+            } else {
+                demand.prompter.end_tokens().to_vec()
+            },
             vocabulary_size: vocabulary.size(),
         });
+        let model = request.model.clone();
         let text = ReplyText::new(vocabulary, format, request, is_continuation);
-        let model = demand.model.id.clone();
         Ok(Pump {
             pool: self.clone(),
             images,

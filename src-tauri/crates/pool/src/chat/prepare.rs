@@ -8,7 +8,9 @@ use super::ChatRequest;
 use crate::admission::Place;
 use crate::catalog::Model;
 use crate::error::blocking;
-use crate::{Code, Kind, ModelSettings, Pool, Result};
+use crate::{
+    Code, Conversation, ImageFile, Kind, Message, ModelSettings, Part, Pool, Result, Role,
+};
 
 pub(super) struct Prepared {
     pub place: Place,
@@ -46,7 +48,7 @@ impl Pool {
         })
     }
 
-    /// Takes the messages out of `request`.
+    /// Takes the messages out of `request`, and leaves in it the name that the model answers under.
     pub(super) async fn prepare(&self, request: &mut ChatRequest) -> Result<Prepared> {
         request.check()?;
         let model = self.find_or_default(&request.model).await?;
@@ -56,13 +58,17 @@ impl Pool {
         if request.conversation.images().next().is_some() {
             model.check_sees(&settings)?;
         }
-        let options = request.options.clone().over(&settings).over(&model.defaults);
+        let (name, profile) = self
+            .profile_named(&request.model)
+            .unwrap_or_else(|| (model.id.clone(), ModelSettings::default()));
+        request.model = name;
+        let options = request.options.clone().over(&profile).over(&settings).over(&model.defaults);
         let window = options
             .max_context_window
             .map_or(usize::MAX, |window| window as usize)
             .min(blueprint.context_window());
 
-        let place = self.queue_up(&model.id, true)?;
+        let place = self.queue_up(&model.id, true)?.sparing(request.spares_models);
         let prompter = self.prompter(&model, &place).await?;
         check_known(&model, &prompter, request.logit_bias.iter().map(|(token, _)| *token))
             .map_err(|failure| failure.about("`logit_bias`"))?;
@@ -98,6 +104,18 @@ impl Pool {
     /// The tokens that the model would be given.
     pub async fn prompt_tokens(&self, mut request: ChatRequest) -> Result<Vec<u32>> {
         Ok(self.prepare(&mut request).await?.prompt.tokens)
+    }
+
+    /// How many tokens an image adds to a prompt.
+    pub async fn image_tokens(&self, model: &str, file: ImageFile) -> Result<usize> {
+        let count = async |image: Option<ImageFile>| {
+            let parts = image.map(Part::Image).into_iter().chain([Part::Text("?".into())]);
+            let conversation = Conversation::new(vec![Message::new(Role::User, parts.collect())]);
+            let request = ChatRequest { model: model.into(), conversation, ..Default::default() };
+            self.prompt_tokens(request).await.map(|tokens| tokens.len())
+        };
+        let (with, without) = tokio::try_join!(count(Some(file)), count(None))?;
+        Ok(with.saturating_sub(without))
     }
 
     /// Without the chat template. If `is_framed`, the tokenizer adds its own special tokens.

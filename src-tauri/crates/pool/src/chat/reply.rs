@@ -1,6 +1,8 @@
 //! A reply as its reader gets it. A task of its own serves the engine, so a slow reader holds
 //! neither a model nor a place.
 
+use std::sync::Arc;
+
 use perch_engine::{Event, Finish, Stats, Ticket};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
@@ -48,17 +50,25 @@ pub enum ChatEvent {
     Done(Summary),
 }
 
+/// Sees each event as the reader gets it.
+pub trait Onlooker: std::fmt::Debug + Send + Sync {
+    fn see(&self, event: &Result<ChatEvent>);
+}
+
 #[derive(Debug)]
 pub struct Reply {
-    /// The id of the model that answers.
+    /// The id of the model that answers, with its profile if it has one.
     pub model: String,
     pub prompt_tokens: usize,
+    pub onlooker: Option<Arc<dyn Onlooker>>,
     events: UnboundedReceiver<Result<ChatEvent>>,
 }
 
 impl Reply {
     pub async fn next(&mut self) -> Result<ChatEvent> {
-        self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()))
+        let event = self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()));
+        self.onlooker.iter().for_each(|onlooker| onlooker.see(&event));
+        event
     }
 
     /// Ends after the summary or a failure.
@@ -103,7 +113,12 @@ pub(super) struct Pump {
 impl Pump {
     pub fn start(mut self) -> Reply {
         let (reader, events) = mpsc::unbounded_channel();
-        let reply = Reply { model: self.model.clone(), prompt_tokens: self.prompt_tokens, events };
+        let reply = Reply {
+            model: self.model.clone(),
+            prompt_tokens: self.prompt_tokens,
+            onlooker: None,
+            events,
+        };
         tokio::spawn(async move {
             let outcome = self.run(&reader).await;
             self.account_for(&outcome);

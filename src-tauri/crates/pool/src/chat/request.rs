@@ -32,6 +32,10 @@ pub struct ChatRequest {
     pub stop: Vec<String>,
     /// Reports each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
+    /// For benchmarks: the reply goes on past an end token, to its length limit.
+    pub ignores_end: bool,
+    /// For benchmarks: the model must be loaded already, and no other is unloaded to make room.
+    pub spares_models: bool,
 }
 
 impl ChatRequest {

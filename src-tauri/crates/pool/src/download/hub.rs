@@ -12,11 +12,12 @@ use reqwest::{RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 
 use super::failed;
-use crate::{Code, Failure, Result};
+use crate::{Failure, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 /// How long the Hub may say nothing. A mirror may have to fetch a file before it answers.
 pub(super) const PATIENCE: Duration = Duration::from_secs(300);
+const SEARCH_PATIENCE: Duration = Duration::from_secs(20);
 const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Debug)]
@@ -41,19 +42,8 @@ pub(super) struct Hub {
     repo: String,
 }
 
-/// `org/repo`, from that or from the address of its page.
-pub(super) fn repo_id(text: &str) -> Result<&str> {
-    let id = text.trim().trim_start_matches(DEFAULT_ENDPOINT).trim_matches('/');
-    match id.split_once('/') {
-        Some((org, repo)) if is_plain(org) && is_plain(repo) && !id.contains("--") => Ok(id),
-        _ => Err(Code::InvalidRequest.because(format!(
-            "\"{id:.200}\" is not a repository id, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        ))),
-    }
-}
-
 /// Safe as one part of a path and of a URL.
-fn is_plain(name: &str) -> bool {
+pub(super) fn is_plain(name: &str) -> bool {
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     (1..=200).contains(&name.len()) && !name.starts_with('.') && name.chars().all(is_allowed)
 }
@@ -64,7 +54,7 @@ pub(super) fn network_failure(error: reqwest::Error) -> Failure {
     let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
     let causes: Vec<_> = causes.map(ToString::to_string).collect();
     failed(format!(
-        "The connection to the model hub failed: {}. Try again to resume.",
+        "The connection to the model hub failed: {}. Try again; a download resumes.",
         causes.join(": ")
     ))
 }
@@ -114,9 +104,24 @@ impl Hub {
                 Err(failed(format!("{repo} was not found at {endpoint}. Check its spelling.")))
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(failed(format!(
-                "{repo} does not exist at {endpoint}, or is private or gated. Check its spelling, or accept its terms and set a token (HF_TOKEN)."
+                "{repo} does not exist at {endpoint}, or is private or gated. Check its spelling, or accept its terms and set a token (in Settings, or HF_TOKEN)."
             ))),
             status => Err(failed(format!("{endpoint} answered {status}. Try again later."))),
+        }
+    }
+
+    /// The most downloaded models with `text` in their names and `tag` among their tags.
+    pub async fn search(&self, text: &str, tag: &str, limit: usize) -> Result<Value> {
+        let request = self.api.client().get(format!("{}/api/models", self.endpoint));
+        let query = [("search", text), ("filter", tag), ("sort", "downloads"), ("direction", "-1")];
+        let request = request.query(&query).query(&[("limit", limit)]).timeout(SEARCH_PATIENCE);
+        let response = request.send().await.map_err(network_failure)?;
+        match response.status() {
+            status if status.is_success() => response.json().await.map_err(network_failure),
+            status => Err(failed(format!(
+                "{} answered the search with {status}. Check the Hub settings, or paste a repository's id.",
+                self.endpoint
+            ))),
         }
     }
 
@@ -204,7 +209,6 @@ fn choose<'a>(names: &BTreeSet<&'a str>, index: &Value) -> Vec<&'a str> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -228,16 +232,5 @@ mod tests {
             choose(&names, &json!({"weight_map": {"t": "w/a.safetensors"}})),
             ["config.json", "w/a.safetensors"]
         );
-    }
-
-    proptest! {
-        #[test]
-        fn a_repository_id_is_two_plain_names(text in "[a./\\\\ ?#-]{0,8}") {
-            if let Ok(id) = repo_id(&text) {
-                let parts: Vec<_> = Path::new(id).components().collect();
-                prop_assert!(matches!(parts[..], [std::path::Component::Normal(_), std::path::Component::Normal(_)]));
-                prop_assert!(!id.contains(['?', '#', ' ', '\\']));
-            }
-        }
     }
 }

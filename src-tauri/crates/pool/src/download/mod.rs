@@ -1,6 +1,8 @@
 //! Downloads a model into the Hugging Face cache's own layout, so that other tools share it.
 
+mod browse;
 mod hub;
+mod repo_id;
 mod starter;
 mod transfer;
 
@@ -13,9 +15,11 @@ use perch_models::check_config;
 use serde::Serialize;
 use tokio::sync::Notify;
 
+pub use browse::{HubHit, Preview};
 pub use starter::Starter;
 
 use self::hub::{Hub, RemoteFile};
+use self::repo_id::repo_id;
 use crate::error::sentence;
 use crate::home::variable;
 use crate::{Code, Failure, Pool, Result};
@@ -83,7 +87,7 @@ impl Pool {
 
     /// Gives the model's id. One download runs at a time.
     pub async fn download(&self, repo: &str) -> Result<String> {
-        let repo = hub::repo_id(repo)?;
+        let repo = &repo_id(repo)?;
         let cancel = Arc::new(Notify::new());
         {
             let mut current = self.0.download.lock();
@@ -104,14 +108,21 @@ impl Pool {
         Ok(self.find(&repo.replace('/', "--")).await?.id.clone())
     }
 
-    async fn fetch(&self, repo: &str) -> Result<()> {
+    fn hub(&self, repo: &str) -> Result<Hub> {
         let settings = self.hub_settings();
         let saved_token = || std::fs::read_to_string(self.hub_home().join("token")).ok();
         let token = variable("HF_TOKEN").or(settings.token).or_else(saved_token);
         let cache = self.0.options.model_dirs.first().cloned().unwrap_or_else(|| self.hub_cache());
-        let hub = Hub::new(repo, variable("HF_ENDPOINT").or(settings.endpoint), token, &cache)?;
+        Hub::new(repo, variable("HF_ENDPOINT").or(settings.endpoint), token, &cache)
+    }
+
+    async fn fetch(&self, repo: &str) -> Result<()> {
+        let hub = self.hub(repo)?;
         let (commit, files) = hub.list().await?;
-        let total_bytes = files.iter().map(|file| file.size).sum();
+        if let Some(problem) = transfer::lack_of_space(&hub, &files) {
+            return Err(failed(problem).about(repo));
+        }
+        let total_bytes = transfer::total_bytes(&files);
         let mut done_bytes = 0;
         let mut fetch = async |file: &RemoteFile| {
             transfer::fetch(&hub, file, &|bytes| self.report(done_bytes + bytes, total_bytes))

@@ -1,9 +1,49 @@
-//! The model that is offered to someone who has none.
+//! The models that are offered to someone who has none.
 
 use perch_ledger::GIB;
 use serde::Serialize;
 
 use crate::Pool;
+
+const SHOWN: usize = 4;
+
+/// The working set in GB that each is at ease in, its repository, and its size in MB. Within a
+/// working set, the first is the one to start with. A CPU has no working set.
+const STARTERS: [(u64, &str, u64, &str); 8] = [
+    (
+        10,
+        "mlx-community/Qwen3-VL-4B-Instruct-4bit",
+        3100,
+        "Reads photos, screenshots and documents.",
+    ),
+    (
+        24,
+        "mlx-community/Qwen3-30B-A3B-4bit",
+        17200,
+        "Reasons, writes and codes, fast for its size.",
+    ),
+    (
+        16,
+        "mlx-community/Qwen3-VL-8B-Instruct-4bit",
+        5800,
+        "Reads fine print and charts more closely.",
+    ),
+    (10, "mlx-community/Qwen3-8B-4bit", 4600, "Reasons and calls tools. Text only."),
+    (
+        4,
+        "mlx-community/Qwen3-VL-2B-Instruct-4bit",
+        1800,
+        "Reads photos and screenshots, in little memory.",
+    ),
+    (4, "mlx-community/Qwen3-1.7B-4bit", 980, "A quick assistant for text."),
+    (
+        0,
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        518,
+        "Describes images and reads short text, even on a CPU.",
+    ),
+    (0, "HuggingFaceTB/SmolLM2-135M-Instruct", 272, "The smallest that chats. Text only."),
+];
 
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct Starter {
@@ -14,33 +54,41 @@ pub struct Starter {
     pub summary: String,
 }
 
+fn suited_to(working_set: u64) -> Vec<Starter> {
+    let suited = STARTERS.into_iter().filter(|(least, ..)| *least <= working_set / GIB);
+    let starter = |(_, repo, megabytes, summary): (u64, &str, u64, &str)| Starter {
+        repo: repo.into(),
+        name: repo.rsplit('/').next().unwrap_or(repo).into(),
+        size_bytes: megabytes * 1_000_000,
+        summary: summary.into(),
+    };
+    suited.take(SHOWN).map(starter).collect()
+}
+
 impl Pool {
+    /// A few that run well here.
+    pub fn starters(&self) -> Vec<Starter> {
+        suited_to(self.memory_readings().borrow().working_set_bytes.unwrap_or(0))
+    }
+
     /// The best small vision model that runs well here. On a CPU, that is the smallest.
     pub fn starter(&self) -> Starter {
-        let working_set = self.memory_readings().borrow().working_set_bytes.unwrap_or(0);
-        let (repo, megabytes, summary) = match working_set / GIB {
-            10.. => (
-                "mlx-community/Qwen3-VL-4B-Instruct-4bit",
-                3100,
-                "Reads photos, screenshots and documents.",
-            ),
-            4.. => (
-                "mlx-community/Qwen3-VL-2B-Instruct-4bit",
-                1800,
-                "Reads photos and screenshots, in little memory.",
-            ),
-            _ => (
-                "HuggingFaceTB/SmolVLM-256M-Instruct",
-                518,
-                "Describes images and reads short text, even on a CPU.",
-            ),
-        };
-        let name = repo.rsplit('/').next().unwrap_or(repo);
-        Starter {
-            repo: repo.into(),
-            name: name.into(),
-            size_bytes: megabytes * 1_000_000,
-            summary: summary.into(),
+        self.starters().swap_remove(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn every_machine_is_offered_a_vision_model_and_none_that_fills_it(working_set in GIB..200 * GIB) {
+            let starters = suited_to(working_set);
+            prop_assert!(starters[0].name.contains("VL"));
+            prop_assert!(starters.iter().all(|starter| starter.size_bytes < working_set / 4 * 3));
         }
     }
 }

@@ -10,10 +10,43 @@ use tokio::io::AsyncWriteExt;
 
 use super::hub::{Hub, PATIENCE, RemoteFile, network_failure};
 use super::{failed, unwritable};
-use crate::Result;
 use crate::error::blocking;
+use crate::{Bytes, Result};
 
 const SHA256_DIGITS: usize = 64;
+/// A download leaves this much of its volume free.
+const SPARE_DISK_BYTES: u64 = 256 << 20;
+
+/// What earlier downloads have brought.
+pub(super) fn bytes_here(hub: &Hub, files: &[RemoteFile]) -> u64 {
+    let here = |file: &RemoteFile| {
+        let blob = hub.cache.blob_path(&file.blob);
+        let found = blob.metadata().or_else(|_| blob.with_added_extension("incomplete").metadata());
+        found.map_or(0, |found| found.len().min(file.size))
+    };
+    files.iter().map(here).sum()
+}
+
+pub(super) fn total_bytes(files: &[RemoteFile]) -> u64 {
+    files.iter().fold(0, |total, file| total.saturating_add(file.size))
+}
+
+/// A sentence, if the rest of the files cannot be stored.
+pub(super) fn lack_of_space(hub: &Hub, files: &[RemoteFile]) -> Option<String> {
+    let needed = total_bytes(files) - bytes_here(hub, files);
+    let blob = hub.cache.blob_path("any");
+    let (folder, volume) =
+        blob.ancestors().find_map(|dir| Some((dir, rustix::fs::statvfs(dir).ok()?)))?;
+    let free = volume.f_bavail.saturating_mul(volume.f_frsize).saturating_sub(SPARE_DISK_BYTES);
+    (needed > free).then(|| {
+        format!(
+            "It needs {} of disk space, and {} has {} to spare. Free some space, or choose another cache folder.",
+            Bytes(needed),
+            folder.display(),
+            Bytes(free)
+        )
+    })
+}
 
 pub(super) async fn fetch(
     hub: &Hub,

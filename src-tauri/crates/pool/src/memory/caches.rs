@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use perch_cache::Budgets;
+use perch_cache::{Budgets, Cache};
 use perch_engine::Stats;
 use perch_ledger::{Bytes, GIB};
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,13 @@ pub struct CacheStatus {
     pub images_encoded: u64,
 }
 
+#[derive(Debug, Clone, Copy, Deserialize, specta::Type)]
+#[serde(rename_all = "lowercase")]
+pub enum CacheKind {
+    Prompts,
+    Images,
+}
+
 /// Prompt tokens, cached tokens, images, and images encoded.
 #[derive(Default)]
 pub(crate) struct Tally([AtomicU64; 4]);
@@ -95,8 +102,19 @@ impl Pool {
 
     /// In RAM and on disk.
     pub async fn clear_caches(&self) -> Result<()> {
+        self.clear_with(Cache::clear).await
+    }
+
+    pub async fn clear_cache(&self, kind: CacheKind) -> Result<()> {
+        match kind {
+            CacheKind::Prompts => self.clear_with(Cache::clear_prefixes).await,
+            CacheKind::Images => self.clear_with(Cache::clear_images).await,
+        }
+    }
+
+    async fn clear_with(&self, clear: fn(&Cache)) -> Result<()> {
         let cache = self.0.cache.clone();
-        blocking(move || cache.clear()).await?;
+        blocking(move || clear(&cache)).await?;
         self.read_memory();
         Ok(())
     }

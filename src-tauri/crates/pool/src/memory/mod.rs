@@ -3,6 +3,7 @@
 mod caches;
 mod ceiling;
 mod decisions;
+mod history;
 #[cfg_attr(target_os = "macos", path = "system_macos.rs")]
 mod system;
 mod watcher;
@@ -16,10 +17,11 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 pub(crate) use caches::Tally;
-pub use caches::{CacheSettings, CacheStatus};
+pub use caches::{CacheKind, CacheSettings, CacheStatus};
 pub use ceiling::Tier;
 pub use decisions::Decision;
 pub(crate) use decisions::Decisions;
+pub use history::Sample;
 
 use crate::{Notice, Pool};
 
@@ -42,6 +44,8 @@ pub struct MemoryReading {
     /// Which limit binds.
     pub ceiling_source: String,
     pub reserved_bytes: u64,
+    /// Of that, the keys, values and working memory of running requests.
+    pub request_bytes: u64,
     pub caches: CacheStatus,
 }
 
@@ -66,6 +70,7 @@ pub(crate) struct Meter {
     overhead: AtomicU64,
     quiet_overhead: AtomicU64,
     readings: watch::Sender<MemoryReading>,
+    history: history::History,
 }
 
 impl Meter {
@@ -76,6 +81,7 @@ impl Meter {
             overhead: AtomicU64::new(0),
             quiet_overhead: AtomicU64::new(0),
             readings: watch::Sender::default(),
+            history: history::History::default(),
         })
     }
 
@@ -136,6 +142,7 @@ impl Pool {
             ceiling_bytes: ceiling.bytes,
             ceiling_source: ceiling.source.into(),
             reserved_bytes: ledger.reserved(),
+            request_bytes: ledger.reserved().saturating_sub(weights + self.sheddable_bytes()),
             caches: self.cache_status(),
         };
         meter.readings.send_replace(reading.clone());
@@ -150,6 +157,11 @@ impl Pool {
             .tier
             .or(self.resource_settings().memory.tier)
             .unwrap_or_default()
+    }
+
+    /// Oldest first.
+    pub fn memory_history(&self) -> Vec<Sample> {
+        self.0.meter.history.list()
     }
 
     /// Newest first.

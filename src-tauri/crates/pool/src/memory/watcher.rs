@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use perch_ledger::{Bytes, Shortfall};
 
+use crate::admission::Scene;
 use crate::{MemoryReading, Pool};
 
 const WHILE_BUSY: Duration = Duration::from_millis(100);
@@ -51,6 +52,7 @@ impl Pool {
         let (mut changes, mut paused_since) = (self.changes(), None);
         loop {
             let reading = self.read_memory();
+            self.0.meter.history.record(&reading);
             let remedy = self.give_way(&reading, &mut paused_since).await;
             self.unload_expired();
             self.remember();
@@ -118,11 +120,11 @@ impl Pool {
     /// A running reply cannot grow by `bytes`. Says whether waiting may help.
     pub(crate) fn relieve(&self, bytes: u64) -> bool {
         self.read_memory();
-        self.evict_idle(
-            &mut self.state(),
-            |scene| scene.victims(None, bytes),
-            "to let a reply go on",
-        ) || self.0.meter.passing_overhead() >= bytes
+        let mut state = self.state();
+        let may_evict = state.running() > state.sparing;
+        let choose = |scene: &Scene| scene.victims(None, bytes).filter(|_| may_evict);
+        self.evict_idle(&mut state, choose, "to let a reply go on")
+            || self.0.meter.passing_overhead() >= bytes
     }
 
     fn unload_expired(&self) {
@@ -137,7 +139,7 @@ impl Pool {
             idle.collect()
         });
         for (id, ttl) in expired {
-            self.evict(&mut state, &id, &format!("after {ttl} s without a request"));
+            self.put_away(&mut state, &id, &format!("after {ttl} s without a request"));
         }
     }
 }

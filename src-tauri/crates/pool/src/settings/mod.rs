@@ -1,6 +1,7 @@
 //! What the user has chosen, as `settings.json` holds it.
 
 mod model;
+mod server;
 mod store;
 
 use std::collections::BTreeMap;
@@ -11,12 +12,15 @@ use serde_json::{Map, Value};
 
 pub(crate) use model::check_range;
 pub use model::{Kind, ModelSettings};
+pub use server::ServerSettings;
 pub(crate) use store::Store;
 
 use crate::{CacheSettings, Code, Pool, Result, Tier};
 
 /// Below this, a limit is a slip of the units.
 const MIN_MEMORY_LIMIT: u64 = 128 << 20;
+const DEFAULT_CONCURRENCY: u16 = 8;
+const DEFAULT_SHORTCUT: &str = "CmdOrCtrl+Shift+Space";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +29,9 @@ pub(crate) struct Settings {
     /// A chat with an unknown model goes to the default one.
     pub fallback_to_default: bool,
     pub hub: HubSettings,
+    pub server: ServerSettings,
+    /// Opens the chat from any app. Empty for none.
+    pub chat_shortcut: Option<String>,
     #[serde(flatten)]
     pub resources: ResourceSettings,
     pub models: BTreeMap<String, StoredModel>,
@@ -37,6 +44,8 @@ pub(crate) struct Settings {
 pub(crate) struct StoredModel {
     #[serde(flatten)]
     pub settings: ModelSettings,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub profiles: BTreeMap<String, ModelSettings>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -55,6 +64,8 @@ pub struct HubSettings {
 pub struct ResourceSettings {
     pub memory: MemorySettings,
     pub cache: CacheSettings,
+    /// On one model.
+    pub max_concurrent_requests: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, specta::Type)]
@@ -67,6 +78,10 @@ pub struct MemorySettings {
 impl Settings {
     pub fn model(&self, id: &str) -> ModelSettings {
         self.models.get(id).map(|stored| stored.settings.clone()).unwrap_or_default()
+    }
+
+    pub fn profiles(&self, id: &str) -> BTreeMap<String, ModelSettings> {
+        self.models.get(id).map(|stored| stored.profiles.clone()).unwrap_or_default()
     }
 
     /// Only one model can be the default.
@@ -99,8 +114,29 @@ impl Pool {
         self.0.settings.get().resources
     }
 
+    /// What the command line has set, and so what the stored settings cannot change.
+    pub fn resource_flags(&self) -> ResourceSettings {
+        self.0.options.resources
+    }
+
+    /// Requests that run at once on one model.
+    pub fn max_running(&self) -> usize {
+        let stored = self.resource_settings().max_concurrent_requests;
+        let chosen = self.resource_flags().max_concurrent_requests.or(stored);
+        chosen.unwrap_or(DEFAULT_CONCURRENCY).max(1).into()
+    }
+
+    pub fn chat_shortcut(&self) -> String {
+        self.0.settings.get().chat_shortcut.clone().unwrap_or_else(|| DEFAULT_SHORTCUT.into())
+    }
+
+    pub async fn set_chat_shortcut(&self, shortcut: String) -> Result<()> {
+        self.change_settings(|settings| settings.chat_shortcut = Some(shortcut)).await
+    }
+
     /// They apply at once.
     pub async fn set_resource_settings(&self, resources: ResourceSettings) -> Result<()> {
+        check_range("max_concurrent_requests", resources.max_concurrent_requests, 1..=256)?;
         if resources.memory.limit_bytes.is_some_and(|limit| limit < MIN_MEMORY_LIMIT) {
             return Err(Code::InvalidRequest.because(format!(
                 "The memory limit must be at least {}.",

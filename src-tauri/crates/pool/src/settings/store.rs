@@ -117,9 +117,10 @@ fn parse(bytes: &[u8]) -> std::result::Result<Settings, Unreadable> {
     }
     let settings: Settings = serde_json::from_value(fields.into()).map_err(damaged)?;
     for (id, stored) in &settings.models {
-        stored
-            .settings
-            .check()
+        [&stored.settings]
+            .into_iter()
+            .chain(stored.profiles.values())
+            .try_for_each(crate::ModelSettings::check)
             .map_err(|failure| Unreadable::Damaged(failure.about(id).message))?;
     }
     Ok(settings)

@@ -4,6 +4,7 @@ mod cancelling;
 mod failures;
 mod metal_prices;
 mod pressure;
+mod sparing;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -44,7 +45,7 @@ impl Rig {
         let options = PoolOptions {
             model_dirs: vec![fixtures()],
             engine,
-            max_running: 2,
+            resources: ResourceSettings { max_concurrent_requests: Some(2), ..Default::default() },
             ..PoolOptions::default()
         };
         Self {

@@ -1,0 +1,43 @@
+//! `/v1/trials`: benchmarks and the doctor, as a stream. Hanging up cancels one.
+
+use std::convert::Infallible;
+
+use axum::extract::State;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use perch_pool::Pool;
+use perch_trials::Trial;
+use serde_json::json;
+
+use crate::body::Body;
+use crate::error::{ApiError, ApiResult, invalid};
+
+pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
+    let (model, trial): (String, Trial) = body
+        .translate(|body, _| {
+            let trial = serde_json::from_value(body.map.clone().into());
+            let trial = trial.map_err(|error| {
+                invalid(format!("That is no trial: {:.200}.", error.to_string()))
+            })?;
+            Ok((body.require("model")?, trial))
+        })
+        .await?;
+    pool.model(&model).await?;
+    let (sender, mut events) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let report = |progress| drop(sender.send(json!({"progress": progress})));
+        tokio::select! {
+            outcome = perch_trials::run(&pool, &model, trial, &report) => drop(sender.send(match outcome {
+                Ok(outcome) => json!({"outcome": outcome}),
+                Err(failure) => ApiError(failure).envelope(),
+            })),
+            () = sender.closed() => {}
+        }
+    });
+    let data =
+        stream::poll_fn(move |context| events.poll_recv(context)).map(|event| event.to_string());
+    let events =
+        data.chain(stream::iter(["[DONE]".to_owned()])).map(|data| Event::default().data(data));
+    Ok(Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new()).into_response())
+}
