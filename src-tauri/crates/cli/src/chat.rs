@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use perch_api::{Server, termination};
-use perch_pool::{CacheSettings, Code, Home, ImageFile, Pool};
+use perch_pool::{Home, ImageFile};
 use serde_json::{Value, json};
 
 use crate::client::Client;
+use crate::session::with_model;
 use crate::{Folders, printable};
 
 #[derive(clap::Args)]
@@ -34,43 +34,12 @@ pub struct Args {
     folders: Folders,
 }
 
-pub async fn run(home: &Home, mut args: Args) -> Result<()> {
+pub async fn run(home: &Home, args: Args) -> Result<()> {
     let images = args.images.iter().map(|path| image_part(path)).collect::<Result<Vec<_>>>()?;
-    if args.model.contains('/') && Path::new(&args.model).join("config.json").exists() {
-        let dir = std::fs::canonicalize(&args.model)?;
-        args.model = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        args.folders.model_dirs = vec![dir];
-    }
-    if let Some(client) = running_with_model(home, &args).await? {
-        return converse(&client, &args, images).await;
-    }
-    let (terminated, pool) =
-        (termination()?, args.folders.open_with(home, CacheSettings::default()).await?);
-    let outcome = tokio::select! {
-        outcome = run_here(&pool, &args, images) => outcome,
-        () = terminated => Err(anyhow::anyhow!("interrupted")),
-    };
-    pool.shut_down().await;
-    outcome
-}
-
-async fn running_with_model(home: &Home, args: &Args) -> Result<Option<Client>> {
-    let Some(client) = Client::of_running(home)? else { return Ok(None) };
-    Ok(client.get(&["v1", "models", &args.model]).await.is_ok().then_some(client))
-}
-
-async fn run_here(pool: &Pool, args: &Args, images: Vec<Value>) -> Result<()> {
-    match pool.model(&args.model).await {
-        Err(failure) if failure.code == Code::ModelNotFound && args.model.contains('/') => {
-            crate::pull::download(pool, &args.model).await?;
-        }
-        known => drop(known?),
-    }
-    if let Some(client) = running_with_model(pool.home(), args).await? {
-        return converse(&client, args, images).await;
-    }
-    let server = Server::private(pool).await?;
-    converse(&Client::new(&server.url, server.api_key.clone())?, args, images).await
+    let (name, folders) = (args.model.clone(), args.folders.clone());
+    let talk =
+        async |client: &Client, model| converse(client, &Args { model, ..args }, images).await;
+    with_model(home, name, folders, talk).await
 }
 
 fn image_part(path: &Path) -> Result<Value> {
@@ -140,7 +109,7 @@ async fn answer(client: &Client, args: &Args, messages: &[Value]) -> Result<Stri
         "temperature": args.temperature,
     });
     let (mut reply, mut was_cut, mut is_thinking) = (String::new(), false, false);
-    let streamed = client.stream(&body, |chunk| {
+    let streamed = client.stream(&["v1", "chat", "completions"], &body, |chunk| {
         let [thought, delta] = ["reasoning_content", "content"]
             .map(|name| chunk["choices"][0]["delta"][name].as_str().unwrap_or_default());
         // Reasoning goes to standard error, so that a pipe gets the answer alone.

@@ -36,14 +36,14 @@ impl Client {
         Ok(send(self.request(Method::GET, path)).await?.json().await?)
     }
 
-    /// Calls `on_chunk` with each chunk of a streamed chat completion.
+    /// Calls `on_chunk` with each event of the stream that answers a POST.
     pub async fn stream(
         &self,
+        path: &[&str],
         body: &Value,
         mut on_chunk: impl FnMut(&Value) -> Result<()>,
     ) -> Result<()> {
-        let mut response =
-            send(self.request(Method::POST, &["v1", "chat", "completions"]).json(body)).await?;
+        let mut response = send(self.request(Method::POST, path).json(body)).await?;
         let mut unread = Vec::new();
         while let Some(bytes) = response.chunk().await.context("Perch stopped answering")? {
             unread.extend(bytes);

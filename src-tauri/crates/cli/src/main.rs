@@ -5,6 +5,8 @@ mod client;
 mod models;
 mod pull;
 mod serve;
+mod session;
+mod trials;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,9 +33,15 @@ enum Command {
     Models(models::Args),
     /// Download a model from Hugging Face
     Pull(pull::Args),
+    /// Measure a model's speed
+    Bench(trials::BenchArgs),
+    /// Measure a model's accuracy, on generated questions or on your own
+    Eval(trials::EvalArgs),
+    /// Check that this machine computes correctly, and print a report
+    Doctor(trials::Target),
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 struct Folders {
     /// Use only this folder of models; may be repeated
     #[arg(long = "model-dir", value_name = "DIR")]
@@ -67,10 +75,14 @@ async fn run(command: Command) -> Result<()> {
         Command::Chat(args) => chat::run(&home, args).await,
         Command::Models(args) => models::run(&home, args).await,
         Command::Pull(args) => pull::run(&home, args).await,
+        Command::Bench(args) => trials::bench(&home, args).await,
+        Command::Eval(args) => trials::eval(&home, args).await,
+        Command::Doctor(target) => trials::doctor(&home, target).await,
     }
 }
 
 fn main() -> Result<ExitCode> {
+    perch_trials::self_check_if_asked();
     let command = Cli::parse().command;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(run(command));

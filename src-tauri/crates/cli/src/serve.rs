@@ -45,7 +45,7 @@ async fn serve(pool: &Pool, args: &Args) -> Result<()> {
     drop(writeln!(
         std::io::stdout(),
         "Perch is serving at {}/v1\n{}",
-        server.url,
+        server.url().unwrap_or_default(),
         suggestion(&server, smallest())
     ));
     std::future::pending().await
@@ -56,11 +56,14 @@ fn suggestion(server: &Server, model: Option<ModelInfo>) -> String {
         return "There is no model to run yet; get one with `perch pull`.".into();
     };
     let body = json!({"model": model.id, "messages": [{"role": "user", "content": "What is the capital of France?"}]});
-    let key =
-        if server.api_key.is_some() { " -H \"Authorization: Bearer $PERCH_API_KEY\"" } else { "" };
+    let key = if server.settings().api_key.is_some() {
+        " -H \"Authorization: Bearer $PERCH_API_KEY\""
+    } else {
+        ""
+    };
     format!(
         "Try:\n  curl {}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{}'",
-        server.url,
+        server.url().unwrap_or_default(),
         body.to_string().replace('\'', r"'\''")
     )
 }
