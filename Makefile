@@ -4,9 +4,15 @@ SHELL := /bin/bash
 SCRIPTS := src-tauri/scripts
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 VENV := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$VENV"')
+NODE_BIN := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$NODE_BIN"')
+# `debug` builds sooner, and runs slower.
+PROFILE ?= release
+PROFILE_FLAG := $(if $(filter release,$(PROFILE)),--release)
+BUILT := $(TARGET)/$(PROFILE)
+PREFIX ?= $(HOME)/.local
 UI_SOURCES := $(shell find ui/src ui/index.html ui/vite.config.ts)
 
-export PATH := $(PATH):$(HOME)/.cargo/bin
+export PATH := $(NODE_BIN):$(PATH):$(HOME)/.cargo/bin
 export PROPTEST_RNG_SEED ?= 1
 ifeq ($(shell uname),Darwin)
 # MLX needs 14.0. Its fast kernels for the M5 need 26.2, so build for the system at hand.
@@ -16,20 +22,26 @@ else
 HAS_DISPLAY := $(DISPLAY)$(WAYLAND_DISPLAY)
 endif
 
-.PHONY: run build bench test lint check-macos bindings setup setup-test
+.PHONY: run build install package bench test lint check-macos bindings setup setup-test
 .NOTPARALLEL:
 
 ifneq ($(HAS_DISPLAY),)
 run: build
-	"$(TARGET)/release/perch-app" $(ARGS)
+	"$(BUILT)/perch-app" $(ARGS)
 else
 run: setup
-	cargo build --locked --release --package perch-cli
-	"$(TARGET)/release/perch" serve --starter $(ARGS)
+	cargo build --locked $(PROFILE_FLAG) --package perch-cli
+	"$(BUILT)/perch" serve --starter $(ARGS)
 endif
 
 build: setup ui/dist/index.html
-	cargo build --locked --release --workspace
+	cargo build --locked $(PROFILE_FLAG) --workspace
+
+install: build
+	bash $(SCRIPTS)/ship.sh install "$(BUILT)" "$(PREFIX)"
+
+package: build
+	bash $(SCRIPTS)/ship.sh package "$(BUILT)"
 
 bench: setup-test ui/dist/index.html
 	@bash $(SCRIPTS)/setup.sh bench

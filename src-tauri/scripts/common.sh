@@ -7,6 +7,8 @@ SCRIPTS=$ROOT/src-tauri/scripts
 # Outside the checkout, so that a fresh clone rebuilds nothing.
 CACHE=${PERCH_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/perch-build}
 VENV=$CACHE/test-venv
+# Filled only where the system has no Node.js that is new enough.
+NODE_BIN=$CACHE/node/node_modules/.bin
 PEERS=$CACHE/peers
 MLX_VERSION=0.32.2
 MLX_SYS_VERSION=0.7.0

@@ -5,6 +5,8 @@ source "$(dirname "$0")/common.sh"
 
 RUST_MINOR=95
 NODE_MAJOR=20
+NODE_VERSION=22
+PATH=$NODE_BIN:$PATH:$HOME/.cargo/bin
 
 check_macos() {
   [[ $(uname -m) == arm64 ]] || fail "Perch needs a Mac with Apple silicon, and a shell that is not under Rosetta."
@@ -29,9 +31,23 @@ brew_install() {
 
 install_linux_packages() {
   apt_install build-essential ca-certificates clang cmake curl libayatana-appindicator3-dev \
-    libclang-dev libfmt-dev libopenblas-dev librsvg2-dev libssl-dev libwebkit2gtk-4.1-dev pkg-config
+    libclang-dev libfmt-dev libopenblas-dev librsvg2-dev libsqlite3-dev libssl-dev \
+    libwebkit2gtk-4.1-dev pkg-config
   python3 -c 'import ensurepip, pip' 2>/dev/null || apt_install python3-pip python3-venv
   have npm || apt_install nodejs npm
+}
+
+has_node() { (($(node -p 'parseInt(process.versions.node)') >= NODE_MAJOR)); }
+
+# Debian 12 has Node.js 18, whose npm can still fetch a newer one.
+install_node() {
+  say "Installing Node.js $NODE_VERSION into $CACHE/node"
+  mkdir -p "$CACHE/node"
+  local system=${OSTYPE%%[-0-9]*} processor
+  processor=$(node -p process.arch)
+  [[ $system == darwin ]] && system=bin-darwin
+  npm install --silent --no-audit --no-fund --prefix "$CACHE/node" "node-$system-$processor@$NODE_VERSION"
+  hash -r
 }
 
 check_toolchains() {
@@ -41,14 +57,14 @@ check_toolchains() {
       fail "Rust is missing. Install it from https://rustup.rs."
   fi
   (($(rustc --version | cut -d. -f2) >= RUST_MINOR)) || fail "Perch needs Rust 1.$RUST_MINOR or later. Run: rustup update"
-  (($(node -p 'parseInt(process.versions.node)') >= NODE_MAJOR)) ||
+  has_node || { install_node && has_node; } ||
     fail "Perch needs Node.js $NODE_MAJOR or later. Install it from https://nodejs.org."
 }
 
 install_test_tools() {
   if [[ $(uname) == Linux ]]; then
     apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi shellcheck webkit2gtk-driver \
-      xauth xdotool xvfb
+      xauth xclip xdotool xvfb
   else
     brew_install shellcheck shellcheck "ShellCheck is missing. Install it with Homebrew."
   fi
