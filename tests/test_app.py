@@ -7,46 +7,53 @@ import sys
 import pytest
 
 from support.checkpoints import copy, editing
-from support.desktop import is_listening, launch
+from support.desktop import DONE, free_port, is_listening, launch
 from support.hub import Hub
 from support.perch import wait_for
 from support.places import BIN, REAL, REAL_VLM, TINY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
 NAME = REAL_VLM.split("/")[1]
-DONE = '[data-done="true"]'
 
 
 def test_click_on_drop_a_picture_read_the_answer_and_toggle(real_models, tmp_path):
     with launch(tmp_path, env=real_models) as app:
         model = REAL_VLM.replace("/", "--")
         app.api.patch(model, max_image_side=512).raise_for_status()
-        app.click_tray(f"{NAME} (VLM)")
+        app.click_tray(f"{NAME} (VLM) · * MB · off")
         wait_for(lambda: app.api.state(model) == "loaded")
-        wait_for(lambda: app.tray_item(f"{NAME} (VLM)")["checked"])
+        wait_for(lambda: app.tray_item(f"{NAME} (VLM) * loaded")["checked"])
         assert any(label.startswith("Memory: ") for label in app.tray())
 
         app.drop(REAL / "images/hello.png", REAL / "expected.json")
         app.wait("attachment")
         assert "expected.json" in app.wait("attachment-problem")[0]
+        assert int(app.wait("image-cost")[0].split()[0]) in range(64, 72)
         app.send("What does the text say?")
         assert app.wait("reply", DONE) == ["Hello World"]
-        app.screenshot("chat")
+        app.send("Which colour are the letters?")
+        wait_for(lambda: len(app.texts("reply", DONE)) == 2, 300)
+        assert "(0 cached)" in app.texts("reply-stats")[0]
+        assert "(0 cached)" not in app.texts("reply-stats")[1]
+        app.drop(REAL / "images/red.png")
+        app.wait("image-cost")
+        app.review("chat")
+        app.script("document.querySelector('[aria-label^=\"Remove red\"]').click()")
 
         app.click_tray(f"Treat As > {NAME} > Treat as LLM")
         app.wait("chat-kind", '[data-kind="llm"]')
-        assert app.tray_item(f"{NAME} (LLM)")["checked"]
+        assert app.tray_item(f"{NAME} (LLM) *")["checked"]
         app.send("Which words do you see?")
         assert "cannot see images" in app.wait("chat-error")[0]
         assert app.texts("continue-without-images")
-        app.screenshot("refused")
+        app.review("refused")
         app.click("treat-as-vlm")
-        wait_for(lambda: len(app.texts("reply", DONE)) == 2, 300)
-        assert "hello" in app.texts("reply")[1].lower()
+        wait_for(lambda: len(app.texts("reply", DONE)) == 3, 300)
+        assert "hello" in app.texts("reply")[2].lower()
         assert app.tray_item(f"Treat As > {NAME} > Treat as VLM")["checked"]
-        for screen in ("models", "memory", "settings"):
+        for screen in ("models", "discover", "memory", "trials", "settings"):
             app.click(f"nav-{screen}")
-            app.screenshot(screen)
+            app.review(screen)
 
         app.click_tray("Quit")
         wait_for(lambda: not is_listening(app.api_port))
@@ -61,18 +68,25 @@ def test_a_busy_port_is_reported_and_the_chat_still_shows_reasoning(models, tmp_
             assert str(port) in app.wait("notice")[0]
             app.send("Why?")
             app.wait("reasoning")
-            app.screenshot("reasoning")
+            app.review("reasoning")
+
+            app.click("nav-settings")
+            app.fill("server-port", other := free_port())
+            app.click("save-server")
+            wait_for(lambda: is_listening(other) and not app.texts("notice"))
 
 
 def test_the_first_run_offers_a_download(tmp_path):
     with Hub(TINY / "idefics3") as hub, launch(tmp_path, env=hub.env) as app:
-        app.screenshot("first-run")
+        app.review("first-run")
         hub.flowing.clear()
         app.click("download-starter")
         app.wait("download-progress")
-        app.screenshot("downloading")
+        app.review("downloading")
+        app.click("cancel-download")
+        app.click("resume-download")
         hub.flowing.set()
-        wait_for(lambda: app.tray().get(f"{NAME} (VLM)", {}).get("checked"))
+        assert app.tray_item(f"{NAME} (VLM) * loaded")["checked"]
         app.wait("chat-kind", '[data-kind="vlm"]')
 
 
@@ -87,13 +101,27 @@ def test_stop_settings_refusals_and_a_second_launch(models, tmp_path):
         wait_for(lambda: app.api.status()["running"] == 0)
 
         app.click("nav-models")
+        app.type("setting-top_p", "7")
+        app.click("save-settings")
+        app.wait("setting-top_p", '[aria-invalid="true"]')
+        app.fill("setting-top_p", "")
         app.type("setting-top_k", "7")
         app.type("setting-chat_template_kwargs", '{"a": 1}')
         app.click("save-settings")
         wait_for(lambda: app.api.settings("llama")["top_k"] == 7)
         assert app.api.settings("llama")["chat_template_kwargs"] == {"a": 1}
+        app.click("add-profile")
+        app.type("sheet-text", "warm")
+        app.click("confirm")
+        app.wait("setting-top_k", '[placeholder="7"]')
+        app.type("setting-temperature", "0.9")
+        app.click("save-settings")
+        wait_for(lambda: app.api.settings("llama:warm")["temperature"] == 0.9)
+        app.click("delete-profile")
+        app.click("confirm")
+        wait_for(lambda: "llama:warm" not in app.api.models())
         app.click("model-switch")
-        wait_for(lambda: not app.tray_item("llama (LLM)")["checked"])
+        wait_for(lambda: not app.tray_item("llama (LLM) *")["checked"])
 
         app.click("nav-settings")
         app.type("resource-limit_bytes", "3")
@@ -101,7 +129,9 @@ def test_stop_settings_refusals_and_a_second_launch(models, tmp_path):
         wait_for(lambda: app.api.status()["memory"]["ceiling_bytes"] == 3 << 30)
         app.click("nav-memory")
         assert app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] > 0
-        app.click("clear-caches")
+        app.click("clear-images")
+        assert app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] > 0
+        app.click("clear-prompts")
         wait_for(lambda: app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] == 0)
 
         app.click_tray("Treat As > llama > Treat as VLM")

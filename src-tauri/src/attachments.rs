@@ -1,42 +1,20 @@
-//! The chat's images. Their bytes stay here, and the window holds ids and thumbnails.
+//! The chat's images. Their bytes go into the history, and the window holds ids and thumbnails.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::Mutex;
-use perch_pool::{Code, Failure, ImageFile, Pool, blocking, decode_base64};
-use serde::Serialize;
+use perch_history::Attachment;
+use perch_pool::{Failure, ImageFile, Pool, blocking, decode_base64};
 use tauri::{AppHandle, Manager, State};
 
 use crate::events::{FilesDropped, emit};
+use crate::history::Chats;
 
 /// Sharp on a Retina screen at the size that the chat shows.
 const THUMBNAIL_SIDE: u32 = 480;
 
-#[derive(Clone, Serialize, specta::Type)]
-pub struct Attachment {
-    id: u32,
-    name: String,
-    width: u32,
-    height: u32,
-    /// A data URL.
-    thumbnail: String,
-}
-
-#[derive(Default)]
-pub struct Attachments {
-    files: Mutex<HashMap<u32, ImageFile>>,
-    next_id: AtomicU32,
-}
-
-impl Attachments {
-    pub fn get(&self, id: u32) -> Result<ImageFile, Failure> {
-        let file = self.files.lock().get(&id).cloned();
-        file.ok_or_else(|| {
-            Code::InvalidImage.because("An image of this chat is no longer here. Add it again.")
-        })
-    }
+pub async fn image(chats: &Chats, id: u32) -> Result<ImageFile, Failure> {
+    let bytes = chats.with(move |history| history.image(id)).await?;
+    Ok(ImageFile::new(bytes)?)
 }
 
 async fn attach(
@@ -48,10 +26,9 @@ async fn attach(
     let file = blocking(read).await?.map_err(named)?;
     let thumbnail =
         app.state::<Pool>().thumbnail(file.clone(), THUMBNAIL_SIDE).await.map_err(named)?;
-    let (attachments, size) = (app.state::<Attachments>(), file.size());
-    let id = attachments.next_id.fetch_add(1, Ordering::Relaxed);
-    attachments.files.lock().insert(id, file);
-    Ok(Attachment { id, name, width: size.width, height: size.height, thumbnail })
+    let size = file.size();
+    let attachment = Attachment { id: 0, name, width: size.width, height: size.height, thumbnail };
+    app.state::<Chats>().with(move |history| history.add_image(attachment, file.bytes())).await
 }
 
 /// Every path ends as an attachment or as a problem.
@@ -79,6 +56,17 @@ pub async fn attach_image(
 
 #[tauri::command]
 #[specta::specta]
-pub fn release_attachments(attachments: State<'_, Attachments>, ids: Vec<u32>) {
-    attachments.files.lock().retain(|id, _| !ids.contains(id));
+pub async fn release_attachments(chats: State<'_, Chats>, ids: Vec<u32>) -> Result<(), Failure> {
+    chats.with(move |history| ids.into_iter().try_for_each(|id| history.discard_image(id))).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn image_tokens(
+    pool: State<'_, Pool>,
+    chats: State<'_, Chats>,
+    model: String,
+    id: u32,
+) -> Result<usize, Failure> {
+    pool.image_tokens(&model, image(&chats, id).await?).await
 }

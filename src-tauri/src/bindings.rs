@@ -2,24 +2,52 @@
 
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
-use crate::{attachments, chat, commands, events};
+use crate::commands::{self, models, settings};
+use crate::{attachments, chat, events, history, trials};
 
 pub fn builder() -> Builder<tauri::Wry> {
     Builder::new()
         .commands(collect_commands![
             commands::overview,
             commands::memory,
-            commands::set_model_on,
-            commands::treat_as,
-            commands::save_model_settings,
-            commands::add_folder,
-            commands::remove_folder,
-            commands::download,
-            commands::cancel_download,
-            commands::save_hub_settings,
-            commands::save_resource_settings,
+            commands::memory_history,
             commands::clear_caches,
             commands::dismiss_notice,
+            commands::open_link,
+            commands::copy_text,
+            models::fits,
+            models::set_model_on,
+            models::treat_as,
+            models::save_model_settings,
+            models::save_profile,
+            models::delete_profile,
+            models::reveal_model,
+            models::trash_model,
+            models::search_hub,
+            models::preview_model,
+            models::download,
+            models::cancel_download,
+            models::neighbours,
+            models::import_omlx_settings,
+            settings::add_folder,
+            settings::remove_folder,
+            settings::pick_folder,
+            settings::save_hub_settings,
+            settings::save_resource_settings,
+            settings::save_server_settings,
+            settings::recent_requests,
+            settings::set_launch_at_login,
+            settings::set_chat_shortcut,
+            history::list_chats,
+            history::open_chat,
+            history::put_message,
+            history::rename_chat,
+            history::set_system_prompt,
+            history::delete_chat,
+            history::export_chat,
+            trials::run_trial,
+            trials::cancel_trial,
+            attachments::image_tokens,
             attachments::attach_image,
             attachments::release_attachments,
             chat::chat,
@@ -28,7 +56,7 @@ pub fn builder() -> Builder<tauri::Wry> {
         .events(collect_events![
             events::OverviewChanged,
             events::MemoryChanged,
-            events::ChatRequested,
+            events::ScreenRequested,
             events::FilesHovering,
             events::FilesDropped,
         ])

@@ -1,8 +1,11 @@
-//! The window's chat: its turns in, a stream of updates out.
+//! The window's chat: its turns in, a stream of updates out, and the reply stored as it grows.
 
+use std::time::Duration;
+
+use perch_history::{Ending, Reply, ReplySummary};
 use perch_pool::{
     ChatEvent, ChatRequest, Code, Conversation, Delta, Failure, FinishReason, Message, Part, Pool,
-    Role,
+    Role, Summary,
 };
 use serde::{Deserialize, Serialize};
 use specta::Type;
@@ -10,7 +13,11 @@ use tauri::State;
 use tauri::ipc::Channel;
 use tokio::sync::Notify;
 
-use crate::attachments::Attachments;
+use crate::attachments;
+use crate::history::Chats;
+
+/// A kill loses at most this much of a reply.
+const STORE_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Stop(Notify);
@@ -18,6 +25,7 @@ pub struct Stop(Notify);
 #[derive(Deserialize, Type)]
 #[serde(rename_all = "lowercase")]
 enum Speaker {
+    System,
     User,
     Assistant,
 }
@@ -30,6 +38,13 @@ pub struct Turn {
     images: Vec<u32>,
 }
 
+/// The stored message that a reply belongs to.
+#[derive(Clone, Copy, Deserialize, Type)]
+pub struct ReplyPlace {
+    chat: u32,
+    position: u32,
+}
+
 #[derive(Clone, Serialize, Type)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum ChatUpdate {
@@ -38,99 +53,122 @@ pub enum ChatUpdate {
     Text { text: String },
 }
 
-#[derive(Serialize, Type)]
-#[serde(rename_all = "lowercase")]
-enum Ending {
-    Stop,
-    Length,
-    Cancelled,
-}
-
-#[derive(Serialize, Type)]
-pub struct ChatSummary {
-    finish: Ending,
-    prompt_tokens: usize,
-    completion_tokens: usize,
-    tokens_per_second: Option<f64>,
-}
-
 impl Turn {
-    fn into_message(self, attachments: &Attachments) -> Result<Message, Failure> {
-        let images = self.images.iter().map(|&id| attachments.get(id).map(Part::Image));
-        let text = Some(self.text).filter(|text| !text.is_empty()).map(Part::Text);
+    async fn into_message(self, chats: &Chats) -> Result<Message, Failure> {
+        let mut parts = Vec::new();
+        for id in self.images {
+            parts.push(Part::Image(attachments::image(chats, id).await?));
+        }
+        parts.extend(Some(self.text).filter(|text| !text.is_empty()).map(Part::Text));
         let role = match self.role {
+            Speaker::System => Role::System,
             Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
         };
-        Ok(Message::new(role, images.chain(text.map(Ok)).collect::<Result<_, _>>()?))
+        Ok(Message::new(role, parts))
     }
+}
+
+struct Relay<'a> {
+    chats: &'a Chats,
+    place: ReplyPlace,
+    updates: Channel<ChatUpdate>,
+    reply: Reply,
 }
 
 #[tauri::command]
 #[specta::specta]
 pub async fn chat(
     pool: State<'_, Pool>,
-    attachments: State<'_, Attachments>,
+    chats: State<'_, Chats>,
     stop: State<'_, Stop>,
+    place: ReplyPlace,
     model: String,
     turns: Vec<Turn>,
     updates: Channel<ChatUpdate>,
-) -> Result<ChatSummary, Failure> {
+) -> Result<ReplySummary, Failure> {
     let stopped = stop.0.notified();
-    let messages =
-        turns.into_iter().map(|turn| turn.into_message(&attachments)).collect::<Result<_, _>>()?;
-    let request =
-        ChatRequest { model, conversation: Conversation::new(messages), ..ChatRequest::default() };
-    tokio::select! {
-        summary = relay(&pool, request, updates) => summary,
-        () = stopped => Ok(ChatSummary { finish: Ending::Cancelled, prompt_tokens: 0, completion_tokens: 0, tokens_per_second: None }),
-    }
-}
-
-async fn relay(
-    pool: &Pool,
-    request: ChatRequest,
-    updates: Channel<ChatUpdate>,
-) -> Result<ChatSummary, Failure> {
-    let (mut reply, mut has_text) = (pool.chat(request).await?, false);
-    loop {
-        let fresh = match reply.next().await? {
-            ChatEvent::Progress { done, total } => vec![ChatUpdate::Progress { done, total }],
-            ChatEvent::Output { deltas, .. } => {
-                let update = |delta| match delta {
-                    Delta::Reasoning(text) => Some(ChatUpdate::Reasoning { text }),
-                    Delta::Text(text) => {
-                        let text = if has_text { text } else { text.trim_start().to_owned() };
-                        has_text |= !text.is_empty();
-                        Some(ChatUpdate::Text { text })
-                    }
-                    // The window offers no tools.
-                    Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => None,
-                };
-                deltas.into_iter().filter_map(update).collect()
-            }
-            ChatEvent::Done(summary) => {
-                return Ok(ChatSummary {
-                    finish: if summary.finish == FinishReason::Length {
-                        Ending::Length
-                    } else {
-                        Ending::Stop
-                    },
-                    prompt_tokens: summary.prompt_tokens,
-                    completion_tokens: summary.completion_tokens,
-                    tokens_per_second: summary.tokens_per_second,
-                });
-            }
-        };
-        fresh
-            .into_iter()
-            .try_for_each(|update| updates.send(update))
-            .map_err(|_| Code::Cancelled.because("The window is gone."))?;
-    }
+    let mut relay =
+        Relay { chats: &chats, place, updates, reply: Reply { model, ..Reply::default() } };
+    let outcome = tokio::select! {
+        summary = relay.run(&pool, turns) => summary,
+        () = stopped => Ok(ReplySummary::default()),
+    };
+    relay.reply.summary = outcome.clone().ok();
+    relay.reply.failure = outcome.clone().err().map(|failure| failure.message);
+    let stored = relay.store().await;
+    outcome.and_then(|summary| stored.map(|()| summary))
 }
 
 #[tauri::command]
 #[specta::specta]
 pub fn stop_chat(stop: State<'_, Stop>) {
     stop.0.notify_waiters();
+}
+
+impl Relay<'_> {
+    async fn run(&mut self, pool: &Pool, turns: Vec<Turn>) -> Result<ReplySummary, Failure> {
+        let mut messages = Vec::new();
+        for turn in turns {
+            messages.push(turn.into_message(self.chats).await?);
+        }
+        let (model, conversation) = (self.reply.model.clone(), Conversation::new(messages));
+        let mut events =
+            pool.chat(ChatRequest { model, conversation, ..ChatRequest::default() }).await?;
+        let (mut ticks, mut is_stored) = (tokio::time::interval(STORE_EVERY), true);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                event = events.next() => match event? {
+                    ChatEvent::Progress { done, total } => self.send(ChatUpdate::Progress { done, total })?,
+                    ChatEvent::Output { deltas, .. } => {
+                        deltas.into_iter().try_for_each(|delta| self.add(delta))?;
+                        is_stored = false;
+                    }
+                    ChatEvent::Done(summary) => return Ok(summarised(&summary)),
+                },
+                _ = ticks.tick(), if !is_stored => {
+                    self.store().await?;
+                    is_stored = true;
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, delta: Delta) -> Result<(), Failure> {
+        match delta {
+            Delta::Reasoning(text) => {
+                self.reply.reasoning += &text;
+                self.send(ChatUpdate::Reasoning { text })
+            }
+            Delta::Text(text) => {
+                let text =
+                    if self.reply.text.is_empty() { text.trim_start().to_owned() } else { text };
+                self.reply.text += &text;
+                self.send(ChatUpdate::Text { text })
+            }
+            // The window offers no tools.
+            Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => Ok(()),
+        }
+    }
+
+    fn send(&self, update: ChatUpdate) -> Result<(), Failure> {
+        self.updates.send(update).map_err(|_| Code::Cancelled.because("The window is gone."))
+    }
+
+    async fn store(&self) -> Result<(), Failure> {
+        let (ReplyPlace { chat, position }, reply) = (self.place, self.reply.clone());
+        self.chats.with(move |history| history.put_reply(chat, position, &reply)).await
+    }
+}
+
+fn summarised(summary: &Summary) -> ReplySummary {
+    ReplySummary {
+        finish: if summary.finish == FinishReason::Length { Ending::Length } else { Ending::Stop },
+        prompt_tokens: summary.prompt_tokens,
+        cached_tokens: summary.stats.cached_tokens,
+        completion_tokens: summary.completion_tokens,
+        first_token_seconds: Some(summary.stats.prefill_seconds),
+        tokens_per_second: summary.tokens_per_second,
+    }
 }

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use perch_api::Server;
+use perch_history::Attachment;
 use perch_pool::{
     Decision, Download, Folder, HubSettings, MemoryReading, ModelInfo, Notice, Pool,
-    ResourceSettings, Starter,
+    ResourceSettings, ServerSettings, Starter,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use specta::Type;
 use tauri::{AppHandle, Manager};
 use tauri_specta::Event;
 
-use crate::attachments::Attachment;
+use crate::desktop::login;
 use crate::tray::Tray;
 
 /// Changes that come faster than this are published together.
@@ -24,11 +25,16 @@ pub struct Overview {
     folders: Vec<Folder>,
     notices: Vec<Notice>,
     download: Option<Download>,
-    starter: Starter,
+    starters: Vec<Starter>,
     hub: HubSettings,
     resources: ResourceSettings,
+    resource_flags: ResourceSettings,
+    server: ServerSettings,
     decisions: Vec<Decision>,
-    api_address: Option<String>,
+    pub api_address: Option<String>,
+    pub launches_at_login: bool,
+    chat_shortcut: String,
+    is_mac: bool,
 }
 
 impl Overview {
@@ -39,13 +45,32 @@ impl Overview {
             folders: pool.folders(),
             notices: pool.notices(),
             download: pool.download_progress(),
-            starter: pool.starter(),
+            starters: pool.starters(),
             hub: pool.hub_settings(),
             resources: pool.resource_settings(),
             decisions: pool.decisions(),
-            api_address: app.try_state::<Server>().map(|server| format!("{}/v1", server.url)),
+            resource_flags: pool.resource_flags(),
+            server: app.state::<Server>().settings(),
+            api_address: api_address(app),
+            launches_at_login: login::is_enabled(),
+            chat_shortcut: pool.chat_shortcut(),
+            is_mac: cfg!(target_os = "macos"),
         }
     }
+}
+
+pub fn api_address(app: &AppHandle) -> Option<String> {
+    app.state::<Server>().url().map(|url| format!("{url}/v1"))
+}
+
+/// Those that the tray and the shortcut open.
+#[derive(Clone, Copy, Serialize, Deserialize, Type)]
+#[serde(rename_all = "lowercase")]
+pub enum Screen {
+    Chat,
+    Models,
+    Discover,
+    Settings,
 }
 
 #[derive(Clone, Serialize, Type, Event)]
@@ -55,7 +80,7 @@ pub struct OverviewChanged(Overview);
 pub struct MemoryChanged(MemoryReading);
 
 #[derive(Clone, Serialize, Type, Event)]
-pub struct ChatRequested;
+pub struct ScreenRequested(pub Screen);
 
 #[derive(Clone, Serialize, Type, Event)]
 pub struct FilesHovering(pub bool);
@@ -77,26 +102,28 @@ pub async fn publish(app: AppHandle, mut tray: Tray) {
     let pool = app.state::<Pool>();
     let (mut changes, mut readings, clicks) =
         (pool.changes(), pool.memory_readings(), tray.clicks());
-    let mut published = None;
+    let mut overview = Overview::of(&app);
+    emit(&app, OverviewChanged(overview.clone()));
     changes.mark_changed();
     loop {
-        let drawn = tokio::select! {
+        tokio::select! {
             _ = changes.changed() => {
-                let overview = Overview::of(&app);
-                if published.as_ref() == Some(&overview) {
-                    continue;
+                let fresh = Overview::of(&app);
+                if fresh != overview {
+                    emit(&app, OverviewChanged(fresh.clone()));
+                    overview = fresh;
                 }
-                emit(&app, OverviewChanged(overview.clone()));
-                tray.show_models(&published.insert(overview).models)
             }
-            () = clicks.notified() => tray.show_models(&pool.models()),
+            () = clicks.notified() => tray.forget_checks(),
             _ = readings.changed() => {
                 let reading = readings.borrow().clone();
-                emit(&app, MemoryChanged(reading.clone()));
-                tray.show_memory(&reading)
+                emit(&app, MemoryChanged(reading));
             }
-        };
-        if let Err(error) = drawn {
+        }
+        let reading = readings.borrow().clone();
+        if let Err(error) =
+            tokio::task::block_in_place(|| tray.show(&overview, &reading, pool.activity()))
+        {
             tracing::warn!("the tray was not updated: {error}");
         }
         tokio::time::sleep(PACE).await;

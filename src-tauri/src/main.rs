@@ -4,8 +4,11 @@ mod attachments;
 mod bindings;
 mod chat;
 mod commands;
+mod desktop;
 mod events;
+mod history;
 mod tray;
+mod trials;
 mod window;
 
 use anyhow::{Result, bail};
@@ -21,10 +24,14 @@ use tauri::{AppHandle, Manager, RunEvent};
 struct Cli {
     #[command(flatten)]
     server: ServeArgs,
+    /// Start in the menu bar, without opening the window
+    #[arg(long)]
+    hidden: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Cli::parse().server;
+    perch_trials::self_check_if_asked();
+    let cli = Cli::parse();
     let has_display =
         ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
     if cfg!(target_os = "linux") && !has_display {
@@ -37,7 +44,7 @@ fn main() -> Result<()> {
     let app = tauri::Builder::default()
         // A second launch ends here, before it opens a pool.
         .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
-        .manage(attachments::Attachments::default())
+        .manage(trials::Cancel::default())
         .manage(chat::Stop::default())
         .invoke_handler(bindings.invoke_handler())
         .on_window_event(window::on_event)
@@ -46,7 +53,7 @@ fn main() -> Result<()> {
             #[cfg(target_os = "macos")]
             app.set_activation_policy(tauri::ActivationPolicy::Accessory);
             // Tauri would turn an error here into a panic.
-            if let Err(error) = start(app.handle(), home, &args) {
+            if let Err(error) = start(app.handle(), home, &cli) {
                 tracing::error!("Perch cannot start: {error:#}");
                 std::process::exit(1);
             }
@@ -62,17 +69,21 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn start(app: &AppHandle, home: Home, args: &ServeArgs) -> Result<()> {
+fn start(app: &AppHandle, home: Home, Cli { server: args, hidden }: &Cli) -> Result<()> {
     let (terminated, pool) = block_on(async {
         anyhow::Ok((termination()?, Pool::open(home, args.pool_options()).await?))
     })?;
-    match block_on(Server::start(&pool, args)) {
-        Ok(server) => drop(app.manage(server)),
-        Err(error) => pool.notify(format!("The API is off: {error}.")),
+    let server = Server::new(&pool, args);
+    if let Err(error) = block_on(server.listen()) {
+        pool.notify(format!("{} {error}.", commands::settings::API_IS_OFF));
     }
+    spawn(desktop::notifications::relay(pool.alerts()));
     pool.resume();
+    app.manage(server);
+    app.manage(history::Chats::open(&pool)?);
     app.manage(pool);
-    window::create(app)?;
+    window::create(app, *hidden)?;
+    desktop::shortcut::start(app);
     let tray = tray::Tray::create(app)?;
     spawn(events::publish(app.clone(), tray));
     let app = app.clone();

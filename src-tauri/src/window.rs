@@ -5,21 +5,25 @@ use tauri::{
 };
 
 use crate::attachments::attach_dropped;
-use crate::events::{FilesHovering, emit};
+use crate::events::{FilesHovering, Screen, ScreenRequested, emit};
 
 const LABEL: &str = "main";
 
-pub fn create(app: &AppHandle) -> tauri::Result<()> {
+pub fn create(app: &AppHandle, is_hidden: bool) -> tauri::Result<()> {
     let builder = WebviewWindowBuilder::new(app, LABEL, WebviewUrl::default())
         .title("Perch")
-        .inner_size(1040.0, 700.0)
-        .min_inner_size(760.0, 500.0);
+        .inner_size(1120.0, 720.0)
+        .min_inner_size(860.0, 520.0)
+        .visible(!is_hidden)
+        .on_navigation(|url| url.scheme() == "tauri");
     // Photos, Safari and the screenshot thumbnail drag promises of files, not paths. Only the
     // page's own drop event resolves those.
     let builder =
         if cfg!(target_os = "macos") { builder.disable_drag_drop_handler() } else { builder };
     builder.build()?;
-    show(app);
+    if !is_hidden {
+        show(app);
+    }
     Ok(())
 }
 
@@ -30,6 +34,11 @@ pub fn show(app: &AppHandle) {
     {
         tracing::warn!("the window did not open: {error}");
     }
+}
+
+pub fn show_screen(app: &AppHandle, screen: Screen) {
+    emit(app, ScreenRequested(screen));
+    show(app);
 }
 
 pub fn on_event(window: &Window, event: &WindowEvent) {

@@ -6,17 +6,21 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import httpx
 
 from support.perch import Api, environment, wait_for
-from support.places import BIN
+from support.places import BIN, ROOT
 
 # Debian's own Python has the GTK bindings.
 SYSTEM_PYTHON = "/usr/bin/python3"
 HELPERS = Path(__file__).parent
+AXE = ROOT / "ui/node_modules/axe-core/axe.min.js"
+DONE = '[data-done="true"]'
 
 
 def free_port():
@@ -37,17 +41,32 @@ def running(command, env, stderr=None, stdout=subprocess.PIPE):
 
 
 @contextmanager
-def launch(home, *arguments, env=None, api_port=None):
+def desktop(home, env=None):
+    """Gives the variables under which a program runs on it."""
     env = environment(home, env) | {"XDG_DATA_HOME": str(home / "data"), "NO_AT_BRIDGE": "1"}
-    env |= {"GDK_BACKEND": "x11", "TAURI_WEBVIEW_AUTOMATION": "true"}
+    env |= {"GDK_BACKEND": "x11"}
     with ExitStack() as stack:
         screen = ["Xvfb", "-displayfd", "1", "-screen", "0", "1400x900x24", "-nolisten", "tcp"]
         env["DISPLAY"] = ":" + stack.enter_context(running(screen, env)).stdout.readline().strip()
         bus = stack.enter_context(running(["dbus-daemon", "--session", "--print-address"], env))
         env["DBUS_SESSION_BUS_ADDRESS"] = bus.stdout.readline().strip()
-        driver_port, api_port = free_port(), api_port or free_port()
-        stack.enter_context(running(["WebKitWebDriver", f"--port={driver_port}"], env))
-        yield App(env, driver_port, api_port, [*map(str, arguments), "--port", str(api_port)])
+        yield env
+
+
+@contextmanager
+def launch(home, *arguments, env=None, api_port=None):
+    driver_port, api_port = free_port(), api_port or free_port()
+    with desktop(home, env) as env:
+        env["TAURI_WEBVIEW_AUTOMATION"] = "true"
+        with running(["WebKitWebDriver", f"--port={driver_port}"], env) as driver:
+            app = App(env, driver_port, api_port, [*map(str, arguments), "--port", str(api_port)])
+            (app.pid,) = children(driver.pid)
+            yield app
+
+
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
 
 
 def is_listening(port):
@@ -82,20 +101,77 @@ class App:
         return self.script(source, f'[data-testid="{test_id}"]{condition}')
 
     def wait(self, test_id, condition=""):
-        return wait_for(lambda: self.texts(test_id, condition), 300)
+        return wait_for(lambda: self.texts(test_id, condition), 120)
 
-    def element(self, test_id):
-        self.wait(test_id, ":not(:disabled)")
+    def wait_text(self, test_id, text):
+        return wait_for(lambda: [found for found in self.texts(test_id) if text in found], 120)[0]
+
+    def value(self, test_id, name="value"):
+        return self.command(f"{self.element(test_id)}/property/{name}")
+
+    def element(self, test_id, condition=""):
+        self.wait(test_id, f"{condition}:not(:disabled)")
         found = self.command(
-            "/element", {"using": "css selector", "value": f'[data-testid="{test_id}"]'}
+            "/element", {"using": "css selector", "value": f'[data-testid="{test_id}"]{condition}'}
         )
         return "/element/" + next(iter(found.values()))
 
-    def click(self, test_id):
-        self.command(f"{self.element(test_id)}/click", {})
+    def click(self, test_id, condition=""):
+        element = self.element(test_id, condition)
+        centre = "document.querySelector(arguments[0]).scrollIntoView({block: 'center'})"
+        self.script(centre, f'[data-testid="{test_id}"]{condition}')
+        self.command(f"{element}/click", {})
 
     def type(self, test_id, text):
         self.command(f"{self.element(test_id)}/value", {"text": text})
+
+    def fill(self, test_id, text):
+        """Replaces what a field holds, or picks an option."""
+        self.element(test_id)
+        source = """const field = document.querySelector(arguments[0]);
+            field.value = arguments[1];
+            for (const name of ['input', 'change'])
+                field.dispatchEvent(new Event(name, {bubbles: true}));"""
+        self.script(source, f'[data-testid="{test_id}"]', str(text))
+
+    def pick(self, test_id, *paths):
+        self.type(test_id, "\n".join(map(str, paths)))
+
+    def review(self, name):
+        """Fails on a serious finding of axe."""
+        self.screenshot(name)
+        if not self.script("return 'axe' in window"):
+            self.script(AXE.read_text())
+        source = """const done = arguments[0];
+            axe.run({preload: false}).then(({violations}) => done(violations
+                .filter(({impact}) => ['serious', 'critical'].includes(impact))
+                .flatMap(({id, nodes}) => nodes.map(node => [id, node.html, node.failureSummary]))));"""
+        assert self.command("/execute/async", {"script": source, "args": []}) == [], name
+
+    def save_as(self, title, path):
+        """Answers GTK's save dialog."""
+        window = wait_for(
+            lambda: self.output("xdotool", "search", "--onlyvisible", "--name", title)
+        )
+        self.output(
+            "xdotool", "windowfocus", "--sync", window.split()[0], "sleep", "0.5", "key", "ctrl+a"
+        )
+        self.output("xdotool", "type", f"{path}\n")
+
+    def clipboard(self):
+        return self.output("xclip", "-out", "-selection", "clipboard")
+
+    @contextmanager
+    def services(self):
+        """Stands in for the notification server and the file manager. Gives a reader of calls."""
+        with running([SYSTEM_PYTHON, HELPERS / "services.py"], self.env) as services:
+            services.stdout.readline()
+            calls = []
+            listen = threading.Thread(
+                target=lambda: [calls.append(line) for line in services.stdout]
+            )
+            listen.start()
+            yield lambda text: wait_for(lambda: [call for call in calls if text in call])[0]
 
     def send(self, text):
         self.type("composer", text)
@@ -115,8 +191,13 @@ class App:
         """Each item by its labels, joined with ' > '."""
         return json.loads(self.output(SYSTEM_PYTHON, HELPERS / "tray.py") or "{}")
 
-    def tray_item(self, label):
-        return wait_for(lambda: self.tray().get(label))
+    def tray_item(self, pattern):
+        """The first item whose labels match a shell pattern."""
+
+        def find():
+            return [item for label, item in self.tray().items() if fnmatchcase(label, pattern)]
+
+        return wait_for(find)[0]
 
     def click_tray(self, label):
         self.output(SYSTEM_PYTHON, HELPERS / "tray.py", str(self.tray_item(label)["id"]))

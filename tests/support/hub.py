@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
@@ -12,6 +13,12 @@ class Hub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         self.requests = []
+        # What a search can find, as /api/models lists it.
+        self.listed = []
+        # With one, the files of a repository named `gated` are for its bearer alone.
+        self.token = None
+        # Sizes to list in place of the true ones.
+        self.claimed_sizes = {}
         # Changes the weights on their way out.
         self.spoil = lambda data: data
         # Cleared, it holds the weights back half way.
@@ -24,9 +31,25 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         super().__exit__(*details)
 
+    def search(self, query):
+        def matches(model):
+            is_tagged = "filter" not in query or query["filter"] in model["tags"]
+            return is_tagged and query.get("search", "").lower() in model["id"].lower()
+
+        found = sorted(
+            filter(matches, self.listed),
+            key=lambda model: model.get(query.get("sort"), 0),
+            reverse=query.get("direction") == "-1",
+        )
+        return found[: int(query.get("limit", 1000))]
+
     def tree(self):
         for name, data in self.files.items():
-            entry = {"path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            entry = {
+                "path": name,
+                "size": self.claimed_sizes.get(name, len(data)),
+                "oid": hashlib.sha1(data).hexdigest(),
+            }
             is_large = name.endswith(".safetensors")
             yield entry | ({"lfs": {"oid": hashlib.sha256(data).hexdigest()}} if is_large else {})
 
@@ -37,7 +60,14 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((name, self.headers))
         if "/missing/" in self.path:
             return self.send_error(404)
-        if "/tree/" in self.path:
+        if (
+            "/gated/resolve/" in self.path
+            and self.headers["Authorization"] != f"Bearer {hub.token}"
+        ):
+            return self.send_error(401)
+        if (address := urlsplit(self.path)).path == "/api/models":
+            data = json.dumps(hub.search(dict(parse_qsl(address.query)))).encode()
+        elif "/tree/" in self.path:
             data = json.dumps(list(hub.tree())).encode()
         elif self.path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]

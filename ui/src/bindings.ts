@@ -7,35 +7,79 @@ import * as __TAURI_EVENT from "@tauri-apps/api/event";
 export const commands = {
 	overview: () => __TAURI_INVOKE<Overview>("overview"),
 	memory: () => __TAURI_INVOKE<MemoryReading>("memory"),
+	memoryHistory: () => __TAURI_INVOKE<Sample[]>("memory_history"),
+	/**  All of them, if no kind is named. */
+	clearCaches: (kind: CacheKind | null) => __TAURI_INVOKE<null>("clear_caches", { kind }),
+	dismissNotice: (id: number) => __TAURI_INVOKE<void>("dismiss_notice", { id }),
+	/**  In the user's browser. A model may have written it, so it must be a web address. */
+	openLink: (address: string) => __TAURI_INVOKE<null>("open_link", { address }),
+	copyText: (text: string) => __TAURI_INVOKE<null>("copy_text", { text }),
+	fits: () => __TAURI_INVOKE<{ [key in string]: Fit }>("fits"),
 	setModelOn: (id: string, on: boolean) => __TAURI_INVOKE<null>("set_model_on", { id, on }),
 	treatAs: (id: string, kind: Kind | null) => __TAURI_INVOKE<null>("treat_as", { id, kind }),
 	/**  The kind has its own control, and is left as it is. */
 	saveModelSettings: (id: string, settings: ModelSettings) => __TAURI_INVOKE<null>("save_model_settings", { id, settings }),
-	addFolder: () => __TAURI_INVOKE<null>("add_folder"),
-	removeFolder: (path: string) => __TAURI_INVOKE<null>("remove_folder", { path }),
+	/**  Makes it if there is none. Without `settings`, it changes nothing in one that there is. */
+	saveProfile: (id: string, name: string, settings: ModelSettings | null) => __TAURI_INVOKE<null>("save_profile", { id, name, settings }),
+	deleteProfile: (id: string, name: string) => __TAURI_INVOKE<null>("delete_profile", { id, name }),
+	revealModel: (id: string) => __TAURI_INVOKE<null>("reveal_model", { id }),
+	/**  Its settings stay, in case it is put back. */
+	trashModel: (id: string) => __TAURI_INVOKE<null>("trash_model", { id }),
+	searchHub: (text: string, onlyMlx: boolean) => __TAURI_INVOKE<HubHit[]>("search_hub", { text, onlyMlx }),
+	previewModel: (repo: string) => __TAURI_INVOKE<Preview>("preview_model", { repo }),
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
+	neighbours: () => __TAURI_INVOKE<Neighbours>("neighbours"),
+	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
+	/**  Asks for a folder if none is given. */
+	addFolder: (path: string | null) => __TAURI_INVOKE<null>("add_folder", { path }),
+	removeFolder: (path: string) => __TAURI_INVOKE<null>("remove_folder", { path }),
+	pickFolder: (title: string) => __TAURI_INVOKE<string | null>("pick_folder", { title }),
 	saveHubSettings: (hub: HubSettings) => __TAURI_INVOKE<null>("save_hub_settings", { hub }),
 	saveResourceSettings: (resources: ResourceSettings) => __TAURI_INVOKE<null>("save_resource_settings", { resources }),
-	clearCaches: () => __TAURI_INVOKE<null>("clear_caches"),
-	dismissNotice: (id: number) => __TAURI_INVOKE<void>("dismiss_notice", { id }),
+	saveServerSettings: (settings: ServerSettings) => __TAURI_INVOKE<null>("save_server_settings", { settings }),
+	recentRequests: () => __TAURI_INVOKE<RequestRecord[]>("recent_requests"),
+	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
+	/**  An empty one turns it off. */
+	setChatShortcut: (keys: string) => __TAURI_INVOKE<null>("set_chat_shortcut", { keys }),
+	listChats: (query: string) => __TAURI_INVOKE<ChatEntry[]>("list_chats", { query }),
+	openChat: (id: number) => __TAURI_INVOKE<Chat>("open_chat", { id }),
+	/**  Gives the chat's id. */
+	putMessage: (message: NewMessage) => __TAURI_INVOKE<number>("put_message", { message }),
+	renameChat: (id: number, title: string) => __TAURI_INVOKE<null>("rename_chat", { id, title }),
+	setSystemPrompt: (id: number, text: string) => __TAURI_INVOKE<null>("set_system_prompt", { id, text }),
+	deleteChat: (id: number) => __TAURI_INVOKE<null>("delete_chat", { id }),
+	/**  Asks where to save it. */
+	exportChat: (id: number, format: ExportFormat) => __TAURI_INVOKE<null>("export_chat", { id, format }),
+	runTrial: (model: string, trial: Trial, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_trial", { model, trial, updates }),
+	cancelTrial: () => __TAURI_INVOKE<void>("cancel_trial"),
+	imageTokens: (model: string, id: number) => __TAURI_INVOKE<number>("image_tokens", { model, id }),
 	attachImage: (name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { name, base64 }),
-	releaseAttachments: (ids: number[]) => __TAURI_INVOKE<void>("release_attachments", { ids }),
-	chat: (model: string, turns: Turn[], updates: Channel<ChatUpdate>) => __TAURI_INVOKE<ChatSummary>("chat", { model, turns, updates }),
+	releaseAttachments: (ids: number[]) => __TAURI_INVOKE<null>("release_attachments", { ids }),
+	chat: (place: ReplyPlace, model: string, turns: Turn[], updates: Channel<ChatUpdate>) => __TAURI_INVOKE<ReplySummary>("chat", { place, model, turns, updates }),
 	stopChat: () => __TAURI_INVOKE<void>("stop_chat"),
 };
 
 /** Events */
 export const events = {
-	chatRequested: makeEvent<ChatRequested, ChatRequested>("chat-requested"),
 	filesDropped: makeEvent<FilesDropped, FilesDropped>("files-dropped"),
 	filesHovering: makeEvent<FilesHovering, FilesHovering>("files-hovering"),
 	memoryChanged: makeEvent<MemoryChanged, MemoryChanged>("memory-changed"),
 	overviewChanged: makeEvent<OverviewChanged, OverviewChanged>("overview-changed"),
+	screenRequested: makeEvent<ScreenRequested, ScreenRequested>("screen-requested"),
 };
 
 /* Types */
+export type AccuracyOptions = {
+	/**  Without one, questions are generated. */
+	file: QuestionFile | null,
+	limit: number | null,
+	seed: number | null,
+	max_tokens: number | null,
+	thinks: boolean | null,
+};
+
 export type Attachment = {
 	id: number,
 	name: string,
@@ -44,6 +88,8 @@ export type Attachment = {
 	/**  A data URL. */
 	thumbnail: string,
 };
+
+export type CacheKind = "prompts" | "images";
 
 /**  In bytes. Zero turns a tier off, and `None` inherits. */
 export type CacheSettings = {
@@ -70,16 +116,29 @@ export type CacheStatus = {
 	images_encoded: number,
 };
 
-export type ChatRequested = null;
+export type Chat = {
+	id: number,
+	title: string,
+	system_prompt: string,
+	exchanges: Exchange[],
+};
 
-export type ChatSummary = {
-	finish: Ending,
-	prompt_tokens: number,
-	completion_tokens: number,
-	tokens_per_second: number | null,
+export type ChatEntry = {
+	id: number,
+	title: string,
+	/**  In seconds since 1970. */
+	updated: number,
 };
 
 export type ChatUpdate = { type: "progress"; done: number; total: number } | { type: "reasoning"; text: string } | { type: "text"; text: string };
+
+export type Check = {
+	name: string,
+	status: CheckStatus,
+	detail: string,
+};
+
+export type CheckStatus = "pass" | "fail" | "skip";
 
 export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "response_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
 
@@ -97,6 +156,17 @@ export type Download = {
 
 export type Ending = "stop" | "length" | "cancelled";
 
+/**  A message from the user, and the reply to it. */
+export type Exchange = {
+	text: string,
+	images: Attachment[],
+	/**  The user chose to go on without them. */
+	withholds_images: boolean,
+	reply: Reply,
+};
+
+export type ExportFormat = "markdown" | "json";
+
 export type Failure = {
 	code: Code,
 	message: string,
@@ -109,9 +179,33 @@ export type FilesDropped = {
 
 export type FilesHovering = boolean;
 
+export type Fit = {
+	/**  The most that it holds while it loads. */
+	load_bytes: number,
+	room: Room,
+	/**  In tokens, beside the models that would stay loaded. `None` for a model that does not chat. */
+	longest_context: number | null,
+};
+
 export type Folder = {
 	path: string,
 	origin: Origin,
+};
+
+export type Graded = {
+	category: string,
+	prompt: string,
+	expected: string,
+	reply: string,
+	is_correct: boolean,
+};
+
+export type HubHit = {
+	repo: string,
+	/**  Such as `text-generation`. */
+	task: string | null,
+	downloads: number | null,
+	is_gated: boolean,
 };
 
 /**  An app started from Finder sees no `HF_*` variables. Where one is set, it wins. */
@@ -121,7 +215,21 @@ export type HubSettings = {
 	cache_dir: string | null,
 };
 
+export type Imported = {
+	settings: number,
+	models: number,
+	/**  A sentence for each thing that was left out. */
+	skipped: string[],
+};
+
 export type Kind = "llm" | "vlm" | "embedding" | "reranker";
+
+export type Measure = {
+	name: string,
+	value: number | null,
+	unit: string,
+	detail: string,
+};
 
 export type MemoryChanged = MemoryReading;
 
@@ -139,6 +247,8 @@ export type MemoryReading = {
 	/**  Which limit binds. */
 	ceiling_source: string,
 	reserved_bytes: number,
+	/**  Of that, the keys, values and working memory of running requests. */
+	request_bytes: number,
 	caches: CacheStatus,
 };
 
@@ -158,7 +268,7 @@ export type ModelInfo = {
 	/**  Why it was detected as that. */
 	detection: string,
 	state: ModelState,
-	/**  Why it failed, or was left off at launch. */
+	/**  Why it failed, was left off at launch, or runs without the drafter that it is set to have. */
 	reason: string | null,
 	load_progress: number | null,
 	/**  On disk. */
@@ -170,6 +280,8 @@ export type ModelInfo = {
 	quantization: string | null,
 	settings: ModelSettings,
 	inherited: ModelSettings,
+	/**  Each is served as `id:name`, and beats `settings`. */
+	profiles: { [key in string]: ModelSettings },
 };
 
 export type ModelSettings = {
@@ -188,10 +300,39 @@ export type ModelSettings = {
 	presence_penalty: number | null,
 	enable_thinking: boolean | null,
 	max_image_side: number | null,
+	mtp_enabled: boolean | null,
+	draft_model: string | null,
+	prompt_lookup: boolean | null,
 	chat_template_kwargs: { [key in string]: unknown } | null,
 };
 
 export type ModelState = "unloaded" | "loading" | "loaded" | "failed";
+
+export type NeighbourFolder = {
+	app: string,
+	path: string,
+	models: number,
+};
+
+export type Neighbours = {
+	/**  Those that hold models, and that Perch does not list yet. */
+	folders: NeighbourFolder[],
+	has_omlx_settings: boolean,
+};
+
+export type NewMessage = {
+	/**  `None` starts a chat. */
+	chat: number | null,
+	/**  It replaces the message that is there, and all after it. */
+	position: number,
+	text: string,
+	/**  The ids of attachments. */
+	images: number[],
+	system_prompt: string,
+	model: string,
+	/**  For each message so far, whether its images are kept from the model. */
+	withheld: boolean[],
+};
 
 export type Notice = {
 	id: number,
@@ -200,27 +341,151 @@ export type Notice = {
 
 export type Origin = "perch" | "added" | "hub" | "flag";
 
+export type Outcome = {
+	model: string,
+	report: Report,
+	text: string,
+};
+
 export type Overview = {
 	models: ModelInfo[],
 	folders: Folder[],
 	notices: Notice[],
 	download: Download | null,
-	starter: Starter,
+	starters: Starter[],
 	hub: HubSettings,
 	resources: ResourceSettings,
+	resource_flags: ResourceSettings,
+	server: ServerSettings,
 	decisions: Decision[],
 	api_address: string | null,
+	launches_at_login: boolean,
+	chat_shortcut: string,
+	is_mac: boolean,
 };
 
 export type OverviewChanged = Overview;
+
+export type Preview = {
+	repo: string,
+	family: string,
+	has_vision: boolean,
+	/**  Why Perch cannot run it. */
+	unsupported: string | null,
+	size_bytes: number,
+	/**  Of those, what an earlier download brought. */
+	bytes_here: number,
+	lack_of_space: string | null,
+	/**  Estimated from the sizes of the files. */
+	memory_bytes: number,
+	room: Room,
+};
+
+export type Progress = {
+	step: string,
+	done: number,
+	total: number,
+};
+
+export type QuestionFile = {
+	name: string,
+	base64: string,
+};
+
+/**  With neither a summary nor a failure, it broke off when Perch was stopped. */
+export type Reply = {
+	model: string,
+	reasoning: string,
+	text: string,
+	summary: ReplySummary | null,
+	failure: string | null,
+};
+
+/**  The stored message that a reply belongs to. */
+export type ReplyPlace = {
+	chat: number,
+	position: number,
+};
+
+export type ReplySummary = {
+	finish: Ending,
+	prompt_tokens: number,
+	cached_tokens: number,
+	completion_tokens: number,
+	first_token_seconds: number | null,
+	tokens_per_second: number | null,
+};
+
+export type Report = { kind: "speed"; measures: Measure[] } | { kind: "accuracy"; source: string; overall: Score; categories: Score[]; answers: Graded[]; notes: string[] } | { kind: "doctor"; system: string[]; checks: Check[] };
+
+export type RequestRecord = {
+	/**  When it came, in seconds since 1970. */
+	time: number,
+	route: string,
+	/**  `None` if the client left before the answer began. */
+	status: number | null,
+	model: string | null,
+	milliseconds: number,
+	first_token_milliseconds: number | null,
+	tokens_per_second: number | null,
+	prompt_tokens: number,
+	cached_tokens: number,
+	completion_tokens: number,
+	error: Code | null,
+	/**  Left out where it could quote the request. */
+	error_message: string | null,
+};
 
 /**  Flags beat each of these. */
 export type ResourceSettings = {
 	memory?: MemorySettings,
 	cache?: CacheSettings,
+	/**  On one model. */
+	max_concurrent_requests?: number | null,
 };
 
-export type Speaker = "user" | "assistant";
+export type Room = { verdict: "loaded" } | 
+/**  Now, though the caches may have to shrink. */
+{ verdict: "fits" } | { verdict: "evicts"; models: string[] } | 
+/**  Once the running requests are over. */
+{ verdict: "waits" } | { verdict: "too_large"; most_bytes: number };
+
+export type Sample = {
+	/**  In seconds since 1970. */
+	time: number,
+	/**  The most since the sample before. */
+	process_bytes: number,
+	ceiling_bytes: number,
+};
+
+export type Score = {
+	name: string,
+	correct: number,
+	total: number,
+};
+
+/**  Those that the tray and the shortcut open. */
+export type Screen = "chat" | "models" | "discover" | "settings";
+
+export type ScreenRequested = Screen;
+
+export type ServerSettings = {
+	/**  0 picks a free one. */
+	port?: number,
+	/**  Listens on every interface, which needs a key. */
+	allows_lan?: boolean,
+	api_key?: string | null,
+	allowed_origins?: string[],
+	image_dirs?: string[],
+};
+
+export type Speaker = "system" | "user" | "assistant";
+
+export type SpeedOptions = {
+	prompt_tokens: number | null,
+	reply_tokens: number | null,
+	batch: number | null,
+};
 
 export type Starter = {
 	repo: string,
@@ -231,6 +496,12 @@ export type Starter = {
 };
 
 export type Tier = "safe" | "balanced" | "aggressive";
+
+export type Trial = {
+	kind: "speed",
+} & SpeedOptions | {
+	kind: "accuracy",
+} & AccuracyOptions | { kind: "doctor" };
 
 export type Turn = {
 	role: Speaker,

@@ -37,7 +37,15 @@ test("a fraction stays between 0 and 1", () => {
 });
 
 test("stats leave out a speed that was not measured", () => {
-  const summary = { finish: "stop", prompt_tokens: 9, completion_tokens: 1 } as const;
-  expect(formatStats({ ...summary, tokens_per_second: null })).toBe("1 token · prompt of 9 tokens");
-  expect(formatStats({ ...summary, tokens_per_second: 12.34 })).toContain("12.3 tokens/s");
+  const summary = {
+    finish: "stop",
+    prompt_tokens: 1900,
+    cached_tokens: 4,
+    completion_tokens: 1,
+    first_token_seconds: 0.25,
+  } as const;
+  expect(formatStats({ ...summary, tokens_per_second: null })).toBe(
+    "1 token · prompt of 1,900 (4 cached) in 250 ms",
+  );
+  expect(formatStats({ ...summary, tokens_per_second: 12.34 })).toContain("1 token at 12.3/s");
 });

@@ -1,4 +1,4 @@
-import type { ChatSummary } from "./bindings";
+import type { ReplySummary } from "./bindings";
 
 const BYTE_UNITS = ["B", "KB", "MB", "GB", "TB"];
 const FIRST_UNIT_WITH_DECIMALS = BYTE_UNITS.indexOf("GB");
@@ -23,12 +23,23 @@ export function fraction(part: number, whole: number): number {
   return whole > 0 ? Math.min(1, Math.max(0, part / whole)) : 0;
 }
 
-export function formatStats(summary: ChatSummary): string {
-  const tokens = (count: number) => (count === 1 ? "1 token" : `${count} tokens`);
-  const parts = [tokens(summary.completion_tokens)];
-  if (summary.tokens_per_second !== null) {
-    parts.push(`${summary.tokens_per_second.toFixed(1)} tokens/s`);
-  }
-  parts.push(`prompt of ${tokens(summary.prompt_tokens)}`);
-  return parts.join(" · ");
+export function formatCount(count: number): string {
+  return count.toLocaleString("en-US");
+}
+
+export function counted(count: number, noun: string): string {
+  return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+export function formatSeconds(seconds: number): string {
+  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
+}
+
+export function formatStats(summary: ReplySummary): string {
+  const { first_token_seconds: wait, tokens_per_second: speed } = summary;
+  const written =
+    counted(summary.completion_tokens, "token") +
+    (speed === null ? "" : ` at ${speed.toFixed(1)}/s`);
+  const read = `prompt of ${formatCount(summary.prompt_tokens)} (${formatCount(summary.cached_tokens)} cached)`;
+  return `${written} · ${read}${wait === null ? "" : ` in ${formatSeconds(wait)}`}`;
 }

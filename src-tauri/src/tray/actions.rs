@@ -5,20 +5,25 @@ use serde::{Deserialize, Serialize};
 use tauri::menu::MenuId;
 use tauri::{AppHandle, Manager};
 
-use crate::events::{ChatRequested, emit};
-use crate::{commands, window};
+use crate::commands::{models, settings};
+use crate::desktop::{self, login};
+use crate::events::{Screen, api_address};
+use crate::window;
 
 #[derive(Serialize, Deserialize)]
 pub enum Action {
     Toggle(String),
+    Retry(String),
     TreatAs(String, Option<Kind>),
-    OpenChat,
+    Open(Screen),
+    CopyAddress,
+    ToggleLogin,
     Quit,
 }
 
 impl Action {
-    pub fn id(&self) -> MenuId {
-        MenuId(serde_json::json!(self).to_string())
+    pub fn id(&self) -> String {
+        serde_json::json!(self).to_string()
     }
 
     pub fn from_id(id: &MenuId) -> Option<Self> {
@@ -31,13 +36,13 @@ impl Action {
         let outcome = match self {
             Self::Toggle(id) => {
                 let is_on = pool.models().iter().any(|model| model.id == id && model.state.is_on());
-                commands::set_model_on(pool.clone(), id, !is_on).await
+                models::set_model_on(pool.clone(), id, !is_on).await
             }
-            Self::TreatAs(id, kind) => commands::treat_as(pool.clone(), id, kind).await,
-            Self::OpenChat => {
-                emit(app, ChatRequested);
-                return window::show(app);
-            }
+            Self::Retry(id) => models::set_model_on(pool.clone(), id, true).await,
+            Self::TreatAs(id, kind) => models::treat_as(pool.clone(), id, kind).await,
+            Self::Open(screen) => return window::show_screen(app, screen),
+            Self::CopyAddress => api_address(app).map_or(Ok(()), desktop::copy),
+            Self::ToggleLogin => settings::set_launch_at_login(pool.clone(), !login::is_enabled()),
             Self::Quit => return app.exit(0),
         };
         if let Err(failure) = outcome {

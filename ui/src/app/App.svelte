@@ -5,9 +5,11 @@
   import DropTarget from "../chat/DropTarget.svelte";
   import { chat } from "../chat/chat.svelte";
   import Pending from "../controls/Pending.svelte";
+  import DiscoverScreen from "../discover/DiscoverScreen.svelte";
   import MemoryScreen from "../memory/MemoryScreen.svelte";
   import ModelsScreen from "../models/ModelsScreen.svelte";
   import SettingsScreen from "../settings/SettingsScreen.svelte";
+  import TrialsScreen from "../trials/TrialsScreen.svelte";
   import Sidebar from "./Sidebar.svelte";
   import { memory, overview } from "./backend.svelte";
   import { shell } from "./shell.svelte";
@@ -15,7 +17,9 @@
   const SCREENS = {
     chat: ChatScreen,
     models: ModelsScreen,
+    discover: DiscoverScreen,
     memory: MemoryScreen,
+    trials: TrialsScreen,
     settings: SettingsScreen,
   };
   const Current = $derived(SCREENS[shell.screen]);
@@ -23,7 +27,11 @@
   onMount(() => {
     void overview.refresh();
     void memory.refresh();
-    void shell.attempt(() => events.chatRequested.listen(() => shell.openChat()));
+    void shell.attempt(() =>
+      events.screenRequested.listen(({ payload }) =>
+        payload === "chat" ? shell.openChat() : (shell.screen = payload),
+      ),
+    );
   });
 
   $effect(() => {
@@ -31,8 +39,15 @@
     untrack(() => chat.follow(models));
   });
 
+  // For the benchmark of the launch.
+  const ready = $derived(overview.value !== null);
+  $effect(() => {
+    if (ready) requestAnimationFrame(() => performance.mark("ready"));
+  });
+
   function stopOnEscape(event: KeyboardEvent) {
-    if (event.key === "Escape" && !event.isComposing) void chat.stop();
+    const isClaimed = event.isComposing || document.querySelector("dialog[open]");
+    if (event.key === "Escape" && !isClaimed) void chat.stop();
   }
 </script>
 

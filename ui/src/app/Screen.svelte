@@ -10,7 +10,7 @@
 </script>
 
 <header>
-  <h1>{title}</h1>
+  <h1 class="truncate">{title}</h1>
   {@render tools?.()}
 </header>
 <div class="banners">
@@ -37,7 +37,8 @@
     border-bottom: 1px solid var(--line);
   }
   h1 {
-    margin-right: auto;
+    flex: 1 1 0;
+    min-width: 70px;
     padding-right: 8px;
     font-size: 15px;
   }

@@ -1,8 +1,12 @@
 <script lang="ts">
   import Boxes from "@lucide/svelte/icons/boxes";
+  import Download from "@lucide/svelte/icons/download";
   import Gauge from "@lucide/svelte/icons/gauge";
   import MessageCircle from "@lucide/svelte/icons/message-circle";
   import Settings from "@lucide/svelte/icons/settings";
+  import Timer from "@lucide/svelte/icons/timer";
+  import ChatList from "../chat/ChatList.svelte";
+  import { chat } from "../chat/chat.svelte";
   import Bar from "../controls/Bar.svelte";
   import { formatShare, fraction } from "../format";
   import { memory } from "./backend.svelte";
@@ -11,20 +15,26 @@
   const ITEMS = [
     { screen: "chat", label: "Chat", Icon: MessageCircle },
     { screen: "models", label: "Models", Icon: Boxes },
+    { screen: "discover", label: "Get Models", Icon: Download },
     { screen: "memory", label: "Memory", Icon: Gauge },
+    { screen: "trials", label: "Benchmarks", Icon: Timer },
     { screen: "settings", label: "Settings", Icon: Settings },
   ] as const;
   const reading = $derived(memory.value);
 
-  function switchByNumber(event: KeyboardEvent) {
+  function followShortcut(event: KeyboardEvent) {
+    if (!(event.metaKey || event.ctrlKey)) return;
     const item = ITEMS[Number(event.key) - 1];
-    if (!item || !(event.metaKey || event.ctrlKey)) return;
+    if (item) shell.screen = item.screen;
+    else if (event.key === ",") shell.screen = "settings";
+    else if (event.key === "n" && event.metaKey === navigator.platform.startsWith("Mac"))
+      chat.startOver();
+    else return;
     event.preventDefault();
-    shell.screen = item.screen;
   }
 </script>
 
-<svelte:window onkeydown={switchByNumber} />
+<svelte:window onkeydown={followShortcut} />
 
 <aside>
   <nav aria-label="Screens">
@@ -38,6 +48,7 @@
       </button>
     {/each}
   </nav>
+  <ChatList />
   {#if reading}
     <div class="meter caption">
       <strong>Memory</strong>
@@ -50,9 +61,10 @@
 <style>
   aside {
     display: flex;
-    flex: 0 0 184px;
+    flex: none;
     flex-direction: column;
-    justify-content: space-between;
+    gap: 12px;
+    width: 212px;
     padding: 10px;
     border-right: 1px solid var(--line);
     background: var(--sidebar);
@@ -65,7 +77,7 @@
     display: flex;
     align-items: center;
     gap: 8px;
-    height: 32px;
+    height: 30px;
     padding: 0 10px;
     border-radius: 7px;
   }
@@ -76,6 +88,7 @@
   .meter {
     display: grid;
     gap: 6px;
-    padding: 8px 10px;
+    margin-top: auto;
+    padding: 0 10px 8px;
   }
 </style>

@@ -48,6 +48,10 @@ export const memory = new Mirror<MemoryReading>(
   (callback) => events.memoryChanged.listen(callback),
 );
 
-export function findModel(id: string | null): ModelInfo | undefined {
-  return overview.value?.models.find((model) => model.id === id);
+/** By its id, or by `id:profile`. */
+export function findModel(name: string | null): ModelInfo | undefined {
+  const models = overview.value?.models ?? [];
+  const isProfile = ({ id, profiles }: ModelInfo) =>
+    Object.keys(profiles).some((profile) => name === `${id}:${profile}`);
+  return models.find(({ id }) => id === name) ?? models.find(isProfile);
 }

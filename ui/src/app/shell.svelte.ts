@@ -1,6 +1,6 @@
 import { toFailure } from "../failure";
 
-export type Screen = "chat" | "models" | "memory" | "settings";
+export type Screen = "chat" | "models" | "discover" | "memory" | "trials" | "settings";
 
 /** What belongs to the window as a whole, and so outlives a change of screen. */
 class Shell {

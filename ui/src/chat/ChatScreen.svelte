@@ -1,20 +1,21 @@
 <script lang="ts">
   import MessageCircle from "@lucide/svelte/icons/message-circle";
-  import SquarePen from "@lucide/svelte/icons/square-pen";
   import Screen from "../app/Screen.svelte";
   import type { Overview } from "../bindings";
   import Placeholder from "../controls/Placeholder.svelte";
-  import FirstRun from "../models/FirstRun.svelte";
+  import FirstRun from "../discover/FirstRun.svelte";
   import KindPicker from "../models/KindPicker.svelte";
-  import { canChat, isUsable, STATE_LABELS } from "../models/status";
+  import ModelSelect from "../models/ModelSelect.svelte";
+  import { canChat, isUsable } from "../models/status";
   import Activity from "./Activity.svelte";
+  import ChatActions from "./ChatActions.svelte";
   import Composer from "./Composer.svelte";
   import Transcript from "./Transcript.svelte";
   import { chat } from "./chat.svelte";
 
   let { overview }: { overview: Overview } = $props();
-  const { conversation } = chat;
-  const model = $derived(chat.model);
+  const { conversation, model } = $derived(chat);
+  const models = $derived(overview.models.filter(canChat));
   const invitation = $derived(
     model?.kind === "vlm"
       ? "Ask a question, or drop in an image."
@@ -22,52 +23,32 @@
   );
 </script>
 
-<Screen title="Chat">
+<Screen title={conversation.title || "Chat"}>
   {#snippet tools()}
     {#if model}
-      <span class="caption">{STATE_LABELS[model.state]}</span>
-      <select
-        class="field"
-        aria-label="Model"
-        data-testid="chat-model"
+      <ModelSelect
+        {models}
+        testid="chat-model"
         disabled={conversation.busy}
-        bind:value={chat.modelId}
-      >
-        {#each overview.models.filter(canChat) as { id, name } (id)}<option value={id}
-            >{name}</option
-          >{/each}
-      </select>
+        bind:value={chat.picked}
+      />
       <KindPicker {model} testid="chat-kind" disabled={conversation.busy} />
     {/if}
-    <button
-      class="icon-button"
-      data-testid="new-chat"
-      aria-label="New chat"
-      title="New chat"
-      disabled={conversation.exchanges.length === 0}
-      onclick={() => chat.startOver()}
-    >
-      <SquarePen size={17} />
-    </button>
+    <ChatActions />
   {/snippet}
 
   {#if conversation.exchanges.length > 0}
-    <Transcript />
-  {:else if model && overview.models.filter(canChat).some(isUsable)}
+    {#key conversation}<Transcript />{/key}
+  {:else if model && models.some(isUsable)}
     <Placeholder Icon={MessageCircle} title={model.name} text={model.reason ?? invitation}>
-      {#if model.state === "loading"}<Activity
-          label="Loading the model…"
-          value={model.load_progress}
-        />{/if}
+      {#if model.state === "loading"}
+        <Activity label="Loading the model…" value={model.load_progress} />
+      {:else if conversation.systemPrompt}
+        <p class="caption truncate">System prompt: {conversation.systemPrompt}</p>
+      {/if}
     </Placeholder>
   {:else}
-    <FirstRun starter={overview.starter} />
+    <FirstRun starters={overview.starters} />
   {/if}
   <Composer />
 </Screen>
-
-<style>
-  select {
-    flex: 0 1 260px;
-  }
-</style>

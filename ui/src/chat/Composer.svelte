@@ -2,19 +2,29 @@
   import ArrowUp from "@lucide/svelte/icons/arrow-up";
   import ImagePlus from "@lucide/svelte/icons/image-plus";
   import Square from "@lucide/svelte/icons/square";
+  import { untrack } from "svelte";
   import { shell } from "../app/shell.svelte";
   import Banner from "../controls/Banner.svelte";
   import DraftImages from "./DraftImages.svelte";
+  import DraftNotes from "./DraftNotes.svelte";
+  import UnseenImages from "./UnseenImages.svelte";
   import { chat } from "./chat.svelte";
 
   const IME_KEY_CODE = 229;
-  const { draft, conversation } = chat;
+  const { draft } = chat;
+  const { model, picked } = $derived(chat);
+  const variant = $derived(JSON.stringify([picked, model?.kind, model?.settings, model?.profiles]));
   let textarea: HTMLTextAreaElement;
   let picker: HTMLInputElement;
 
   $effect(() => {
     void shell.composerRequests;
     textarea.focus();
+  });
+
+  $effect(() => {
+    void [draft.images, variant];
+    untrack(() => void draft.price(model?.kind === "vlm" ? picked : null, variant));
   });
 
   function send() {
@@ -58,6 +68,7 @@
       />
     </div>
   {/if}
+  {#if model && chat.hasUnseenImages}<UnseenImages {model} />{/if}
   <div class="box">
     {#if draft.images.length > 0}<DraftImages {draft} />{/if}
     <div class="line">
@@ -74,6 +85,7 @@
         accept="image/*"
         multiple
         hidden
+        data-testid="image-picker"
         bind:this={picker}
         onchange={attachPicked}
       />
@@ -89,7 +101,7 @@
           onpaste={attachPasted}
         ></textarea>
       </div>
-      {#if conversation.busy}
+      {#if chat.answering}
         <button
           class="icon-button round"
           aria-label="Stop"
@@ -113,16 +125,14 @@
       {/if}
     </div>
   </div>
-  {#if chat.waitingForImages && draft.images.some((image) => !image.attachment)}
-    <p class="caption" role="status">The message will be sent once its images are read.</p>
-  {/if}
+  <DraftNotes />
 </div>
 
 <style>
   .composer {
     gap: 8px;
     width: 100%;
-    padding-block: 6px 16px;
+    padding-block: 6px 10px;
   }
   .problems {
     max-height: 20vh;
@@ -171,7 +181,7 @@
   .round,
   .round:enabled:hover {
     border-radius: 50%;
-    background: var(--accent);
+    background: var(--accent-fill);
     color: white;
   }
 </style>

@@ -2,6 +2,7 @@
   import X from "@lucide/svelte/icons/x";
   import { shell } from "../app/shell.svelte";
   import Bar from "../controls/Bar.svelte";
+  import { counted } from "../format";
   import type { Draft } from "./draft.svelte";
 
   let { draft }: { draft: Draft } = $props();
@@ -12,6 +13,9 @@
     <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
       {#if image.attachment}
         <img src={image.attachment.thumbnail} alt={image.name} />
+        {const tokens = $derived(draft.costs[image.attachment.id])}
+        {#if tokens}<span class="caption" data-testid="image-cost">{counted(tokens, "token")}</span
+          >{/if}
       {:else}
         <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
       {/if}
@@ -29,24 +33,32 @@
   ul {
     display: flex;
     gap: 10px;
-    padding: 8px 8px 6px 4px;
+    padding: 8px 8px 22px 4px;
     overflow-x: auto;
   }
   li {
     position: relative;
     display: flex;
-    flex: 0 0 56px;
+    flex: 0 0 72px;
     align-items: center;
     height: 56px;
     border-radius: 9px;
     background: var(--fill);
   }
   img {
-    width: 56px;
+    width: 72px;
     height: 56px;
     border: 1px solid var(--line);
     border-radius: inherit;
     object-fit: cover;
+  }
+  span {
+    position: absolute;
+    inset: 100% -5px auto;
+    padding-top: 2px;
+    font-size: 10.5px;
+    text-align: center;
+    white-space: nowrap;
   }
   .reading {
     padding: 10px;

@@ -1,8 +1,20 @@
 <script lang="ts">
   import EyeOff from "@lucide/svelte/icons/eye-off";
+  import Pencil from "@lucide/svelte/icons/pencil";
+  import IconButton from "../controls/IconButton.svelte";
+  import { chat } from "./chat.svelte";
   import type { Exchange } from "./conversation.svelte";
 
   let { exchange }: { exchange: Exchange } = $props();
+  let edited = $state<string | null>(null);
+  const idle = $derived(!!chat.model && !chat.answering);
+  const latest = $derived(exchange === chat.conversation.exchanges.at(-1));
+
+  function resend(event: SubmitEvent) {
+    event.preventDefault();
+    const text = edited?.trim() ?? "";
+    void chat.answer((conversation, responder) => conversation.resend(responder, exchange, text));
+  }
 </script>
 
 <div class="message">
@@ -20,7 +32,41 @@
       {/each}
     </div>
   {/if}
-  {#if exchange.text}<p class="selectable">{exchange.text}</p>{/if}
+  {#if edited !== null}
+    <form class="stack" onsubmit={resend}>
+      <textarea
+        class="field"
+        rows="3"
+        aria-label="Edit the message"
+        data-testid="edited-message"
+        bind:value={edited}
+        {@attach (field) => field.focus()}
+      ></textarea>
+      <div class="inline">
+        <span class="grow caption">{latest ? "" : "The messages after it will be removed."}</span>
+        <button class="button" type="button" onclick={() => (edited = null)}>Cancel</button>
+        <button
+          class="button primary"
+          data-testid="resend"
+          disabled={!idle || (!edited.trim() && exchange.images.length === 0)}>Send</button
+        >
+      </div>
+    </form>
+  {:else}
+    <div class="inline">
+      <span class="edit"
+        ><IconButton
+          Icon={Pencil}
+          size={13}
+          label="Edit and resend"
+          testid="edit-message"
+          disabled={!idle}
+          onclick={() => (edited = exchange.text)}
+        /></span
+      >
+      {#if exchange.text}<p class="selectable" data-testid="message">{exchange.text}</p>{/if}
+    </div>
+  {/if}
 </div>
 
 <style>
@@ -32,6 +78,15 @@
   }
   .message {
     margin-left: 15%;
+  }
+  form {
+    width: 100%;
+  }
+  textarea {
+    resize: vertical;
+  }
+  .message:not(:hover, :focus-within) .edit {
+    opacity: 0.4;
   }
   .images {
     display: flex;
@@ -54,7 +109,7 @@
   p {
     padding: 7px 13px;
     border-radius: 17px;
-    background: var(--accent);
+    background: var(--accent-fill);
     color: white;
     white-space: pre-wrap;
   }

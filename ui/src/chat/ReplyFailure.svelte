@@ -2,10 +2,10 @@
   import { shell } from "../app/shell.svelte";
   import type { Failure } from "../failure";
   import Banner from "../controls/Banner.svelte";
+  import { hasTower } from "../models/status";
   import { chat } from "./chat.svelte";
 
   let { failure, failedModel }: { failure: Failure; failedModel: string | null } = $props();
-  const { conversation } = chat;
   const model = $derived(chat.model);
   // Once the user has picked a model that can see, a plain retry is the remedy.
   const blind = $derived(
@@ -21,9 +21,9 @@
 
 <Banner tone="problem" testid="chat-error" text={failure.message}>
   {#if !model}
-    <button class="button" onclick={() => (shell.screen = "models")}>Get a model</button>
+    <button class="button" onclick={() => (shell.screen = "discover")}>Get a model</button>
   {:else if blind}
-    {#if model.tower_problem === null}
+    {#if hasTower(model)}
       <button
         class="button primary"
         data-testid="treat-as-vlm"
@@ -33,7 +33,8 @@
     <button
       class="button"
       data-testid="continue-without-images"
-      onclick={() => conversation.retryWithoutImages(model)}
+      onclick={() =>
+        chat.answer((conversation, responder) => conversation.retryWithoutImages(responder))}
     >
       Continue without images
     </button>
@@ -45,8 +46,16 @@
         onclick={() => chat.retryAs(model, "llm")}>Treat as LLM</button
       >
     {/if}
-    <button class="button" data-testid="retry" onclick={() => conversation.retry(model)}
+    <button
+      class="button"
+      data-testid="retry"
+      onclick={() => chat.answer((conversation, responder) => conversation.retry(responder))}
       >Retry</button
     >
+    {#if failure.code === "insufficient_memory" || failure.code === "prefill_memory_exceeded"}
+      <button class="button" onclick={() => (shell.screen = "memory")}>Show memory</button>
+    {:else if failure.code === "context_length_exceeded"}
+      <button class="button" onclick={() => chat.startOver()}>New chat</button>
+    {/if}
   {/if}
 </Banner>

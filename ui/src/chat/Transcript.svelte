@@ -46,6 +46,9 @@
   onscroll={noteScroll}
 >
   <div class="column" bind:this={content}>
+    {#if chat.conversation.systemPrompt}<p class="caption truncate">
+        System prompt: {chat.conversation.systemPrompt}
+      </p>{/if}
     {#each exchanges as exchange (exchange)}
       <Message {exchange} />
       <ReplyView reply={exchange.reply} latest={exchange === exchanges.at(-1)} />

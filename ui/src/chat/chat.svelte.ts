@@ -1,30 +1,57 @@
 import { findModel } from "../app/backend.svelte";
+import { Query } from "../app/query.svelte";
 import { shell } from "../app/shell.svelte";
-import { commands, type Kind, type ModelInfo } from "../bindings";
-import { Conversation } from "./conversation.svelte";
+import { commands, type ChatEntry, type Kind, type ModelInfo } from "../bindings";
+import { Conversation, type Responder } from "./conversation.svelte";
 import { Draft } from "./draft.svelte";
 import { pickModel } from "./pick";
 
-/** Joins the picked model, the draft and the conversation. It outlives the Chat screen. */
+/** Joins the picked model, the draft and the conversations. It outlives the Chat screen. */
 class Chat {
-  readonly conversation = new Conversation();
   readonly draft = new Draft();
-  modelId = $state<string | null>(null);
+  readonly list = new Query<ChatEntry[]>();
+  search = $state("");
+  conversation = $state.raw(this.#blank());
+  /** An id, or `id:profile`. */
+  picked = $state<string | null>(null);
   waitingForImages = $state(false);
+  /** The conversation that was left while its reply goes on. */
+  #background = $state.raw<Conversation | null>(null);
   #knownModels: ModelInfo[] = [];
 
   get model(): ModelInfo | undefined {
-    return findModel(this.modelId);
+    return findModel(this.picked);
+  }
+
+  get responder(): Responder | undefined {
+    return this.model && this.picked ? { id: this.picked, kind: this.model.kind } : undefined;
+  }
+
+  /** The window writes one reply at a time. */
+  get answering(): Conversation | undefined {
+    return [this.conversation, this.#background].find((candidate) => candidate?.busy) ?? undefined;
+  }
+
+  get hasUnseenImages(): boolean {
+    return this.draft.images.length > 0 && this.model?.kind === "llm";
   }
 
   get canSend(): boolean {
-    return !!this.model && !this.draft.empty && !this.conversation.busy && !this.waitingForImages;
+    const held = this.answering || this.waitingForImages || this.hasUnseenImages;
+    return !!this.model && !this.draft.empty && !held;
   }
 
   follow(models: ModelInfo[]): void {
-    const answering = this.conversation.busy && this.model;
-    if (!answering) this.modelId = pickModel(this.modelId, this.#knownModels, models);
+    const id = this.model?.id ?? null;
+    const next = this.answering && id ? id : pickModel(id, this.#knownModels, models);
+    if (next !== id) this.picked = next;
     this.#knownModels = models;
+  }
+
+  async refreshList(): Promise<void> {
+    await this.list.ask(() => commands.listChats(this.search));
+    const entry = this.list.value?.find(({ id }) => id === this.conversation.id);
+    if (entry) this.conversation.title = entry.title;
   }
 
   async send(): Promise<void> {
@@ -32,26 +59,65 @@ class Chat {
     this.waitingForImages = true;
     const complete = await this.draft.settle();
     this.waitingForImages = false;
-    if (!complete || !this.canSend || !this.model) return;
+    if (!complete || !this.canSend || !this.responder) return;
     const { text, images } = this.draft.take();
-    await this.conversation.send(this.model, text, images);
+    await this.conversation.send(this.responder, text, images);
+  }
+
+  /** Does nothing while a reply is being written, or with no model. */
+  async answer(
+    how: (conversation: Conversation, responder: Responder) => Promise<void>,
+  ): Promise<void> {
+    if (this.responder && !this.answering) await how(this.conversation, this.responder);
   }
 
   async retryAs({ id }: ModelInfo, kind: Kind): Promise<void> {
     await shell.attempt(async () => {
       await commands.treatAs(id, kind);
       // The overview may not show the new kind yet.
-      await this.conversation.retry({ id, kind });
+      await this.answer((conversation, responder) => conversation.retry({ ...responder, kind }));
     });
   }
 
   async stop(): Promise<void> {
-    if (this.conversation.busy) await shell.attempt(() => this.conversation.stop());
+    const answering = this.answering;
+    if (answering) await shell.attempt(() => answering.stop());
   }
 
-  async startOver(): Promise<void> {
+  startOver(): void {
+    this.#show(this.#blank());
+  }
+
+  async open(id: number): Promise<void> {
+    await shell.attempt(async () => {
+      const live = this.answering?.id === id ? this.answering : undefined;
+      this.#show(live ?? this.#blank().restore(await commands.openChat(id)));
+      const used = this.conversation.exchanges.at(-1)?.reply.modelId ?? null;
+      if (findModel(used)) this.picked = used;
+    });
+  }
+
+  async rename(id: number, title: string): Promise<void> {
+    await commands.renameChat(id, title);
+    this.conversation.title = title;
+    await this.refreshList();
+  }
+
+  async delete(id: number): Promise<void> {
+    if (this.answering?.id === id) await this.stop();
+    await commands.deleteChat(id);
+    if (this.conversation.id === id) this.startOver();
+    await this.refreshList();
+  }
+
+  #show(conversation: Conversation): void {
+    this.#background = this.answering ?? null;
+    this.conversation = conversation;
     shell.openChat();
-    await shell.attempt(() => this.conversation.clear());
+  }
+
+  #blank(): Conversation {
+    return new Conversation(() => void this.refreshList());
   }
 }
 

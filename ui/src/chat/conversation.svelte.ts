@@ -2,22 +2,27 @@ import { Channel } from "@tauri-apps/api/core";
 import {
   commands,
   type Attachment,
-  type ChatSummary,
+  type Chat,
   type ChatUpdate,
   type ModelInfo,
+  type ReplySummary,
 } from "../bindings";
 import { toFailure, type Failure } from "../failure";
 import { fraction } from "../format";
 import { toTurns } from "./turns";
 
-type Responder = Pick<ModelInfo, "id" | "kind">;
+/** `id` may name a profile. */
+export type Responder = Pick<ModelInfo, "id" | "kind">;
 
-const STOPPED_EARLY: ChatSummary = {
+const STOPPED_EARLY: ReplySummary = {
   finish: "cancelled",
   prompt_tokens: 0,
+  cached_tokens: 0,
   completion_tokens: 0,
+  first_token_seconds: null,
   tokens_per_second: null,
 };
+const INTERRUPTED = "Perch was closed before this reply was complete.";
 
 /** One attempt at an answer. A retry gets a new one, so late updates cannot leak into it. */
 export class Reply {
@@ -25,24 +30,13 @@ export class Reply {
   reasoning = $state("");
   text = $state("");
   promptProgress = $state<number | null>(null);
-  summary = $state.raw<ChatSummary | null>(null);
+  summary = $state.raw<ReplySummary | null>(null);
   failure = $state.raw<Failure | null>(null);
 
-  async stream(modelId: string, exchanges: Exchange[]): Promise<void> {
-    this.modelId = modelId;
-    try {
-      const updates = new Channel<ChatUpdate>();
-      updates.onmessage = (update) => {
-        if (update.type === "text") this.text += update.text;
-        else if (update.type === "reasoning") this.reasoning += update.text;
-        else this.promptProgress = fraction(update.done, update.total);
-      };
-      this.summary = await commands.chat(modelId, toTurns(exchanges), updates);
-    } catch (thrown) {
-      const failure = toFailure(thrown);
-      if (failure.code === "cancelled") this.summary = STOPPED_EARLY;
-      else this.failure = failure;
-    }
+  take(update: ChatUpdate): void {
+    if (update.type === "text") this.text += update.text;
+    else if (update.type === "reasoning") this.reasoning += update.text;
+    else this.promptProgress = fraction(update.done, update.total);
   }
 }
 
@@ -61,17 +55,57 @@ export class Exchange {
 }
 
 export class Conversation {
+  /** Null until its first message is stored. */
+  id = $state<number | null>(null);
+  title = $state("");
+  systemPrompt = $state("");
   exchanges = $state.raw<Exchange[]>([]);
-  #streaming = $state.raw<Promise<void> | null>(null);
+  busy = $state(false);
+  #stopped = false;
+  /** How many of the exchanges the back end has. */
+  #stored = 0;
+  #onstored: () => void;
 
-  get busy(): boolean {
-    return this.#streaming !== null;
+  constructor(onstored: () => void = () => {}) {
+    this.#onstored = onstored;
+  }
+
+  restore(stored: Chat): this {
+    [this.id, this.title, this.systemPrompt] = [stored.id, stored.title, stored.system_prompt];
+    this.exchanges = stored.exchanges.map(({ text, images, withholds_images, reply }) => {
+      const exchange = new Exchange(text, images);
+      exchange.imagesWithheld = withholds_images;
+      Object.assign(exchange.reply, {
+        modelId: reply.model,
+        reasoning: reply.reasoning,
+        text: reply.text,
+        summary: reply.summary,
+        failure: reply.summary ? null : toFailure(reply.failure ?? INTERRUPTED),
+      });
+      return exchange;
+    });
+    this.#stored = this.exchanges.length;
+    return this;
+  }
+
+  /** What the next prompt starts from, as far as the last counted reply tells. */
+  get tokens(): number {
+    const summaries = this.exchanges.map(({ reply }) => reply.summary);
+    const last = summaries.findLast((summary) => summary?.prompt_tokens);
+    return last ? last.prompt_tokens + last.completion_tokens : 0;
   }
 
   async send(model: Responder, text: string, images: Attachment[]): Promise<void> {
     if (this.busy) return;
     this.exchanges = [...this.exchanges, new Exchange(text, images)];
     await this.retry(model);
+  }
+
+  /** Replaces a message, and drops all that came after it. */
+  async resend(model: Responder, exchange: Exchange, text: string): Promise<void> {
+    if (this.busy) return;
+    this.exchanges = this.exchanges.slice(0, this.exchanges.indexOf(exchange));
+    await this.send(model, text, exchange.images);
   }
 
   async retry(model: Responder): Promise<void> {
@@ -83,25 +117,54 @@ export class Conversation {
   }
 
   async stop(): Promise<void> {
+    this.#stopped = true;
     if (this.busy) await commands.stopChat();
   }
 
-  async clear(): Promise<void> {
-    const ids = this.exchanges.flatMap((exchange) => exchange.images.map((image) => image.id));
-    this.exchanges = [];
-    await this.stop();
-    // A request that is still winding down may yet read its images.
-    await this.#streaming;
-    if (ids.length > 0) await commands.releaseAttachments(ids);
+  async setSystemPrompt(text: string): Promise<void> {
+    if (this.id !== null) await commands.setSystemPrompt(this.id, text);
+    this.systemPrompt = text;
   }
 
   async #answerLast(model: Responder, withhold: (exchange: Exchange) => boolean): Promise<void> {
     const last = this.exchanges.at(-1);
     if (!last || this.busy) return;
     for (const exchange of this.exchanges) exchange.imagesWithheld = withhold(exchange);
-    last.reply = new Reply();
-    this.#streaming = last.reply.stream(model.id, this.exchanges);
-    await this.#streaming;
-    this.#streaming = null;
+    const reply = (last.reply = new Reply());
+    [reply.modelId, this.busy, this.#stopped] = [model.id, true, false];
+    try {
+      const place = await this.#store(model.id);
+      const updates = new Channel<ChatUpdate>();
+      updates.onmessage = (update) => reply.take(update);
+      const turns = toTurns(this.exchanges, this.systemPrompt);
+      reply.summary = this.#stopped
+        ? STOPPED_EARLY
+        : await commands.chat(place, model.id, turns, updates);
+    } catch (thrown) {
+      const failure = toFailure(thrown);
+      if (failure.code === "cancelled") reply.summary = STOPPED_EARLY;
+      else reply.failure = failure;
+    }
+    this.busy = false;
+  }
+
+  /** Stores the last message, and any before it that could not be stored in its time. */
+  async #store(model: string): Promise<{ chat: number; position: number }> {
+    const last = this.exchanges.length - 1;
+    const withheld = this.exchanges.map((exchange) => exchange.imagesWithheld);
+    let chat = 0;
+    for (const [position, { text, images }] of [...this.exchanges.entries()].slice(
+      Math.min(this.#stored, last),
+    )) {
+      const message = { position, text, images: images.map((image) => image.id), model, withheld };
+      chat = await commands.putMessage({
+        ...message,
+        chat: this.id,
+        system_prompt: this.systemPrompt,
+      });
+      [this.id, this.#stored] = [chat, position + 1];
+    }
+    this.#onstored();
+    return { chat, position: last };
   }
 }

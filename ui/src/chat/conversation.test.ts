@@ -1,21 +1,23 @@
 import { expect, test, vi } from "vitest";
-import { commands, type ChatSummary } from "../bindings";
+import { commands, type ReplySummary } from "../bindings";
 import { deferred, image } from "../testing/fixtures";
 import { Conversation } from "./conversation.svelte";
 
 const LLM = { id: "m", kind: "llm" } as const;
 const VLM = { id: "m", kind: "vlm" } as const;
-const DONE: ChatSummary = {
+const DONE: ReplySummary = {
   finish: "stop",
   prompt_tokens: 3,
+  cached_tokens: 0,
+  first_token_seconds: 1,
   completion_tokens: 2,
   tokens_per_second: 1,
 };
 const chat = vi.mocked(commands.chat);
-const imagesLastSent = () => chat.mock.lastCall?.[1].flatMap((turn) => turn.images);
+const imagesLastSent = () => chat.mock.lastCall?.[2].flatMap((turn) => turn.images);
 
 function answerWith(...pieces: string[]) {
-  chat.mockImplementation(async (_model, _turns, updates) => {
+  chat.mockImplementation(async (_place, _model, _turns, updates) => {
     for (const text of pieces) updates.onmessage({ type: "text", text });
     return DONE;
   });
@@ -26,7 +28,7 @@ test("streams a reply and sends it back as history", async () => {
   const conversation = new Conversation();
   await conversation.send(LLM, "Hi", []);
   await conversation.send(LLM, "Again", []);
-  expect(chat.mock.lastCall?.[1].map((turn) => turn.text)).toEqual(["Hi", "Hello", "Again"]);
+  expect(chat.mock.lastCall?.[2].map((turn) => turn.text)).toEqual(["Hi", "Hello", "Again"]);
   expect(conversation.exchanges[1].reply.summary).toEqual(DONE);
   expect(conversation.busy).toBe(false);
 });
@@ -53,7 +55,7 @@ test("a retry replaces the failed reply and ignores its late text", async () => 
   expect(conversation.exchanges[0].reply.failure).toEqual(failure);
   answerWith("Hello");
   await conversation.retry(LLM);
-  chat.mock.calls[0][2].onmessage({ type: "text", text: "late" });
+  chat.mock.calls[0][3].onmessage({ type: "text", text: "late" });
   expect(conversation.exchanges.map(({ reply }) => [reply.text, reply.failure])).toEqual([
     ["Hello", null],
   ]);
@@ -67,17 +69,31 @@ test("a cancelled request counts as stopped, not failed", async () => {
   expect([summary?.finish, failure]).toEqual(["cancelled", null]);
 });
 
-test("clearing stops the reply, then releases its images", async () => {
-  const request = deferred<ChatSummary>();
-  chat.mockReturnValue(request.promise);
+test("an edit replaces its message and all after it, under the system prompt", async () => {
+  answerWith("Yes");
+  vi.mocked(commands.putMessage).mockResolvedValue(5);
   const conversation = new Conversation();
-  void conversation.send(VLM, "Look", [image(7)]);
-  const cleared = conversation.clear();
-  await new Promise((resolve) => setTimeout(resolve));
-  expect(conversation.exchanges).toEqual([]);
-  expect(commands.stopChat).toHaveBeenCalledOnce();
-  expect(commands.releaseAttachments).not.toHaveBeenCalled();
-  request.resolve(DONE);
-  await cleared;
-  expect(commands.releaseAttachments).toHaveBeenCalledWith([7]);
+  await conversation.setSystemPrompt("Be brief");
+  await conversation.send(VLM, "One", [image(7)]);
+  await conversation.send(VLM, "Two", []);
+  await conversation.resend(VLM, conversation.exchanges[0], "Uno");
+  expect(vi.mocked(commands.putMessage).mock.lastCall?.[0]).toMatchObject({
+    chat: 5,
+    position: 0,
+    text: "Uno",
+    images: [7],
+  });
+  expect(chat.mock.lastCall?.[2].map((turn) => turn.text)).toEqual(["Be brief", "Uno"]);
+});
+
+test("a stop that comes while the message is stored starts no reply", async () => {
+  const stored = deferred<number>();
+  vi.mocked(commands.putMessage).mockReturnValue(stored.promise);
+  const conversation = new Conversation();
+  const sent = conversation.send(LLM, "Hi", []);
+  await conversation.stop();
+  stored.resolve(1);
+  await sent;
+  expect(chat).not.toHaveBeenCalled();
+  expect(conversation.exchanges[0].reply.summary?.finish).toBe("cancelled");
 });

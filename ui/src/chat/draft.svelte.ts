@@ -10,10 +10,30 @@ export class Draft {
   text = $state("");
   images = $state.raw<DraftImage[]>([]);
   problems = $state.raw<string[]>([]);
+  /** What each attachment adds to a prompt, for the model that was last asked. */
+  costs = $state<Record<number, number>>({});
+  #costedFor: string | null = null;
   #reads: Promise<boolean>[] = [];
 
   get empty(): boolean {
     return this.text.trim() === "" && this.images.length === 0;
+  }
+
+  get imageTokens(): number {
+    const cost = ({ attachment }: DraftImage) => (attachment && this.costs[attachment.id]) ?? 0;
+    return this.images.reduce((sum, image) => sum + cost(image), 0);
+  }
+
+  /** `model` is null if it cannot see. `variant` differs whenever its settings do. */
+  async price(model: string | null, variant: string): Promise<void> {
+    if (this.#costedFor !== variant) [this.costs, this.#costedFor] = [{}, variant];
+    const { costs } = this;
+    const ids = this.images.flatMap(({ attachment }) => attachment?.id ?? []);
+    for (const id of ids.filter((id) => !(id in costs))) {
+      // If it cannot be priced, sending it says why.
+      const tokens = model && (await commands.imageTokens(model, id).catch(() => null));
+      if (tokens) costs[id] = tokens;
+    }
   }
 
   addFiles(files: Iterable<File>): void {

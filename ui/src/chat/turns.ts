@@ -11,8 +11,8 @@ type Said = {
  * The transcript as the model receives it. A message that got no reply is joined to the next,
  * because many chat templates insist that the roles alternate.
  */
-export function toTurns(exchanges: Said[]): Turn[] {
-  const turns: Turn[] = [];
+export function toTurns(exchanges: Said[], systemPrompt = ""): Turn[] {
+  const turns: Turn[] = systemPrompt ? [{ role: "system", text: systemPrompt, images: [] }] : [];
   for (const { text, images, imagesWithheld, reply } of exchanges) {
     const ids = imagesWithheld ? [] : images.map((image) => image.id);
     const previous = turns.at(-1);

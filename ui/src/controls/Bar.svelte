@@ -19,7 +19,6 @@
     height: 100%;
     border-radius: inherit;
     background: var(--accent);
-    transition: width 0.25s;
   }
   .unknown {
     animation: sweep 1.4s ease-in-out infinite;

@@ -5,17 +5,17 @@
 </script>
 
 <section class="stack">
-  <h3>{title}</h3>
+  <h2>{title}</h2>
   <div class="rows">{@render children()}</div>
   {#if note}<p class="caption">{note}</p>{/if}
 </section>
 
 <style>
-  h3,
+  h2,
   p {
     padding: 0 12px;
   }
-  h3 {
+  h2 {
     font-size: 13px;
   }
   .rows {

@@ -40,13 +40,18 @@
 <form onsubmit={submit} spellcheck="false" autocomplete="off" autocapitalize="off">
   <div class="groups">{@render children()}</div>
   <footer class={["inline", { edited }]}>
-    <p class={["caption grow selectable", { danger: problem }]} role="status">
+    <p
+      class={["caption grow selectable", { danger: problem }]}
+      role="status"
+      data-testid="{testid}-status"
+    >
       {problem ?? (phase === "saved" && !edited ? "Saved" : "")}
     </p>
-    <button class="button" type="button" disabled={!edited} onclick={discard}>Revert</button>
-    <button class="button primary" data-testid={testid} disabled={!edited || phase === "saving"}
-      >Save</button
-    >
+    {#if edited}
+      <button class="button" type="button" onclick={discard}>Revert</button>
+      <button class="button primary" data-testid={testid} disabled={phase === "saving"}>Save</button
+      >
+    {/if}
   </footer>
 </form>
 
@@ -59,12 +64,16 @@
     scroll-margin-bottom: 60px;
   }
   footer {
-    margin: 0 -4px -10px;
-    padding: 10px 4px;
+    height: 16px;
+    margin: 3px -4px -19px;
+    padding: 0 4px 0 16px;
     background: var(--page);
   }
   .edited {
     position: sticky;
     bottom: 0;
+    height: auto;
+    margin-block: 0 -10px;
+    padding-block: 10px;
   }
 </style>

@@ -1,6 +1,6 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
-  import { commands, type CacheStatus } from "../bindings";
+  import { commands, type CacheKind, type CacheStatus } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import { formatShare, fraction } from "../format";
@@ -12,22 +12,30 @@
     whole > 0 ? `${Math.round(100 * fraction(part, whole))}% of ${what} reused` : "Not used yet";
 </script>
 
+{#snippet clear(kind: CacheKind | null)}
+  <button
+    class="button"
+    data-testid="clear-{kind ?? 'caches'}"
+    aria-label="Clear {kind ?? 'all'}"
+    onclick={() => shell.attempt(() => commands.clearCaches(kind))}
+    >{kind ? "Clear" : "Clear all"}</button
+  >
+{/snippet}
+
 <Group title="Caches">
   <Row
     label="Prompts"
     hint={reused(caches.cached_tokens, caches.prompt_tokens, "tokens")}
     value={use(caches.prefix_ram_bytes, caches.prefix_ram_budget_bytes)}
-  />
+    >{@render clear("prompts")}</Row
+  >
   <Row
     label="Images"
     hint={reused(caches.images - caches.images_encoded, caches.images, "images")}
     value={use(caches.image_ram_bytes, caches.image_ram_budget_bytes)}
-  />
+    >{@render clear("images")}</Row
+  >
   <Row label="On disk" value={use(caches.disk_bytes, caches.disk_budget_bytes)}>
-    <button
-      class="button"
-      data-testid="clear-caches"
-      onclick={() => shell.attempt(() => commands.clearCaches())}>Clear all</button
-    >
+    {@render clear(null)}
   </Row>
 </Group>

@@ -10,7 +10,9 @@
 
 <Group title="What the memory guard did">
   {#each decisions.slice(0, SHOWN) as { time, text }, index (index)}
-    <Row label={text} hint={new Date(time * 1000).toLocaleString()} />
+    <div data-testid="decision">
+      <Row label={text} hint={new Date(time * 1000).toLocaleString()} />
+    </div>
   {:else}
     <Row label="Nothing so far" hint="It steps in when something does not fit." />
   {/each}

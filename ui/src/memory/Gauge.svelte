@@ -1,67 +1,111 @@
+<!-- The machine's memory: Perch from the left, other apps from the right, and the ceiling. -->
 <script lang="ts">
+  import type { MemoryReading, ModelInfo } from "../bindings";
   import { formatBytes, formatShare, fraction } from "../format";
-  import type { Segment } from "./segments";
+  import { segments } from "./segments";
 
-  type Props = { label: string; used: number; total: number; segments: Segment[] };
-  let { label, used, total, segments }: Props = $props();
-  const share = $derived(formatShare(used, total));
+  let { reading, models }: { reading: MemoryReading; models: ModelInfo[] } = $props();
+  const parts = $derived(segments(reading, models));
+  const share = $derived(formatShare(reading.process_bytes, reading.ceiling_bytes));
+  const width = (bytes: number) => `${fraction(bytes, reading.system_total_bytes) * 100}%`;
 </script>
 
-<div class="gauge">
+<div class="gauge" data-testid="gauge">
   <div class="inline">
-    <span class="grow">{label}</span>
-    <strong class={{ danger: used > total }}>{share}</strong>
+    <span class="grow">In use, against the ceiling</span>
+    <strong class={{ danger: reading.process_bytes > reading.ceiling_bytes }}>{share}</strong>
   </div>
-  <div
-    class="track"
-    role="meter"
-    aria-label={label}
-    aria-valuenow={Math.round(fraction(used, total) * 100)}
-    aria-valuetext={share}
-  >
-    {#each segments as { label, bytes, tone } (label)}
-      <div class={tone} style:width="{fraction(bytes, total) * 100}%"></div>
-    {/each}
+  <div class="frame">
+    <div
+      class="track"
+      role="meter"
+      aria-label="Memory in use"
+      aria-valuenow={Math.round(fraction(reading.process_bytes, reading.ceiling_bytes) * 100)}
+      aria-valuetext={share}
+    >
+      {#each parts.filter(({ bytes }) => bytes > 0) as { label, bytes, tone }, index (index)}
+        <div class={tone} title={label} style:width={width(bytes)}></div>
+      {/each}
+    </div>
+    <div class="ceiling" style:left={width(reading.ceiling_bytes)}></div>
   </div>
   <ul class="caption">
-    {#each segments as { label, bytes, tone } (label)}
-      <li class="inline"><span class="swatch {tone}"></span>{label} {formatBytes(bytes)}</li>
+    {#each parts as { label, bytes, tone }, index (index)}
+      <li class="inline">
+        <span class="swatch {tone}"></span><span class="grow truncate">{label}</span>{formatBytes(
+          bytes,
+        )}
+      </li>
     {/each}
+    <li class="inline">
+      <span class="swatch mark"></span><span class="grow truncate">Ceiling</span>{formatBytes(
+        reading.ceiling_bytes,
+      )}
+    </li>
   </ul>
 </div>
 
 <style>
   .gauge {
     display: grid;
-    gap: 8px;
+    gap: 12px;
     padding: 12px 0;
+  }
+  .frame {
+    position: relative;
   }
   .track {
     display: flex;
-    height: 14px;
+    gap: 1px;
+    height: 18px;
     overflow: hidden;
-    border-radius: 4px;
-    background: var(--fill-strong);
+    border-radius: 5px;
+    background: var(--fill);
   }
-  .track div {
-    transition: width 0.4s;
+  .track .others {
+    margin-left: auto;
+  }
+  .ceiling {
+    position: absolute;
+    inset-block: -4px;
+    width: 2px;
+    margin-left: -1px;
+    border-radius: 1px;
+    background: var(--text);
   }
   ul {
     display: grid;
-    grid-template-columns: repeat(3, 1fr);
+    grid-template-columns: repeat(2, minmax(0, 1fr));
+    gap: 4px 28px;
   }
   .swatch {
     width: 8px;
     height: 8px;
     border-radius: 50%;
   }
-  .strong {
+  .mark {
+    width: 2px;
+    height: 10px;
+    margin: 0 3px;
+    border-radius: 1px;
+    background: var(--text);
+  }
+  .weights {
     background: var(--accent);
   }
-  .soft {
+  .tower {
     background: var(--accent-mid);
   }
-  .neutral {
-    background: var(--faint);
+  .requests {
+    background: #e8930c;
+  }
+  .caches {
+    background: #30b0a4;
+  }
+  .rest {
+    background: var(--muted);
+  }
+  .others {
+    background: var(--edge);
   }
 </style>

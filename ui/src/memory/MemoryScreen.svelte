@@ -11,13 +11,7 @@
   import Caches from "./Caches.svelte";
   import Decisions from "./Decisions.svelte";
   import Gauge from "./Gauge.svelte";
-  import {
-    mlxBytes,
-    mlxSegments,
-    processSegments,
-    systemSegments,
-    systemUsedBytes,
-  } from "./segments";
+  import HistoryChart from "./HistoryChart.svelte";
 
   let { overview }: { overview: Overview } = $props();
   const reading = $derived(memory.value);
@@ -27,33 +21,15 @@
   {#if reading}
     <div class="scroller">
       <div class="column">
-        <Group title="Perch">
-          <Gauge
-            label="In use, against the ceiling"
-            used={reading.process_bytes}
-            total={reading.ceiling_bytes}
-            segments={processSegments(reading)}
-          />
-          <Row label="Ceiling set by" value={reading.ceiling_source} />
-          <Row label="Reserved" value={formatBytes(reading.reserved_bytes)} />
-          <Row label="MLX peak" value={formatBytes(reading.mlx_peak_bytes)} />
+        <Group
+          title="Now"
+          note="The bar is all {formatBytes(
+            reading.system_total_bytes,
+          )} of this machine. The ceiling is set by {reading.ceiling_source}."
+        >
+          <Gauge {reading} models={overview.models} />
         </Group>
-        <Group title="This computer">
-          <Gauge
-            label="System memory"
-            used={systemUsedBytes(reading)}
-            total={reading.system_total_bytes}
-            segments={systemSegments(reading)}
-          />
-          {#if reading.working_set_bytes !== null}
-            <Gauge
-              label="Metal’s recommended working set"
-              used={mlxBytes(reading)}
-              total={reading.working_set_bytes}
-              segments={mlxSegments(reading)}
-            />
-          {/if}
-        </Group>
+        <Group title="History"><HistoryChart /></Group>
         <Group title="Loaded models">
           {#each overview.models.filter(isOn) as { id, name, kind, state, memory_bytes } (id)}
             <Row
@@ -78,6 +54,18 @@
         </Group>
         <Caches caches={reading.caches} />
         <Decisions decisions={overview.decisions} />
+        <Group title="Details">
+          <Row label="MLX active" value={formatBytes(reading.mlx_active_bytes)} />
+          <Row label="MLX buffer cache" value={formatBytes(reading.mlx_cache_bytes)} />
+          <Row label="MLX peak" value={formatBytes(reading.mlx_peak_bytes)} />
+          <Row label="Reserved" value={formatBytes(reading.reserved_bytes)} />
+          {#if reading.working_set_bytes !== null}
+            <Row
+              label="Metal’s recommended working set"
+              value={formatBytes(reading.working_set_bytes)}
+            />
+          {/if}
+        </Group>
       </div>
     </div>
   {:else}

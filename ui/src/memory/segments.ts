@@ -1,33 +1,41 @@
-import type { MemoryReading } from "../bindings";
+import type { MemoryReading, ModelInfo } from "../bindings";
+import { isOn } from "../models/status";
 
-export type Segment = { label: string; bytes: number; tone: "strong" | "soft" | "neutral" };
-
-export function mlxSegments(reading: MemoryReading): Segment[] {
-  return [
-    { label: "MLX active", bytes: reading.mlx_active_bytes, tone: "strong" },
-    { label: "MLX cache", bytes: reading.mlx_cache_bytes, tone: "soft" },
-  ];
-}
-
-export function mlxBytes(reading: MemoryReading): number {
-  return reading.mlx_active_bytes + reading.mlx_cache_bytes;
-}
-
-export function systemUsedBytes(reading: MemoryReading): number {
-  return Math.max(0, reading.system_total_bytes - reading.system_available_bytes);
-}
+export type Tone = "weights" | "tower" | "requests" | "caches" | "rest" | "others";
+export type Segment = { label: string; bytes: number; tone: Tone };
 
 // The figures come from different counters, so a part can exceed its whole. No rest is negative.
 
-export function processSegments(reading: MemoryReading): Segment[] {
-  const rest = Math.max(0, reading.process_bytes - mlxBytes(reading));
-  return [...mlxSegments(reading), { label: "Rest of Perch", bytes: rest, tone: "neutral" }];
+function modelSegments(model: ModelInfo): Segment[] {
+  const tower = model.kind === "vlm" ? model.tower_bytes : 0;
+  const weights: Segment = {
+    label: model.name,
+    bytes: model.memory_bytes - tower,
+    tone: "weights",
+  };
+  return tower > 0
+    ? [weights, { label: `${model.name}, tower`, bytes: tower, tone: "tower" }]
+    : [weights];
 }
 
-export function systemSegments(reading: MemoryReading): Segment[] {
-  const rest = Math.max(0, systemUsedBytes(reading) - reading.process_bytes);
+/** All that Perch holds, and then all that other apps do. */
+export function segments(reading: MemoryReading, models: ModelInfo[]): Segment[] {
+  const { prefix_ram_bytes, image_ram_bytes } = reading.caches;
+  const known: Segment[] = [
+    ...models.filter(isOn).flatMap(modelSegments),
+    { label: "KV and running requests", bytes: reading.request_bytes, tone: "requests" },
+    {
+      label: "Caches",
+      bytes: prefix_ram_bytes + image_ram_bytes + reading.mlx_cache_bytes,
+      tone: "caches",
+    },
+  ];
+  const rest = reading.process_bytes - known.reduce((sum, { bytes }) => sum + bytes, 0);
+  const others =
+    reading.system_total_bytes - reading.system_available_bytes - reading.process_bytes;
   return [
-    { label: "Perch", bytes: reading.process_bytes, tone: "strong" },
-    { label: "Everything else", bytes: rest, tone: "neutral" },
+    ...known,
+    { label: "Rest of Perch", bytes: Math.max(0, rest), tone: "rest" },
+    { label: "Other apps", bytes: Math.max(0, others), tone: "others" },
   ];
 }

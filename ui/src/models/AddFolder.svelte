@@ -4,6 +4,6 @@
   import { commands } from "../bindings";
 </script>
 
-<button class="button" onclick={() => shell.attempt(commands.addFolder)}>
+<button class="button" onclick={() => shell.attempt(() => commands.addFolder(null))}>
   <FolderPlus size={14} />Add a folder…
 </button>

@@ -1,19 +1,29 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
   import { commands, type Kind, type ModelInfo } from "../bindings";
+  import { formatBytes } from "../format";
+  import { hasTower } from "./status";
 
   type Props = { model: ModelInfo; disabled?: boolean; testid?: string };
   let { model, disabled = false, testid }: Props = $props();
 
   type Choice = { kind: Kind | null; label: string; help: string; impossible?: boolean };
   const choices: Choice[] = $derived([
-    { kind: null, label: "Auto", help: `Detected as ${model.detected_kind.toUpperCase()}` },
+    {
+      kind: null,
+      label: "Auto",
+      help: `Detected as ${model.detected_kind.toUpperCase()}. ${model.detection}`,
+    },
     { kind: "llm", label: "LLM", help: "Text only" },
     {
       kind: "vlm",
       label: "VLM",
-      help: model.tower_problem ?? "Text and images",
-      impossible: model.tower_problem !== null,
+      help:
+        model.tower_problem ??
+        (hasTower(model)
+          ? `Text and images, for ${formatBytes(model.tower_bytes)} more`
+          : model.detection),
+      impossible: !hasTower(model),
     },
   ]);
 </script>

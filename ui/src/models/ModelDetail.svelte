@@ -1,50 +1,115 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
-  import { commands, type ModelInfo } from "../bindings";
+  import { commands, type Fit, type ModelInfo, type Overview } from "../bindings";
+  import { chat } from "../chat/chat.svelte";
   import Banner from "../controls/Banner.svelte";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
-  import { formatBytes } from "../format";
+  import Sheet from "../controls/Sheet.svelte";
+  import { formatBytes, formatCount } from "../format";
+  import { trials } from "../trials/trials.svelte";
   import KindPicker from "./KindPicker.svelte";
-  import ModelSettingsForm from "./ModelSettingsForm.svelte";
+  import Profiles from "./Profiles.svelte";
+  import { describeRoom } from "./room";
+  import { canChat, contextWindow, isOn } from "./status";
 
-  let { model }: { model: ModelInfo } = $props();
+  let { model, fit, overview }: { model: ModelInfo; fit?: Fit; overview: Overview } = $props();
+  let trashing = $state(false);
   const facts = $derived(
     [model.family, model.quantization, `${formatBytes(model.size_bytes)} on disk`].filter(Boolean),
   );
+
+  function openChat() {
+    chat.picked = model.id;
+    chat.startOver();
+  }
 </script>
 
 <div class="scroller">
   <div class="column">
-    <header class="selectable">
-      <h2>{model.name}</h2>
+    <header>
+      <h2 class="selectable">{model.name}</h2>
       <p>{facts.join(" · ")}</p>
-      <p class="caption">{model.path}</p>
-    </header>
-    {#if model.reason}
-      <Banner tone="problem" text={model.reason}>
+      <p class="caption selectable">{model.path}</p>
+      <div class="inline actions">
+        {#if canChat(model)}<button class="button primary" onclick={openChat}>Chat</button>{/if}
         <button
           class="button"
+          data-testid="model-doctor"
+          disabled={!!trials.running}
+          onclick={() => trials.examine(model.id)}>Run doctor</button
+        >
+        <button
+          class="button"
+          data-testid="reveal-model"
+          onclick={() => shell.attempt(() => commands.revealModel(model.id))}
+          >{overview.is_mac ? "Reveal in Finder" : "Show in Files"}</button
+        >
+        <button class="button" data-testid="trash-model" onclick={() => (trashing = true)}
+          >Move to Trash…</button
+        >
+      </div>
+    </header>
+    {#if model.reason && isOn(model)}
+      <Banner text={model.reason} />
+    {:else if model.reason}
+      <Banner tone="problem" testid="model-problem" text={model.reason}>
+        <button
+          class="button"
+          data-testid="retry-load"
           onclick={() => shell.attempt(() => commands.setModelOn(model.id, true))}>Retry</button
         >
       </Banner>
     {/if}
+    {#if fit}
+      <Group title="Memory">
+        <div data-testid="model-fit">
+          <Row
+            label="Price as {model.kind.toUpperCase()}"
+            hint={describeRoom(fit.room) +
+              (isOn(model) ? "" : ` Loading peaks at ${formatBytes(fit.load_bytes)}.`)}
+            value={formatBytes(model.memory_bytes)}
+          />
+        </div>
+        {#if fit.longest_context !== null}
+          <Row
+            label="Longest context that fits"
+            hint={fit.longest_context === contextWindow(model)
+              ? "Its whole context window"
+              : "Beside the models that stay loaded"}
+            value="{formatCount(fit.longest_context)} tokens"
+          />
+        {/if}
+      </Group>
+    {/if}
     <Group title="Model type">
-      <Row label="Treat as" hint={model.detection}><KindPicker {model} /></Row>
+      <Row label="Detected as {model.detected_kind.toUpperCase()}" hint={model.detection}
+        ><KindPicker {model} /></Row
+      >
       {#if model.tower_problem}
         <Row label="Vision tower" hint={model.tower_problem} value="Unavailable" />
-      {:else}
+      {:else if model.tower_bytes > 0}
         <Row
           label="Vision tower"
           hint="Reads images. Loaded only for a VLM."
           value={formatBytes(model.tower_bytes)}
         />
       {/if}
-      <Row label="Memory as {model.kind.toUpperCase()}" value={formatBytes(model.memory_bytes)} />
     </Group>
-    <ModelSettingsForm {model} />
+    <Profiles {model} />
   </div>
 </div>
+
+{#if trashing}
+  <Sheet
+    title="Move {model.name} to the Trash?"
+    text="It is unloaded first. Other apps that use these files will lose them too: {model.path}"
+    action="Move to Trash"
+    destructive
+    onconfirm={() => commands.trashModel(model.id)}
+    onclose={() => (trashing = false)}
+  />
+{/if}
 
 <style>
   header {
@@ -54,5 +119,9 @@
   }
   h2 {
     font-size: 17px;
+  }
+  .actions {
+    flex-wrap: wrap;
+    margin-top: 10px;
   }
 </style>

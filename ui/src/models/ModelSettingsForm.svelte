@@ -4,19 +4,29 @@
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
   import SettingInput from "./SettingInput.svelte";
-  import { applyEdits, fieldText, type Edits, type Problems } from "./edits";
+  import { applyEdits, fieldText, inheritedByProfile, type Edits, type Problems } from "./edits";
   import { FIELD_GROUPS } from "./fields";
 
-  let { model }: { model: ModelInfo } = $props();
+  /** `profile` is empty for the model's own settings. */
+  let { model, profile }: { model: ModelInfo; profile: string } = $props();
+  const settings = $derived(model.profiles[profile] ?? model.settings);
+  const inherited = $derived(profile ? inheritedByProfile(model) : model.inherited);
+  const groups = $derived(
+    FIELD_GROUPS.map((group) => ({
+      ...group,
+      fields: group.fields.filter((field) => !profile || !field.modelOnly),
+    })).filter(({ fields }) => fields.length > 0),
+  );
   let edits = $state<Edits>({});
   let problems = $state<Problems>({});
 
   async function save() {
-    const result = applyEdits(model.settings, edits);
+    const result = applyEdits(settings, edits);
     problems = result.problems;
     if (Object.keys(problems).length > 0)
       throw new Error("Not saved. Correct the fields marked in red.");
-    await commands.saveModelSettings(model.id, result.settings);
+    if (profile) await commands.saveProfile(model.id, profile, result.settings);
+    else await commands.saveModelSettings(model.id, result.settings);
   }
 
   function revert() {
@@ -26,7 +36,7 @@
 </script>
 
 <SaveForm testid="save-settings" edited={Object.keys(edits).length > 0} {save} {revert}>
-  {#each FIELD_GROUPS as { title, note, fields } (title)}
+  {#each groups as { title, note, fields } (title)}
     <Group {title} {note}>
       {#each fields as field (field.key)}
         <Row
@@ -37,8 +47,9 @@
         >
           <SettingInput
             {field}
-            value={edits[field.key] ?? fieldText(model.settings[field.key])}
-            inherited={model.inherited[field.key]}
+            value={edits[field.key] ?? fieldText(settings[field.key])}
+            inherited={inherited[field.key]}
+            owner={model.id}
             invalid={field.key in problems}
             onedit={(text) => (edits[field.key] = text)}
           />

@@ -1,78 +1,76 @@
 <script lang="ts">
   import Screen from "../app/Screen.svelte";
   import { findModel } from "../app/backend.svelte";
+  import { polled } from "../app/query.svelte";
   import { shell } from "../app/shell.svelte";
-  import type { Overview } from "../bindings";
+  import { commands, type Overview } from "../bindings";
+  import SearchField from "../controls/SearchField.svelte";
+  import FirstRun from "../discover/FirstRun.svelte";
   import AddFolder from "./AddFolder.svelte";
-  import DownloadStatus from "./DownloadStatus.svelte";
-  import FirstRun from "./FirstRun.svelte";
   import ModelDetail from "./ModelDetail.svelte";
   import ModelRow from "./ModelRow.svelte";
-  import { downloader } from "./download.svelte";
+  import { FILTERS, matches } from "./filter";
   import { readiest } from "./status";
 
   let { overview }: { overview: Overview } = $props();
-  let repo = $state("");
-  const inspected = $derived(findModel(shell.inspectedModel) ?? readiest(overview.models));
+  let search = $state("");
+  let filter = $state<keyof typeof FILTERS>("all");
+  const priced = $derived(
+    overview.models
+      .map((model) => [model.state, model.memory_bytes, model.settings.max_context_window])
+      .join(),
+  );
+  const fits = polled(commands.fits, () => priced);
+  const shown = $derived(
+    overview.models.filter(
+      (model) => matches(model, search) && FILTERS[filter].keeps(model, fits.value?.[model.id]),
+    ),
+  );
+  const inspected = $derived(
+    findModel(shell.inspectedModel) ?? readiest(overview.models) ?? overview.models[0],
+  );
 
   // Pin the default, or another model's loading would replace a form that is being edited.
   $effect(() => {
     if (inspected) shell.inspectedModel = inspected.id;
   });
-
-  async function download(event: SubmitEvent) {
-    event.preventDefault();
-    await downloader.start(repo.trim());
-    if (!downloader.failed) repo = "";
-  }
 </script>
 
 <Screen title="Models">
   {#snippet tools()}
-    <form class="inline" onsubmit={download}>
-      <input
-        class="field grow"
-        aria-label="Hugging Face repository to download"
-        placeholder="Hugging Face owner/name"
-        spellcheck="false"
-        autocapitalize="off"
-        readonly={downloader.current !== null}
-        bind:value={repo}
-      />
-      <button class="button" disabled={!repo.trim() || downloader.current !== null}>Download</button
-      >
-    </form>
+    <SearchField label="Search models" testid="model-search" bind:value={search} />
+    <select class="field" aria-label="Show" data-testid="model-filter" bind:value={filter}>
+      {#each Object.entries(FILTERS) as [value, { label }] (value)}<option {value}>{label}</option
+        >{/each}
+    </select>
     <AddFolder />
   {/snippet}
 
-  {#if inspected && (downloader.current || downloader.failed)}
-    <div class="download"><DownloadStatus /></div>
-  {/if}
   <div class="panes">
-    {#if overview.models.length > 0}
+    {#if inspected}
       <ul aria-label="Models">
-        {#each overview.models as model (model.id)}
-          <ModelRow {model} selected={model.id === inspected?.id} />
+        {#each shown as model (model.id)}
+          <ModelRow {model} fit={fits.value?.[model.id]} selected={model.id === inspected.id} />
+        {:else}
+          <li class="stack empty caption">
+            No model matches.
+            <button class="button" onclick={() => ([search, filter] = ["", "all"])}>Show all</button
+            >
+          </li>
         {/each}
       </ul>
-    {/if}
-    {#if inspected}
-      {#key inspected.id}<ModelDetail model={inspected} />{/key}
+      {#key inspected.id}<ModelDetail
+          model={inspected}
+          fit={fits.value?.[inspected.id]}
+          {overview}
+        />{/key}
     {:else}
-      <FirstRun starter={overview.starter} />
+      <FirstRun starters={overview.starters} />
     {/if}
   </div>
 </Screen>
 
 <style>
-  form {
-    flex: 0 1 340px;
-    min-width: 0;
-  }
-  .download {
-    padding: 10px 16px 10px 20px;
-    border-bottom: 1px solid var(--line);
-  }
   .panes {
     display: flex;
     flex: 1;
@@ -84,5 +82,10 @@
     padding: 8px;
     overflow-y: auto;
     border-right: 1px solid var(--line);
+  }
+  .empty {
+    justify-items: center;
+    gap: 10px;
+    padding: 32px 0;
   }
 </style>

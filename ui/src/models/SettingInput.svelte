@@ -1,4 +1,5 @@
 <script lang="ts">
+  import { overview } from "../app/backend.svelte";
   import type { ModelSettings } from "../bindings";
   import { fieldText } from "./edits";
   import type { Field, FieldKey } from "./fields";
@@ -7,10 +8,12 @@
     field: Field;
     value: string;
     inherited: ModelSettings[FieldKey];
+    /** The id of the model whose setting it is. */
+    owner: string;
     invalid: boolean;
     onedit: (text: string) => void;
   };
-  let { field, value, inherited, invalid, onedit }: Props = $props();
+  let { field, value, inherited, owner, invalid, onedit }: Props = $props();
 
   const placeholder = $derived(fieldText(inherited) || field.unset);
   const inheritedFlag = $derived(inherited === null ? "" : inherited ? " (on)" : " (off)");
@@ -19,6 +22,7 @@
     "data-testid": `setting-${field.key}`,
     "aria-invalid": invalid,
   });
+  const others = $derived(overview.value?.models.filter(({ id }) => id !== owner) ?? []);
   const edit = (event: { currentTarget: { value: string } }) => onedit(event.currentTarget.value);
 </script>
 
@@ -27,6 +31,12 @@
     <option value="">{field.unset}{inheritedFlag}</option>
     <option value="true">On</option>
     <option value="false">Off</option>
+  </select>
+{:else if field.type === "model"}
+  <select class="field" {...shared} {value} onchange={edit}>
+    <option value="">{field.unset}</option>
+    {#if value && !others.some(({ id }) => id === value)}<option {value}>{value}</option>{/if}
+    {#each others as { id, name } (id)}<option value={id}>{name}</option>{/each}
   </select>
 {:else if field.type === "json"}
   <textarea class="field code" rows="3" {...shared} {value} {placeholder} oninput={edit}></textarea>

@@ -10,9 +10,7 @@ test("every setting but the type has a field", () => {
 });
 
 test("a value survives being shown and parsed", () => {
-  const decimal = fc
-    .double({ noNaN: true, noDefaultInfinity: true })
-    .filter((x) => !Object.is(x, -0));
+  const decimal = fc.double({ noNaN: true, min: 0, max: 100 }).filter((x) => !Object.is(x, -0));
   const values = fc.record({
     temperature: fc.option(decimal),
     top_k: fc.option(fc.nat()),
@@ -40,6 +38,8 @@ test.each([
   ["top_k", "1.5"],
   ["top_k", "-1"],
   ["max_tokens", "4294967296"],
+  ["top_p", "1.5"],
+  ["max_tokens", "0"],
   ["temperature", "warm"],
   ["temperature", "0,7"],
   ["temperature", "0x10"],

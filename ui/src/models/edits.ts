@@ -1,5 +1,5 @@
-import type { ModelSettings } from "../bindings";
-import { FIELD_GROUPS, type Field, type FieldKey } from "./fields";
+import type { ModelInfo, ModelSettings } from "../bindings";
+import { FIELD_GROUPS, LARGEST_WHOLE, type Field, type FieldKey } from "./fields";
 
 /** The text of each field that the user has touched. */
 export type Edits = Partial<Record<FieldKey, string>>;
@@ -7,7 +7,6 @@ export type Problems = Partial<Record<FieldKey, string>>;
 
 type Parsed = { value: ModelSettings[FieldKey] } | { problem: string };
 
-const LARGEST_WHOLE = 2 ** 32 - 1;
 const DECIMAL = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
 
 export function fieldText(value: ModelSettings[FieldKey]): string {
@@ -26,7 +25,7 @@ function parseObject(text: string): Parsed {
   }
 }
 
-/** Checks only that the text has the field's type. The back end judges the value. */
+/** Checks only that the text has the field's type. */
 function parseField(type: Field["type"], text: string): Parsed {
   if (text === "") return { value: null };
   const number = Number(text);
@@ -42,6 +41,7 @@ function parseField(type: Field["type"], text: string): Parsed {
     case "flag":
       return { value: text === "true" };
     case "text":
+    case "model":
       return { value: text };
     case "json":
       return parseObject(text);
@@ -54,12 +54,32 @@ export function applyEdits(
 ): { settings: ModelSettings; problems: Problems } {
   const settings = { ...saved };
   const problems: Problems = {};
-  for (const { key, type } of FIELD_GROUPS.flatMap((group) => group.fields)) {
+  for (const { key, type, range } of FIELD_GROUPS.flatMap((group) => group.fields)) {
     const text = edits[key];
     if (text === undefined) continue;
     const parsed = parseField(type, text.trim());
     if ("problem" in parsed) problems[key] = parsed.problem;
+    else if (
+      range &&
+      typeof parsed.value === "number" &&
+      (parsed.value < range[0] || parsed.value > range[1])
+    )
+      problems[key] =
+        range[1] === LARGEST_WHOLE
+          ? `Enter ${range[0]} or more.`
+          : `Enter a number from ${range[0]} to ${range[1]}.`;
     else Object.assign(settings, { [key]: parsed.value });
   }
   return { settings, problems };
+}
+
+/** What applies under a profile: the model's own settings, or else what the model inherits. */
+export function inheritedByProfile({
+  settings,
+  inherited,
+}: Pick<ModelInfo, "settings" | "inherited">): ModelSettings {
+  return {
+    ...inherited,
+    ...Object.fromEntries(Object.entries(settings).filter(([, value]) => value !== null)),
+  };
 }

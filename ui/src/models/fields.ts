@@ -4,12 +4,18 @@ export type FieldKey = Exclude<keyof ModelSettings, "model_type_override">;
 
 export type Field = {
   key: FieldKey;
-  type: "text" | "json" | "whole" | "decimal" | "flag";
+  type: "text" | "json" | "whole" | "decimal" | "flag" | "model";
   label: string;
   hint?: string;
   /** What it means that neither the model nor its defaults give a value. */
   unset: string;
+  /** The least and the most that a number may be. */
+  range?: [number, number];
+  /** It decides what is loaded or what it is called, so a profile cannot set it. */
+  modelOnly?: true;
 };
+
+export const LARGEST_WHOLE = 2 ** 32 - 1;
 
 export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] = [
   {
@@ -18,6 +24,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "max_context_window",
+        range: [2, LARGEST_WHOLE],
         type: "whole",
         label: "Context window",
         hint: "In tokens",
@@ -25,6 +32,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "max_tokens",
+        range: [1, LARGEST_WHOLE],
         type: "whole",
         label: "Longest reply",
         hint: "In tokens",
@@ -32,6 +40,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "max_image_side",
+        range: [16, 65_536],
         type: "whole",
         label: "Longest image side",
         hint: "In pixels",
@@ -42,12 +51,53 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
   {
     title: "Sampling",
     fields: [
-      { key: "temperature", type: "decimal", label: "Temperature", unset: "None" },
-      { key: "top_p", type: "decimal", label: "Top P", unset: "None" },
+      { key: "temperature", range: [0, 100], type: "decimal", label: "Temperature", unset: "None" },
+      { key: "top_p", range: [0, 1], type: "decimal", label: "Top P", unset: "None" },
       { key: "top_k", type: "whole", label: "Top K", unset: "None" },
-      { key: "min_p", type: "decimal", label: "Min P", unset: "None" },
-      { key: "repetition_penalty", type: "decimal", label: "Repetition penalty", unset: "None" },
-      { key: "presence_penalty", type: "decimal", label: "Presence penalty", unset: "None" },
+      { key: "min_p", range: [0, 1], type: "decimal", label: "Min P", unset: "None" },
+      {
+        key: "repetition_penalty",
+        range: [0.01, 100],
+        type: "decimal",
+        label: "Repetition penalty",
+        unset: "None",
+      },
+      {
+        key: "presence_penalty",
+        range: [-2, 2],
+        type: "decimal",
+        label: "Presence penalty",
+        unset: "None",
+      },
+    ],
+  },
+  {
+    title: "Drafting",
+    note: "Tokens are guessed ahead and checked, which can make replies faster.",
+    fields: [
+      {
+        key: "mtp_enabled",
+        modelOnly: true,
+        type: "flag",
+        label: "The model’s own head",
+        hint: "If it has one (MTP)",
+        unset: "Default",
+      },
+      {
+        key: "draft_model",
+        modelOnly: true,
+        type: "model",
+        label: "Draft model",
+        hint: "A small one with the same tokenizer",
+        unset: "None",
+      },
+      {
+        key: "prompt_lookup",
+        type: "flag",
+        label: "Prompt lookup",
+        hint: "For replies that repeat the prompt",
+        unset: "Default",
+      },
     ],
   },
   {
@@ -55,6 +105,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "is_pinned",
+        modelOnly: true,
         type: "flag",
         label: "Pinned",
         hint: "Never unloaded to make room",
@@ -62,6 +113,8 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "ttl_seconds",
+        modelOnly: true,
+        range: [1, LARGEST_WHOLE],
         type: "whole",
         label: "Unload when idle for",
         hint: "In seconds",
@@ -69,6 +122,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "is_default",
+        modelOnly: true,
         type: "flag",
         label: "Default model",
         hint: "Answers requests that name no model",
@@ -81,6 +135,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "model_alias",
+        modelOnly: true,
         type: "text",
         label: "Alias",
         hint: "Its name in the API",

@@ -12,16 +12,31 @@ export function isOn(model: ModelInfo): boolean {
 }
 
 export function isUsable(model: ModelInfo): boolean {
-  return isOn(model) || (model.state === "unloaded" && model.reason === null);
+  return model.state !== "failed";
 }
 
 /** The model that would answer soonest. */
 export function readiest(models: ModelInfo[]): ModelInfo | undefined {
   return (
-    models.find((model) => model.state === "loaded") ?? models.find(isOn) ?? models.find(isUsable)
+    models.find((model) => model.state === "loaded") ??
+    models.find(isOn) ??
+    models.find((model) => model.reason === null) ??
+    models.find(isUsable)
   );
 }
 
 export function canChat(model: ModelInfo): boolean {
   return model.kind === "llm" || model.kind === "vlm";
+}
+
+export function hasTower(model: ModelInfo): boolean {
+  return model.tower_bytes > 0 && model.tower_problem === null;
+}
+
+/** `name` may name a profile. A setting can only shorten the model's own window. */
+export function contextWindow(model: ModelInfo, name: string | null = null): number | null {
+  const profile = model.profiles[name?.slice(model.id.length + 1) ?? ""];
+  const set = profile?.max_context_window ?? model.settings.max_context_window;
+  const own = model.inherited.max_context_window;
+  return own && Math.min(own, set ?? own);
 }

@@ -5,7 +5,7 @@
   import SaveForm from "../controls/SaveForm.svelte";
 
   const FIELDS = [
-    { key: "endpoint", type: "text", label: "Endpoint", hint: "For a mirror of the Hub" },
+    { key: "endpoint", type: "text", label: "Mirror", hint: "The address to use for the Hub" },
     { key: "token", type: "password", label: "Access token", hint: "For private and gated models" },
     { key: "cache_dir", type: "text", label: "Cache folder", hint: "Where downloads are kept" },
   ] as const;

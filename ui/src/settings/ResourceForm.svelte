@@ -3,7 +3,7 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
-  import { parseGigabytes, toGigabytes } from "./gigabytes";
+  import { parseGigabytes, parseWhole, toGigabytes } from "./numbers";
 
   const SIZES = {
     limit_bytes: { label: "Memory limit", hint: "In GB, for all of Perch", unset: "None" },
@@ -13,9 +13,15 @@
   };
   type Size = keyof typeof SIZES;
 
-  let { resources }: { resources: ResourceSettings } = $props();
-  let edits = $state<Partial<Record<Size, string>> & { tier?: Tier }>({});
+  const FLAGGED = "Set on the command line";
+
+  let { resources, flags }: { resources: ResourceSettings; flags: ResourceSettings } = $props();
+  let edits = $state<Partial<Record<Size, string>> & { tier?: Tier; concurrency?: string }>({});
   const saved = $derived({ ...resources.memory, ...resources.cache });
+  const fixed = $derived({ ...flags.memory, ...flags.cache });
+  const concurrency = $derived(
+    edits.concurrency ?? String(resources.max_concurrent_requests ?? ""),
+  );
   const tier = $derived(edits.tier ?? saved.tier ?? "balanced");
 
   function size(key: Size): number | null {
@@ -26,6 +32,7 @@
   async function save() {
     await commands.saveResourceSettings({
       memory: { tier, limit_bytes: size("limit_bytes") },
+      max_concurrent_requests: parseWhole("Requests at once", concurrency, 1, 256),
       cache: {
         prefix_ram_bytes: size("prefix_ram_bytes"),
         image_ram_bytes: size("image_ram_bytes"),
@@ -42,12 +49,17 @@
   {save}
   revert={() => (edits = {})}
 >
-  <Group title="Memory and caches" note="A flag on the command line beats these.">
-    <Row label="Memory guard" hint="The margin that is kept free" control="tier">
+  <Group title="Memory and caches">
+    <Row
+      label="Memory guard"
+      hint={fixed.tier ? FLAGGED : "The margin that is kept free"}
+      control="tier"
+    >
       <select
         class="field"
         id="tier"
-        value={tier}
+        value={fixed.tier ?? tier}
+        disabled={!!fixed.tier}
         onchange={(event) => (edits.tier = event.currentTarget.value as Tier)}
       >
         <option value="safe">Safe (20%)</option>
@@ -56,17 +68,37 @@
       </select>
     </Row>
     {#each Object.keys(SIZES) as Size[] as key (key)}
-      <Row label={SIZES[key].label} hint={SIZES[key].hint} control={key}>
+      <Row
+        label={SIZES[key].label}
+        hint={fixed[key] == null ? SIZES[key].hint : FLAGGED}
+        control={key}
+      >
         <input
           class="field"
           id={key}
           data-testid="resource-{key}"
           placeholder={SIZES[key].unset}
-          value={edits[key] ?? toGigabytes(saved[key])}
+          value={edits[key] ?? toGigabytes(fixed[key] ?? saved[key])}
+          disabled={fixed[key] != null}
           oninput={(event) => (edits[key] = event.currentTarget.value)}
         />
       </Row>
     {/each}
+    <Row
+      label="Requests at once"
+      hint={flags.max_concurrent_requests ? FLAGGED : "On each model; more wait their turn"}
+      control="concurrency"
+    >
+      <input
+        class="field"
+        id="concurrency"
+        data-testid="resource-concurrency"
+        placeholder="8"
+        value={flags.max_concurrent_requests ?? concurrency}
+        disabled={!!flags.max_concurrent_requests}
+        oninput={(event) => (edits.concurrency = event.currentTarget.value)}
+      />
+    </Row>
   </Group>
 </SaveForm>
 

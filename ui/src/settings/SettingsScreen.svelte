@@ -5,9 +5,11 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import AddFolder from "../models/AddFolder.svelte";
-  import CopyButton from "./CopyButton.svelte";
+  import GeneralForm from "./GeneralForm.svelte";
   import HubForm from "./HubForm.svelte";
+  import Requests from "./Requests.svelte";
   import ResourceForm from "./ResourceForm.svelte";
+  import ServerForm from "./ServerForm.svelte";
 
   const ORIGINS: Record<Folder["origin"], string> = {
     perch: "Perch’s own folder",
@@ -22,6 +24,7 @@
 <Screen title="Settings">
   <div class="scroller">
     <div class="column">
+      <GeneralForm {overview} />
       <Group title="Model folders" note="Removing a folder leaves its files on disk.">
         {#each overview.folders as { path, origin }, index (index)}
           <Row label={path} hint={ORIGINS[origin]}>
@@ -36,21 +39,10 @@
         {/each}
         <Row label="Keep models somewhere else?"><AddFolder /></Row>
       </Group>
-      <Group title="API">
-        {#if overview.api_address}
-          <Row
-            label="Address"
-            hint="Other apps reach your models here"
-            value={overview.api_address}
-          >
-            <CopyButton text={overview.api_address} />
-          </Row>
-        {:else}
-          <Row label="Address" value="The API is not running" />
-        {/if}
-      </Group>
-      <ResourceForm resources={overview.resources} />
+      <ServerForm {overview} />
+      <ResourceForm resources={overview.resources} flags={overview.resource_flags} />
       <HubForm hub={overview.hub} />
+      <Requests />
     </div>
   </div>
 </Screen>

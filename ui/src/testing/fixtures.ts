@@ -16,6 +16,9 @@ export const INHERIT_ALL: ModelSettings = {
   presence_penalty: null,
   enable_thinking: null,
   max_image_side: null,
+  mtp_enabled: null,
+  draft_model: null,
+  prompt_lookup: null,
   chat_template_kwargs: null,
 };
 
@@ -38,6 +41,7 @@ export function model(id: string, state: ModelState): ModelInfo {
     quantization: null,
     settings: INHERIT_ALL,
     inherited: INHERIT_ALL,
+    profiles: {},
   };
 }
 

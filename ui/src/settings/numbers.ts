@@ -13,3 +13,18 @@ export function parseGigabytes(label: string, text: string): number | null {
   }
   return Math.round(Number(number) * GIGABYTE);
 }
+
+/** An empty field is null. Throws, naming the field, at anything but a whole number in range. */
+export function parseWhole(
+  label: string,
+  text: string,
+  least: number,
+  most: number,
+): number | null {
+  if (text.trim() === "") return null;
+  const number = Number(text);
+  if (!/^\d+$/.test(text.trim()) || number < least || number > most) {
+    throw new Error(`${label}: enter a whole number from ${least} to ${most}.`);
+  }
+  return number;
+}

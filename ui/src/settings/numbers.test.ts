@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { parseGigabytes, toGigabytes } from "./gigabytes";
+import { parseGigabytes, toGigabytes } from "./numbers";
 
 test("what is shown reads back to within a megabyte", () => {
   fc.assert(

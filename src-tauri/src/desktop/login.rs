@@ -1,0 +1,32 @@
+//! Launch at login: a launch agent on macOS, and an autostart entry on Linux.
+
+use std::error::Error;
+
+use auto_launch::{AutoLaunch, AutoLaunchBuilder, MacOSLaunchMode};
+use perch_pool::Failure;
+
+use super::failed;
+
+fn entry() -> Result<AutoLaunch, Box<dyn Error>> {
+    let program = std::env::current_exe()?.to_string_lossy().into_owned();
+    // The library writes the path into a property list, or a command line, as it is.
+    let program = match cfg!(target_os = "macos") {
+        true => program.replace('&', "&amp;").replace('<', "&lt;"),
+        false => format!("\"{}\"", program.replace('%', "%%")),
+    };
+    Ok(AutoLaunchBuilder::new()
+        .set_app_name("Perch")
+        .set_app_path(&program)
+        .set_args(&["--hidden"])
+        .set_macos_launch_mode(MacOSLaunchMode::LaunchAgent)
+        .build()?)
+}
+
+pub fn is_enabled() -> bool {
+    entry().is_ok_and(|entry| entry.is_enabled().unwrap_or(false))
+}
+
+pub fn set(on: bool) -> Result<(), Failure> {
+    let changed = entry().and_then(|entry| Ok(if on { entry.enable() } else { entry.disable() }?));
+    changed.map_err(failed("Launch at login was not changed"))
+}

@@ -1,0 +1,32 @@
+//! Benchmarks and the doctor, for the window.
+
+use perch_pool::{Code, Failure, Pool};
+use perch_trials::{Outcome, Progress, Trial};
+use tauri::State;
+use tauri::ipc::Channel;
+use tokio::sync::Notify;
+
+#[derive(Default)]
+pub struct Cancel(Notify);
+
+#[tauri::command]
+#[specta::specta]
+pub async fn run_trial(
+    pool: State<'_, Pool>,
+    cancel: State<'_, Cancel>,
+    model: String,
+    trial: Trial,
+    updates: Channel<Progress>,
+) -> Result<Outcome, Failure> {
+    let (cancelled, report) = (cancel.0.notified(), |progress| drop(updates.send(progress)));
+    tokio::select! {
+        outcome = perch_trials::run(&pool, &model, trial, &report) => outcome,
+        () = cancelled => Err(Code::Cancelled.because("Cancelled.")),
+    }
+}
+
+#[tauri::command]
+#[specta::specta]
+pub fn cancel_trial(cancel: State<'_, Cancel>) {
+    cancel.0.notify_waiters();
+}

@@ -1,0 +1,172 @@
+"""Getting, loading and losing models in the real app."""
+
+import json
+import sys
+
+import pytest
+
+from support.checkpoints import copy
+from support.desktop import launch
+from support.hub import Hub
+from support.inflate import inflate
+from support.perch import wait_for
+from support.places import TINY
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
+
+
+def test_search_preview_and_download_a_gated_model(tmp_path):
+    with Hub(TINY / "llama") as hub, launch(tmp_path, env=hub.env) as app:
+        hub.token = "hf_secret"
+        hub.listed = [
+            {"id": "birds/gated", "downloads": 9, "tags": ["safetensors"], "gated": "auto"},
+            {"id": "birds/finch", "downloads": 1200, "tags": ["safetensors"], "gated": False},
+            {"id": "birds/packed", "downloads": 5000, "tags": ["gguf"]},
+            {"id": "fish/carp", "downloads": 7000, "tags": ["safetensors"]},
+        ]
+        app.click("nav-discover")
+        app.type("hub-search", "birds")
+        app.click("search-hub")
+        app.wait_text("offer", "finch")
+        assert [text.split()[0] for text in app.texts("offer")] == ["birds/finch", "birds/gated"]
+        app.click("offer")
+        assert "It fits now" in app.wait_text("preview", "Supported: llama")
+        app.review("search")
+
+        def look_at(address, verdict):
+            app.fill("hub-search", address)
+            app.click("search-hub")
+            app.wait_text("preview", verdict)
+
+        hub.claimed_sizes["model.safetensors"] = 1 << 50
+        look_at("birds/huge", "of disk space")
+        hub.claimed_sizes.clear()
+        config, hub.files["config.json"] = hub.files["config.json"], b'{"model_type": "mamba9"}'
+        look_at("birds/odd", "Not supported")
+        hub.files["config.json"] = config
+        address = "https://huggingface.co/birds/gated/tree/main"
+        look_at(address, "set a token")
+        assert "model.safetensors" not in [name for name, _ in hub.requests]
+
+        app.click("nav-settings")
+        app.type("hub-token", hub.token)
+        app.click("save-hub")
+        app.wait_text("save-hub-status", "Saved")
+        app.click("nav-discover")
+        look_at(address, "Supported")
+        app.click("download")
+        wait_for(lambda: app.api.state("birds--gated") == "loaded")
+
+        app.click("nav-models")
+        with app.services() as called:
+            app.click("reveal-model")
+            assert "models--birds--gated" in called("ShowItems")
+        app.click("trash-model")
+        app.click("confirm")
+        app.wait("download-starter")
+        assert (tmp_path / "data/Trash/files/models--birds--gated/blobs").is_dir()
+
+
+def test_a_failed_load_is_explained_and_retried(models, tmp_path):
+    # The fault is behind a link and the same size, so mending it changes nothing that is watched.
+    tokenizer = copy("llama", models) / "tokenizer.json"
+    whole, target = tokenizer.read_bytes(), tokenizer.rename(tmp_path / "tokenizer.json")
+    target.write_bytes(b"!" + whole[1:])
+    tokenizer.symlink_to(target)
+    with launch(tmp_path, "--model-dir", models) as app, app.services() as called:
+        app.click("nav-models")
+        assert app.api.load("llama").status_code == 409
+        assert "tokenizer" in app.wait("model-problem")[0].lower()
+        assert "llama cannot be loaded" in called("A model did not load")
+        app.tray_item("llama (LLM) * failed")
+        app.review("failed")
+        app.click("retry-load")
+        app.wait("model-row", '[data-state="failed"]')
+
+        target.write_bytes(whole)
+        app.click_tray("*Retry: *tokenizer*")
+        app.wait("model-row", '[data-state="loaded"]')
+        assert app.tray_item("llama (LLM) * loaded")["checked"]
+        assert not any("Retry" in label for label in app.tray())
+
+
+def test_the_guard_foretells_an_eviction_and_explains_a_refusal(models, tmp_path):
+    for name, factor in (("a", 24), ("b", 24), ("large", 40)):
+        inflate("llama", models, factor, name)
+    with launch(tmp_path, "--model-dir", models) as app, app.services() as called:
+        app.api.load("a").raise_for_status()
+        each = app.api.models()["a"]["memory_bytes"]
+        app.click("nav-settings")
+        limit = app.api.status()["memory"]["process_bytes"] + 0.7 * each
+        app.type("resource-limit_bytes", f"{limit / 2**30:.3f}")
+        app.click("save-resources")
+
+        app.click("nav-models")
+        app.click("model-row", '[data-model="b"]')
+        app.wait_text("model-fit", "It fits after unloading a.")
+        assert "Too large" in app.texts("model-row", '[data-model="large"]')[0]
+        app.review("fit")
+        app.click("model-row", '[data-model="b"] [role=switch]')
+        assert "Unloaded a" in called("A model was unloaded")
+        assert not app.tray_item("a (LLM) * off")["checked"]
+        app.wait("model-row", '[data-model="b"][data-state="loaded"]')
+
+        app.click("nav-chat")
+        app.fill("chat-model", "large")
+        app.send("Hello")
+        assert "under the memory limit" in app.wait("chat-error")[0]
+        app.review("guard")
+        assert app.api.state("b") == "loaded"
+        app.click("nav-memory")
+        app.wait_text("decision", "Refused: large needs")
+
+
+def test_two_hundred_models(models, tmp_path):
+    for number in range(200):
+        (models / f"bird-{number:03}").symlink_to(
+            TINY / ("qwen3_5" if number % 50 == 7 else "llama")
+        )
+    with launch(tmp_path, "--model-dir", models) as app:
+        app.click_tray("All Models > bird-140 – bird-159 > bird-157 (VLM) * off")
+        assert app.tray_item("bird-157 (VLM) * loaded")["checked"]
+        assert sum(" > " not in label for label in app.tray()) < 20
+        app.click("nav-models")
+        wait_for(lambda: len(app.texts("model-row")) == 200)
+        app.fill("model-filter", "vlm")
+        wait_for(lambda: len(app.texts("model-row")) == 4)
+        app.type("model-search", "BIRD 15")
+        wait_for(lambda: len(app.texts("model-row")) == 1)
+        app.api.unload("bird-157")
+        app.wait("model-row", '[data-state="unloaded"]')
+        assert not app.tray_item("All Models > * > bird-157 (VLM) * off")["checked"]
+
+
+def test_the_folders_and_settings_of_other_apps_are_offered(tmp_path):
+    user = tmp_path / "user"
+    copy("llama", user / ".lmstudio/models/birds")
+    copy("qwen3", user / "elsewhere")
+    (user / ".omlx").mkdir()
+    (user / ".omlx/settings.json").write_text('{"model": {"model_dirs": ["~/elsewhere"]}}')
+    theirs = {
+        "temperature": 0.3,
+        "top_p": 7,
+        "top_k": 5,
+        "model_alias": "q",
+        "force_sampling": True,
+    }
+    settings = {"version": 1, "models": {"qwen3": theirs, "gone": {"top_k": 1}}}
+    (user / ".omlx/model_settings.json").write_text(json.dumps(settings))
+    with launch(tmp_path, env={"HOME": str(user)}) as app:
+        wait_for(lambda: len(app.texts("add-neighbour")) == 2)
+        app.review("neighbours")
+        app.click("nav-discover")
+        for left in (1, 0):
+            app.click("add-neighbour")
+            wait_for(lambda left=left: len(app.texts("add-neighbour")) == left)
+        assert list(app.api.models()) == ["llama", "qwen3"]
+        app.api.patch("qwen3", top_k=9)
+        app.click("import-omlx")
+        report = app.wait_text("imported", "Imported 2 settings of 1 model")
+        assert all(name in report for name in ("top_p", "top_k", "force_sampling", "gone"))
+        ours = app.api.settings("q")
+        assert (ours["temperature"], ours["top_p"], ours["top_k"]) == (0.3, None, 9)

@@ -1,0 +1,39 @@
+<!-- Under the composer: what holds the draft back, and how full the context is. -->
+<script lang="ts">
+  import Bar from "../controls/Bar.svelte";
+  import { formatCount, fraction } from "../format";
+  import { contextWindow, STATE_LABELS } from "../models/status";
+  import { chat } from "./chat.svelte";
+
+  const { model, conversation, draft, answering } = $derived(chat);
+  const limit = $derived(model && contextWindow(model, chat.picked));
+  const used = $derived(conversation.tokens + draft.imageTokens);
+</script>
+
+<div class="inline caption notes">
+  <p class="grow" role="status">
+    {#if chat.waitingForImages && draft.images.some((image) => !image.attachment)}
+      The message will be sent once its images are read.
+    {:else if answering && answering !== conversation}
+      Another chat is being answered.
+    {:else if model}
+      {model.state === "unloaded" ? "The model loads when you send" : STATE_LABELS[model.state]}
+    {/if}
+  </p>
+  {#if limit}
+    <span class={{ danger: used >= limit }} data-testid="context-meter"
+      >{formatCount(used)} of {formatCount(limit)} tokens</span
+    >
+    <div class="meter"><Bar label="Context in use" value={fraction(used, limit)} /></div>
+  {/if}
+</div>
+
+<style>
+  .notes {
+    min-height: 16px;
+    padding: 0 12px;
+  }
+  .meter {
+    width: 56px;
+  }
+</style>
