@@ -28,11 +28,19 @@ copy_mlx() {
   cp -R "$MLX_HOME"/wheel/mlx_cpu-*.dist-info/licenses "$1/mlx/"
 }
 
+# The built programs load MLX from the build cache. Their copies look beside themselves.
+stage_programs() {
+  cp "$built/perch" "$built/perch-app" "$stage/"
+  [[ $(uname) == Darwin ]] && return
+  apt_install patchelf
+  patchelf --set-rpath "\$ORIGIN/../lib/perch/mlx/lib" "$stage/perch" "$stage/perch-app"
+}
+
 install_into() {
   local prefix=${1/#\~/$HOME} kernels
   mkdir -p "$prefix/bin"
   prefix=$(cd "$prefix" && pwd)
-  install -m 755 "$built/perch" "$built/perch-app" "$prefix/bin/"
+  install -m 755 "$stage/perch" "$stage/perch-app" "$prefix/bin/"
   if [[ $(uname) == Darwin ]]; then
     kernels=$(metallib)
     install -m 644 "$kernels" "$prefix/bin/"
@@ -60,10 +68,9 @@ package() {
     bundles=app,dmg
     kernels=$(metallib)
     cp "$kernels" "$stage/"
-    cp "$built/perch" "$stage/perch-aarch64-apple-darwin"
+    cp "$stage/perch" "$stage/perch-aarch64-apple-darwin"
   else
     copy_mlx "$stage/lib"
-    cp "$built/perch" "$stage/"
   fi
   cat >"$stage/bundle.json" <<EOF
 {"bundle": {
@@ -72,7 +79,7 @@ package() {
   "macOS": {"minimumSystemVersion": "${MACOSX_DEPLOYMENT_TARGET:-14.0}"},
   "linux": {"deb": {
     "depends": ["libopenblas0", "libsqlite3-0", "libssl3", "libstdc++6"],
-    "files": {"/usr/bin/perch": "$stage/perch", "/usr/lib/perch": "$stage/lib"}
+    "files": {"/usr/bin/perch": "$stage/perch", "/usr/bin/perch-app": "$stage/perch-app", "/usr/lib/perch": "$stage/lib"}
   }}
 }}
 EOF
@@ -80,6 +87,7 @@ EOF
   ui/node_modules/.bin/tauri bundle --bundles "$bundles" --config "$stage/bundle.json" "${flags[@]}"
 }
 
+stage_programs
 case $1 in
   install) install_into "${3:?name a PREFIX}" ;;
   package) package ;;

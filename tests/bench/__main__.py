@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import drafting, overhead, race, screenshots
+from bench import drafting, overhead, race, screenshots, window
 from bench.contenders import NAMES
 from bench.setting import Setting
 
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "packed": overhead.packed,
     "drafting": drafting.measure,
     "screenshots": screenshots.measure,
+    "window": window.measure,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

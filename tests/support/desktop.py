@@ -101,10 +101,10 @@ class App:
         return self.script(source, f'[data-testid="{test_id}"]{condition}')
 
     def wait(self, test_id, condition=""):
-        return wait_for(lambda: self.texts(test_id, condition), 120)
+        return wait_for(lambda: self.texts(test_id, condition), 40)
 
     def wait_text(self, test_id, text):
-        return wait_for(lambda: [found for found in self.texts(test_id) if text in found], 120)[0]
+        return wait_for(lambda: [found for found in self.texts(test_id) if text in found], 40)[0]
 
     def value(self, test_id, name="value"):
         return self.command(f"{self.element(test_id)}/property/{name}")

@@ -8,14 +8,16 @@
   let { draft }: { draft: Draft } = $props();
 </script>
 
+{#snippet cost(tokens?: number)}
+  {#if tokens}<span class="caption" data-testid="image-cost">{counted(tokens, "token")}</span>{/if}
+{/snippet}
+
 <ul aria-label="Attached images">
   {#each draft.images as image (image.key)}
     <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
       {#if image.attachment}
         <img src={image.attachment.thumbnail} alt={image.name} />
-        {const tokens = $derived(draft.costs[image.attachment.id])}
-        {#if tokens}<span class="caption" data-testid="image-cost">{counted(tokens, "token")}</span
-          >{/if}
+        {@render cost(draft.costs[image.attachment.id])}
       {:else}
         <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
       {/if}

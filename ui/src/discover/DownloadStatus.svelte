@@ -1,6 +1,6 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
-  import { commands } from "../bindings";
+  import { commands, type Download } from "../bindings";
   import Banner from "../controls/Banner.svelte";
   import Bar from "../controls/Bar.svelte";
   import { formatShare, fraction } from "../format";
@@ -9,8 +9,7 @@
   const { current, halted } = $derived(downloader);
 </script>
 
-{#if current}
-  {const { repo, done_bytes, total_bytes } = $derived(current)}
+{#snippet progress({ repo, done_bytes, total_bytes }: Download)}
   <div class="inline progress" data-testid="download-progress">
     <div class="stack grow">
       <div class="inline caption">
@@ -28,6 +27,10 @@
       onclick={() => shell.attempt(commands.cancelDownload)}>Cancel</button
     >
   </div>
+{/snippet}
+
+{#if current}
+  {@render progress(current)}
 {:else if halted}
   <Banner
     tone={halted.problem ? "problem" : "info"}

@@ -15,6 +15,8 @@
   type Props = { repo: string; hint: string; open: boolean; ontoggle: () => void };
   let { repo, hint, open, ontoggle }: Props = $props();
   const preview = new Query<Preview>();
+  const found = $derived(preview.value);
+  const obstacle = $derived(found?.unsupported ?? found?.lack_of_space);
   const installed = $derived(findModel((preview.value?.repo ?? repo).replace("/", "--")));
   const downloading = $derived(downloader.current !== null);
   const look = () => preview.ask(() => commands.previewModel(repo));
@@ -44,9 +46,7 @@
   </button>
   {#if open}
     <div class="stack details" data-testid="preview" aria-busy={preview.waiting}>
-      {#if preview.value}
-        {const found = $derived(preview.value)}
-        {const obstacle = $derived(found.unsupported ?? found.lack_of_space)}
+      {#if found}
         {#if obstacle}
           <Banner
             tone="problem"

@@ -17,7 +17,10 @@
   const MISTAKES_SHOWN = 50;
   let { outcome }: { outcome: Outcome } = $props();
   const report = $derived(outcome.report);
+  const mistakes = $derived(report.kind === "accuracy" ? report.answers.filter((answer) => !answer.is_correct) : []);
 </script>
+
+{#snippet mark({ Icon, color }: (typeof MARKS)["pass"])}<Icon size={16} {color} />{/snippet}
 
 <div data-testid="outcome" data-kind={report.kind}>
   <Group title="{TITLES[report.kind]} {outcome.model}">
@@ -26,7 +29,6 @@
         <Row label={name} hint={detail} value="{value?.toFixed(1)} {unit}" />
       {/each}
     {:else if report.kind === "accuracy"}
-      {const mistakes = $derived(report.answers.filter((answer) => !answer.is_correct))}
       {#each [report.overall, ...(report.categories.length > 1 ? report.categories : [])] as { name, correct, total }, index (index)}
         <Row
           label={name}
@@ -48,8 +50,7 @@
       {/if}
     {:else}
       {#each report.checks as { name, status, detail }, index (index)}
-        {const { Icon, color, label } = $derived(MARKS[status])}
-        <Row label={name} hint={detail} value={label}><Icon size={16} {color} /></Row>
+        <Row label={name} hint={detail} value={MARKS[status].label}>{@render mark(MARKS[status])}</Row>
       {/each}
     {/if}
     <Row label="Report" hint="As text, to paste into a note or a bug report"

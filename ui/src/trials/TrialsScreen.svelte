@@ -2,7 +2,7 @@
   import Screen from "../app/Screen.svelte";
   import { findModel } from "../app/backend.svelte";
   import { shell } from "../app/shell.svelte";
-  import { commands, type Overview, type Trial } from "../bindings";
+  import { commands, type Overview, type Progress, type Trial } from "../bindings";
   import { readAsBase64 } from "../chat/files";
   import Banner from "../controls/Banner.svelte";
   import Bar from "../controls/Bar.svelte";
@@ -69,6 +69,22 @@
   >
 {/snippet}
 
+{#snippet progress({ step, done, total }: Progress)}
+          <div class="inline progress" data-testid="trial-progress">
+            <div class="stack grow">
+              <div class="inline caption">
+                <span class="grow truncate">{step}</span>{total > 0 ? `${done} of ${total}` : ""}
+              </div>
+              <Bar label="Progress" value={done > 0 ? fraction(done, total) : null} />
+            </div>
+            <button
+              class="button"
+              data-testid="cancel-trial"
+              onclick={() => shell.attempt(commands.cancelTrial)}>Cancel</button
+            >
+          </div>
+{/snippet}
+
 <Screen title="Benchmarks">
   {#snippet tools()}
     {#if model}<ModelSelect
@@ -131,21 +147,8 @@
           </Row>
         </Group>
         {#if trials.running}
-          {const { step, done, total } = $derived(trials.running)}
-          <div class="inline progress" data-testid="trial-progress">
-            <div class="stack grow">
-              <div class="inline caption">
-                <span class="grow truncate">{step}</span>{total > 0 ? `${done} of ${total}` : ""}
-              </div>
-              <Bar label="Progress" value={done > 0 ? fraction(done, total) : null} />
-            </div>
-            <button
-              class="button"
-              data-testid="cancel-trial"
-              onclick={() => shell.attempt(commands.cancelTrial)}>Cancel</button
-            >
-          </div>
-        {:else if trials.problem}
+{@render progress(trials.running)}
+{:else if trials.problem}
           <Banner
             tone="problem"
             testid="trial-problem"

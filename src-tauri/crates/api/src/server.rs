@@ -99,7 +99,7 @@ impl Server {
 
     /// Also tells the command line where to find it.
     pub async fn listen(&self) -> io::Result<()> {
-        let (host, settings) = (self.state.lock().host.clone(), self.settings());
+        let (settings, host) = (self.settings(), self.host());
         let listener = bind(host_for(host.as_deref(), &settings), &settings, 1).await?;
         self.adopt(settings, Some(listener))?;
         self.announce()
@@ -135,6 +135,10 @@ impl Server {
         self.shared.journal.list()
     }
 
+    fn host(&self) -> Option<String> {
+        self.state.lock().host.clone()
+    }
+
     fn bound(&self) -> Option<SocketAddr> {
         self.state.lock().listening.as_ref().map(|listening| listening.bound)
     }
@@ -143,7 +147,7 @@ impl Server {
     pub async fn configure(&self, new: ServerSettings) -> Result<(), Failure> {
         let _alone = self.changing.lock().await;
         let (old, bound, old_host) =
-            (self.settings(), self.bound(), self.state.lock().host.clone());
+            (self.settings(), self.bound(), self.host());
         new.check_against(&old)?;
         let refused = |error: io::Error| Code::InvalidRequest.because(format!("The API {error}."));
         let host = old_host.clone().filter(|_| new.allows_lan == old.allows_lan);
