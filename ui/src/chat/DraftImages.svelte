@@ -2,16 +2,22 @@
   import X from "@lucide/svelte/icons/x";
   import { shell } from "../app/shell.svelte";
   import Bar from "../controls/Bar.svelte";
+  import { counted } from "../format";
   import type { Draft } from "./draft.svelte";
 
   let { draft }: { draft: Draft } = $props();
 </script>
+
+{#snippet cost(tokens?: number)}
+  {#if tokens}<span class="caption" data-testid="image-cost">{counted(tokens, "token")}</span>{/if}
+{/snippet}
 
 <ul aria-label="Attached images">
   {#each draft.images as image (image.key)}
     <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
       {#if image.attachment}
         <img src={image.attachment.thumbnail} alt={image.name} />
+        {@render cost(draft.costs[image.attachment.id])}
       {:else}
         <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
       {/if}
@@ -29,24 +35,32 @@
   ul {
     display: flex;
     gap: 10px;
-    padding: 8px 8px 6px 4px;
+    padding: 8px 8px 22px 4px;
     overflow-x: auto;
   }
   li {
     position: relative;
     display: flex;
-    flex: 0 0 56px;
+    flex: 0 0 72px;
     align-items: center;
     height: 56px;
     border-radius: 9px;
     background: var(--fill);
   }
   img {
-    width: 56px;
+    width: 72px;
     height: 56px;
     border: 1px solid var(--line);
     border-radius: inherit;
     object-fit: cover;
+  }
+  span {
+    position: absolute;
+    inset: 100% -5px auto;
+    padding-top: 2px;
+    font-size: 10.5px;
+    text-align: center;
+    white-space: nowrap;
   }
   .reading {
     padding: 10px;
