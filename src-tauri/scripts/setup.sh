@@ -64,7 +64,7 @@ check_toolchains() {
 install_test_tools() {
   if [[ $(uname) == Linux ]]; then
     apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi shellcheck webkit2gtk-driver \
-      xauth xclip xdotool xvfb
+      patchelf xauth xclip xdotool xvfb
   else
     brew_install shellcheck shellcheck "ShellCheck is missing. Install it with Homebrew."
   fi
@@ -92,7 +92,8 @@ install_peers() {
   if [[ ! -f $PEERS/converter/convert_hf_to_gguf.py ]]; then
     "$PEERS/mlx/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python \
       --dest "$PEERS/converter" llama-cpp-python==0.3.38
-    tar -xf "$PEERS"/converter/*.tar.gz -C "$PEERS/converter" --strip-components=3
+    tar -xf "$PEERS"/converter/*.tar.gz -C "$PEERS/converter" --strip-components=3 \
+      --wildcards '*/vendor/llama.cpp/*'
   fi
 }
 

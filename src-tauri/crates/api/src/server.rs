@@ -146,8 +146,7 @@ impl Server {
     /// Applies and stores them. If the new address cannot be had, the old one stays.
     pub async fn configure(&self, new: ServerSettings) -> Result<(), Failure> {
         let _alone = self.changing.lock().await;
-        let (old, bound, old_host) =
-            (self.settings(), self.bound(), self.host());
+        let (old, bound, old_host) = (self.settings(), self.bound(), self.host());
         new.check_against(&old)?;
         let refused = |error: io::Error| Code::InvalidRequest.because(format!("The API {error}."));
         let host = old_host.clone().filter(|_| new.allows_lan == old.allows_lan);

@@ -69,20 +69,15 @@ impl Pool {
         paused_since: &mut Option<Instant>,
     ) -> Remedy {
         let excess = reading.process_bytes.saturating_sub(reading.ceiling_bytes);
-        let (idlest, running) = {
-            let state = self.state();
-            (
-                self.with_scene(&state, |scene| {
-                    scene.evictable(None).first().map(|idle| idle.model.clone())
-                }),
-                state.running(),
-            )
-        };
+        let idlest =
+            |scene: &Scene| scene.evictable(None).first().map(|idle| vec![idle.model.clone()]);
+        let has_idle_model = excess > 0 && self.with_scene(&self.state(), idlest).is_some();
+        let has_requests = self.state().running() > 0;
         let situation = Situation {
             excess,
             has_caches: self.sheddable_bytes() > 0,
-            has_idle_model: idlest.is_some(),
-            has_requests: running > 0,
+            has_idle_model,
+            has_requests,
             paused_for: paused_since.map(|since| since.elapsed()),
         };
         let (remedy, ceiling) = (situation.remedy(), self.0.ledger.ceiling());
@@ -92,11 +87,7 @@ impl Pool {
             }
             Remedy::ShedCaches => self.shed_caches(excess, WHY).await,
             Remedy::EvictIdleModel => {
-                self.evict_idle(
-                    &mut self.state(),
-                    |scene| scene.evictable(None).first().map(|idle| vec![idle.model.clone()]),
-                    WHY,
-                );
+                self.evict_idle(&mut self.state(), idlest, WHY);
                 self.0.engine.catch_up().await;
             }
             Remedy::Pause if paused_since.is_none() => {
