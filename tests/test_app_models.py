@@ -127,7 +127,7 @@ def test_two_hundred_models(models, tmp_path):
             TINY / ("qwen3_5" if number % 50 == 7 else "llama")
         )
     with launch(tmp_path, "--model-dir", models) as app:
-        app.click_tray("All Models > bird-140 – bird-159 > bird-157 (VLM) * off")
+        app.click_tray("All Models > bird-140 ? bird-159 > bird-157 (VLM) * off")
         assert app.tray_item("bird-157 (VLM) * loaded")["checked"]
         assert sum(" > " not in label for label in app.tray()) < 20
         app.click("nav-models")

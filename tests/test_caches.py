@@ -21,8 +21,8 @@ from support.chats import (
     words,
 )
 from support.checkpoints import copy, editing_tensors
-from support.perch import Server, refusal, wait_for
-from support.places import FAMILIES, TINY, VISION_FAMILIES
+from support.perch import refusal, wait_for
+from support.places import FAMILIES, VISION_FAMILIES
 
 SYSTEM = {"role": "system", "content": words(30, seed=99)}
 # More than the tokens of any fixture's generation prompt.

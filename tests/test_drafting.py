@@ -8,7 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.chats import assert_equal, assistant, cached, cases, endless, ids_of, picture, steps_of, text_of, user, words
+from support.chats import (
+    assert_equal,
+    assistant,
+    cached,
+    cases,
+    endless,
+    ids_of,
+    picture,
+    steps_of,
+    text_of,
+    user,
+    words,
+)
 from support.checkpoints import copy, editing, editing_tensors
 from support.inflate import inflate
 from support.perch import refusal
@@ -16,7 +28,13 @@ from support.places import DRAFTING, FAMILIES, VISION_FAMILIES, checkpoints
 
 HEADED = [name for name in checkpoints(DRAFTING) if not name.endswith("-mtp")]
 COUNTING = {"PERCH_COUNT_OPERATIONS": "1"}
-WARM = {"temperature": 0.7, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2, "frequency_penalty": 0.2}
+WARM = {
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "seed": 3,
+    "repetition_penalty": 1.2,
+    "frequency_penalty": 0.2,
+}
 
 
 def with_drafter(serve, models, family, *flags, env=None):
@@ -40,7 +58,11 @@ def total(answers, name):
 def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, kernels, family):
     server = with_drafter(serve, models, family, "--draft-depth", "4")
     image = [picture(1)] if family in VISION_FAMILIES else []
-    requests = [([user(words(3, 1))], {}), ([user(*image, words(60, 2))], {}), ([user(words(25, 3))], WARM)]
+    requests = [
+        ([user(words(3, 1))], {}),
+        ([user(*image, words(60, 2))], {}),
+        ([user(words(25, 3))], WARM),
+    ]
 
     def ask(api, messages, options):
         return api.chat(family, messages, max_tokens=24, **endless(family), **options)
@@ -63,11 +85,22 @@ def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, ke
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_drafts_obey_a_grammar_and_the_limits_of_a_reply(serve, models, tiny, family):
     server = with_drafter(serve, models, family, "--draft-depth", "5")
-    schema = {"type": "array", "items": {"type": "string", "minLength": 12, "maxLength": 30}, "minItems": 2, "maxItems": 2}
-    shaped = {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+    schema = {
+        "type": "array",
+        "items": {"type": "string", "minLength": 12, "maxLength": 30},
+        "minItems": 2,
+        "maxItems": 2,
+    }
+    shaped = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    }
     stop = text_of(tiny.chat(family, words(9), max_tokens=30))[12:15]
     answers = []
-    for options in (shaped | {"max_tokens": 150}, {"max_tokens": 2}, {"max_tokens": 30, "stop": stop}):
+    for options in (
+        shaped | {"max_tokens": 150},
+        {"max_tokens": 2},
+        {"max_tokens": 30, "stop": stop},
+    ):
         answers.append(server.chat(family, words(9), **options))
         expected = tiny.chat(family, words(9), **options)
         assert_equal(answers[-1], expected)
@@ -83,13 +116,17 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
     chances = np.exp([entry["logprob"] / 0.7 for entry in best])
 
     def ask(seed):
-        return server.chat("llama", max_tokens=4, temperature=0.7, top_k=4, seed=seed, top_logprobs=0)
+        return server.chat(
+            "llama", max_tokens=4, temperature=0.7, top_k=4, seed=seed, top_logprobs=0
+        )
 
     with ThreadPoolExecutor(8) as pool:
         answers = [answer for answer in pool.map(ask, range(900)) if ids_of(answer)[:1] == [first]]
     counts = Counter(ids_of(answer)[1] for answer in answers if len(ids_of(answer)) > 1)
     expected = chances / chances.sum() * counts.total()
-    chi_square = sum((counts[entry["id"]] - e) ** 2 / e for entry, e in zip(best, expected, strict=True))
+    chi_square = sum(
+        (counts[entry["id"]] - e) ** 2 / e for entry, e in zip(best, expected, strict=True)
+    )
     assert counts.total() > 200
     assert total(answers, "accepted_tokens") > 50
     assert chi_square < 16.3, "the 99.9% point for three degrees of freedom"
@@ -142,12 +179,18 @@ def test_a_drafter_that_cannot_be_used_says_why(serve, models):
         vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     inflate("qwen3", models, 48, "huge")
     server = serve("--memory-limit", "300MB", models=models)
-    for name, cause in {"foreign": "tokenizers differ", "qwen3": "itself", "head": "no MTP head"}.items():
+    for name, cause in {
+        "foreign": "tokenizers differ",
+        "qwen3": "itself",
+        "head": "no MTP head",
+    }.items():
         assert cause in refusal(server.patch("qwen3", draft_model=name), 400, "invalid_request")
     refusal(server.patch("qwen3", draft_model="absent"), 404, "model_not_found")
     assert "draft_model" in refusal(server.load("head"), 409, "model_load_failed")
     server.load("qwen3")
-    assert "without its drafter" in refusal(server.patch("qwen3", draft_model="huge"), 507, "insufficient_memory")
+    assert "without its drafter" in refusal(
+        server.patch("qwen3", draft_model="huge"), 507, "insufficient_memory"
+    )
     assert server.settings("qwen3")["draft_model"] is None
 
     server.patch("qwen3_5", mtp_enabled=True).raise_for_status()
@@ -168,8 +211,13 @@ def test_depth_drops_to_zero_for_a_useless_drafter(serve):
 
 
 def test_prompt_lookup_speeds_through_a_copy(real_models, serve):
-    model, server = "HuggingFaceTB--SmolLM2-135M-Instruct", serve("--draft-depth", "5", models=None, env=real_models)
-    prompt = "Repeat exactly:\n\n" + json.dumps({f"field_{number}": number * 7 for number in range(6)})
+    model, server = (
+        "HuggingFaceTB--SmolLM2-135M-Instruct",
+        serve("--draft-depth", "5", models=None, env=real_models),
+    )
+    prompt = "Repeat exactly:\n\n" + json.dumps(
+        {f"field_{number}": number * 7 for number in range(6)}
+    )
     plain = server.chat(model, prompt, max_tokens=40)
     server.patch(model, prompt_lookup=True).raise_for_status()
     drafted = server.chat(model, prompt, max_tokens=40)
@@ -184,8 +232,14 @@ def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve
     server.patch("long", draft_model="blurred").raise_for_status()
 
     def step(length):
-        body = {"model": "long", "prompt": [40 + index % 97 for index in range(length)], "max_tokens": 8}
-        return server.http.post("/v1/completions", json=body | endless("llama")).json()["stats"]["steps"][0]
+        body = {
+            "model": "long",
+            "prompt": [40 + index % 97 for index in range(length)],
+            "max_tokens": 8,
+        }
+        return server.http.post("/v1/completions", json=body | endless("llama")).json()["stats"][
+            "steps"
+        ][0]
 
     short, long = step(1000), step(16_000)
     assert (long["tokens"], long["operations"], long["waits"]) == (4, short["operations"], 1)

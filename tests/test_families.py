@@ -6,11 +6,14 @@ import math
 import shutil
 import struct
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.chats import assert_equal, assert_matches_reference, words
 from support.checkpoints import copy, editing, editing_tensors
-from support.perch import refusal
+from support.hub import Hub
+from support.perch import refusal, run
 from support.places import FIXTURES, WIDE
 
 SHAPES = sorted((FIXTURES / "shapes").glob("*.json.gz"))
@@ -37,28 +40,39 @@ def test_pixtral_under_its_own_name(serve, models):
     assert_matches_reference(serve(models=models), "pixtral", WIDE)
 
 
-@pytest.mark.parametrize("path", SHAPES, ids=lambda path: path.name)
-def test_published_sizes_are_priced_from_their_headers(serve, models, corpus, path):
-    """The weights are a hole in the file, and the n-gram table costs nothing."""
-    name, shapes = path.name.removesuffix(".json.gz"), json.loads(gzip.decompress(path.read_bytes()))
-    folder = copy("llama", models, "published")
-    shutil.copytree(corpus / "configs" / name, folder, dirs_exist_ok=True)
+def write_hollow(path, shapes):
     header, end = {}, 0
     for tensor, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(8 + len(text) + end)
+
+
+@pytest.mark.parametrize("path", SHAPES, ids=lambda path: path.name)
+def test_published_sizes_are_priced_from_their_headers(serve, models, corpus, path):
+    """The weights are a hole in the file, and the n-gram table costs nothing."""
+    name, shapes = (
+        path.name.removesuffix(".json.gz"),
+        json.loads(gzip.decompress(path.read_bytes())),
+    )
+    folder = copy("llama", models, "published")
+    shutil.copytree(corpus / "configs" / name, folder, dirs_exist_ok=True)
+    table = [shapes.pop(name) for name in list(shapes) if "ngram_embedding" in name]
+    write_hollow(folder / "model.safetensors", shapes)
+    if table:
+        rows = sum(shape[0] for shape in table)
+        write_hollow(folder / "ngram_table.bin", {"weight": [rows, table[0][1]]})
 
     server = serve("--memory-limit", "1GB", models=models)
     model = server.models()["published"]
     assert (model["state"], model["reason"]) == ("unloaded", None)
-    values = sum(math.prod(shape) for name, shape in shapes.items() if "ngram_embedding" not in name)
+    values = sum(map(math.prod, shapes.values()))
     assert any(model["memory_bytes"] == pytest.approx(size * values, rel=0.005) for size in (2, 4))
     refusal(server.load("published"), 507, "insufficient_memory")
-    (folder / "model.safetensors").unlink()
+    shutil.rmtree(folder)
 
 
 def test_the_ngram_table_stays_on_disk(serve, models):
@@ -73,3 +87,31 @@ def test_the_ngram_table_stays_on_disk(serve, models):
     assert len({model["memory_bytes"] for model in server.models().values()}) == 1
     stats = server.chat("large", words(600))["stats"]
     assert stats["peak_bytes"] + server.active_bytes() < 32 << 20
+
+
+def test_a_table_in_a_file_of_its_own_is_downloaded_and_read(serve, models, tmp_path):
+    """Such packs hold their norms with the one added."""
+    folder = shutil.copytree(WIDE / "qwen4_exp", tmp_path / "pack")
+    with editing(folder / "config.json") as config, editing_tensors(folder) as tensors:
+        config["ngram_table"] = {"file": "ngram_table.bin", "bits": 16}
+        shards = [tensors.pop(name) for name in sorted(tensors) if "ngram_embedding" in name]
+        save_file({"weight": np.concatenate(shards)}, folder / "ngram_table.bin")
+        for name in tensors:
+            if "norm" in name and "visual" not in name and "linear_attn" not in name:
+                tensors[name] = tensors[name].astype(np.float32) + 1
+    with Hub(folder) as hub:
+        pulled = run(tmp_path, "pull", "org/pack", "--model-dir", models, env=hub.env)
+    assert pulled.returncode == 0, pulled.stderr
+    server = serve(models=models)
+    assert_matches_reference(server, "org/pack", WIDE, "qwen4_exp")
+
+    (folder / "ngram_table.bin").unlink()
+    assert "ngram_table.bin is missing" in serve(models=folder).models()["pack"]["reason"]
+
+
+def test_a_table_that_was_scaled_to_be_stored(serve, models):
+    with editing_tensors(shutil.copytree(WIDE / "qwen4_exp", models / "qwen4_exp")) as tensors:
+        for name in [name for name in tensors if "ngram_embedding" in name]:
+            tensors[name] = tensors[name].astype(np.float32) * 64
+        tensors[name.split("shard_")[0] + "weight_scale"] = np.float32([1 / 64])
+    assert_matches_reference(serve(models=models), "qwen4_exp", WIDE)

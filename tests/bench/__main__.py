@@ -29,7 +29,9 @@ options = parser.parse_args()
 hub = {"HF_HOME": ""} | {name: value for name, value in os.environ.items() if name[:3] == "HF_"}
 with tempfile.TemporaryDirectory() as scratch:
     for name in options.only:
-        setting = Setting(Path(scratch, name), hub, options.peers, options.contenders, options.rounds)
+        setting = Setting(
+            Path(scratch, name), hub, options.peers, options.contenders, options.rounds
+        )
         header, *rows = BENCHMARKS[name](setting)
         for row in (header, ["---"] * len(header), *rows):
             print(f"| {' | '.join(row)} |")

@@ -14,7 +14,13 @@ from support.desktop import free_port, running
 from support.perch import Api, environment, wait_for
 from support.places import BIN
 
-PERCH, PLAIN, LLAMA, MLX, VLLM = NAMES = ("Perch", "Kernels off", "llama.cpp", "mlx-lm, mlx-vlm", "vllm-mlx")
+PERCH, PLAIN, LLAMA, MLX, VLLM = NAMES = (
+    "Perch",
+    "Kernels off",
+    "llama.cpp",
+    "mlx-lm, mlx-vlm",
+    "vllm-mlx",
+)
 
 
 class Contender(Api):
@@ -36,13 +42,24 @@ class Contender(Api):
     def peak_megabytes(self):
         """macOS keeps no such mark, so there it is what the process holds at the end."""
         if ON_CPU:
-            return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
+            return (
+                int(
+                    re.search(
+                        r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text()
+                    )[1]
+                )
+                / 1024
+            )
+        return (
+            int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
+        )
 
 
 def program(setting, name):
     mlx, vllm, llama = (setting.peers / place / "bin" for place in ("mlx", "vllm-mlx", "llama.cpp"))
-    return {MLX: mlx / "python", VLLM: vllm / "vllm-mlx", LLAMA: llama / "llama-server"}.get(name, BIN / "perch")
+    return {MLX: mlx / "python", VLLM: vllm / "vllm-mlx", LLAMA: llama / "llama-server"}.get(
+        name, BIN / "perch"
+    )
 
 
 def installed(setting):
@@ -57,12 +74,28 @@ def arguments(setting, name, folder):
         return ["serve", folder, "--continuous-batching", *(["--mllm"] if sees else [])]
     if name != LLAMA:
         return ["serve", "--model-dir", folder]
-    converter = [setting.peers / "converter/convert_hf_to_gguf.py", folder, "--outtype", "f32" if ON_CPU else "bf16"]
+    converter = [
+        setting.peers / "converter/convert_hf_to_gguf.py",
+        folder,
+        "--outtype",
+        "f32" if ON_CPU else "bf16",
+    ]
     flags = ["--model", setting.convert(folder, ".gguf", *converter, "--outfile")]
     if sees:
-        flags += ["--mmproj", setting.convert(folder, "-tower.gguf", *converter, "--mmproj", "--outfile")]
+        flags += [
+            "--mmproj",
+            setting.convert(folder, "-tower.gguf", *converter, "--mmproj", "--outfile"),
+        ]
     slots = 1 if sees else 8
-    return [*flags, "--parallel", str(slots), "--ctx-size", str(2048 * slots), "--threads", str(os.cpu_count())]
+    return [
+        *flags,
+        "--parallel",
+        str(slots),
+        "--ctx-size",
+        str(2048 * slots),
+        "--threads",
+        str(os.cpu_count()),
+    ]
 
 
 @contextmanager
@@ -74,7 +107,14 @@ def start(setting, name, folder, env=None):
         env["PERCH_KERNELS"] = "off"
     if name in (MLX, VLLM) and ON_CPU:
         env["LD_PRELOAD"] = "libopenblas.so.0"
-    command = [program(setting, name), *arguments(setting, name, folder), "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        program(setting, name),
+        *arguments(setting, name, folder),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with running(command, env, subprocess.DEVNULL, subprocess.DEVNULL) as process:
         contender = Contender(port, folder.name if name in (PERCH, PLAIN) else str(folder), process)
         wait_for(contender.answers, 600)

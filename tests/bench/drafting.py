@@ -59,4 +59,8 @@ def measure(setting):
             ("Prompt lookup, free writing", WRITING, {"prompt_lookup": True}, 0.95),
             ("A useless drafter", WRITING, {"draft_model": "useless"}, 0.95),
         ]:
-            yield label, *compare(setting, server, folder.name, prompt, **drafting), f"at least {target}"
+            yield (
+                label,
+                *compare(setting, server, folder.name, prompt, **drafting),
+                f"at least {target}",
+            )

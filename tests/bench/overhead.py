@@ -33,7 +33,13 @@ def measure(setting):
     tiny, real = setting.weights(TINY / "llama"), setting.weights(REAL_LLM)
     ours, theirs = (tiny_speed(setting, name, tiny) for name in (PLAIN, MLX))
     yield TARGET_HEADER
-    yield "Tiny Llama, kernels off", f"{ours:.0f} tokens/s", f"{theirs:.0f} for mlx-lm", f"{ours / theirs:.2f}", "at least 2"
+    yield (
+        "Tiny Llama, kernels off",
+        f"{ours:.0f} tokens/s",
+        f"{theirs:.0f} for mlx-lm",
+        f"{ours / theirs:.2f}",
+        "at least 2",
+    )
     on, off = (work_per_token(setting, name, real) for name in (PERCH, PLAIN))
     yield "A token of SmolLM2", on, f"{off} with kernels off", "", "1 wait"
 
@@ -57,9 +63,23 @@ def packed(setting):
             return setting.median(lambda n: tokens_per_second(contender, 1, n, 128))
 
     dense = setting.weights(REAL_LLM)
-    four_bit = setting.convert(dense, "-4bit", "-m", "mlx_lm", "convert", "-q", "--hf-path", dense, "--mlx-path")
+    four_bit = setting.convert(
+        dense, "-4bit", "-m", "mlx_lm", "convert", "-q", "--hf-path", dense, "--mlx-path"
+    )
     slow, fast, limit = speed(dense), speed(four_bit), bytes_per_second()
     read = slow * (dense / "model.safetensors").stat().st_size
     yield TARGET_HEADER
-    yield "4-bit decode", f"{fast:.1f} tokens/s", f"{slow:.1f} unquantized", f"{fast / slow:.2f}", "above 1"
-    yield "Weights read in decode", f"{read / 1e9:.1f} GB/s", f"{limit / 1e9:.1f} for a plain read", f"{read / limit:.2f}", ""
+    yield (
+        "4-bit decode",
+        f"{fast:.1f} tokens/s",
+        f"{slow:.1f} unquantized",
+        f"{fast / slow:.2f}",
+        "above 1",
+    )
+    yield (
+        "Weights read in decode",
+        f"{read / 1e9:.1f} GB/s",
+        f"{limit / 1e9:.1f} for a plain read",
+        f"{read / limit:.2f}",
+        "",
+    )

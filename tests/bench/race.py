@@ -33,7 +33,9 @@ def tokens_per_second(contender, streams, number, tokens=64):
 
 def text_figures(setting, contender):
     return {
-        ("1,000-token prompt", "s"): setting.median(lambda n: seconds(contender, f"{n} {words(968, n)}")),
+        ("1,000-token prompt", "s"): setting.median(
+            lambda n: seconds(contender, f"{n} {words(968, n)}")
+        ),
         ("Decode, one stream", SPEED): setting.median(lambda n: tokens_per_second(contender, 1, n)),
         ("Eight streams", SPEED): setting.median(lambda n: tokens_per_second(contender, 8, n)),
     }
@@ -48,8 +50,14 @@ def image_figures(setting, contender):
         chat.append(showing(number))
         fourth = seconds(contender, chat)
         chat.append(assistant("Some text."))
-    follow_up = setting.median(lambda n: seconds(contender, [*chat, user(f"{n}. Which page came first?")]))
-    return {("First image", "s"): first, ("Fourth image in a chat", "s"): fourth, ("Text follow-up after four images", "s"): follow_up}
+    follow_up = setting.median(
+        lambda n: seconds(contender, [*chat, user(f"{n}. Which page came first?")])
+    )
+    return {
+        ("First image", "s"): first,
+        ("Fourth image in a chat", "s"): fourth,
+        ("Text follow-up after four images", "s"): follow_up,
+    }
 
 
 def ratio(figures, unit, ours, theirs):
@@ -66,7 +74,9 @@ def table(setting, repo, measure):
     folder, rows, names = setting.weights(repo), {}, installed(setting)
     for name in names:
         with start(setting, name, folder) as contender:
-            figures = measure(setting, contender) | {("Peak memory", MEMORY): contender.peak_megabytes()}
+            figures = measure(setting, contender) | {
+                ("Peak memory", MEMORY): contender.peak_megabytes()
+            }
         print(name, figures, file=sys.stderr)
         for row, figure in figures.items():
             rows.setdefault(row, {})[name] = figure
@@ -74,7 +84,12 @@ def table(setting, repo, measure):
     for (label, unit), figures in rows.items():
         digits = {"s": 2, SPEED: 1, MEMORY: 0}[unit]
         cells = [f"{figure:.{digits}f}" for figure in figures.values()]
-        yield [f"{label}, {unit}", *cells, ratio(figures, unit, PERCH, [LLAMA]), ratio(figures, unit, PLAIN, [MLX, VLLM])]
+        yield [
+            f"{label}, {unit}",
+            *cells,
+            ratio(figures, unit, PERCH, [LLAMA]),
+            ratio(figures, unit, PLAIN, [MLX, VLLM]),
+        ]
 
 
 def text(setting):

@@ -38,14 +38,17 @@ class Setting:
         return Path(find()[0])
 
     def weights(self, source):
-        """A copy that every contender computes with alike: float32 on the CPU, one tile an image."""
+        """The same copy for every contender: float32 on the CPU, one tile an image."""
         folder = self.peers / "weights" / Path(source).name
         if folder.exists():
             return folder
         source = source if isinstance(source, Path) else self.download(source)
         unfinished = shutil.copytree(source, folder.with_name("unfinished"), dirs_exist_ok=True)
         if ON_CPU:
-            with editing_tensors(unfinished) as tensors, editing(unfinished / "config.json") as config:
+            with (
+                editing_tensors(unfinished) as tensors,
+                editing(unfinished / "config.json") as config,
+            ):
                 tensors |= {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
                 config["torch_dtype"] = "float32"
         for path in unfinished.glob("preprocessor_config.json"):
@@ -57,5 +60,7 @@ class Setting:
         """Runs a converter in the environment of mlx-lm, once. The output's path comes last."""
         output = folder.with_name(folder.name + suffix)
         if not output.exists():
-            subprocess.run([self.peers / "mlx/bin/python", *command, output], check=True, capture_output=True)
+            subprocess.run(
+                [self.peers / "mlx/bin/python", *command, output], check=True, capture_output=True
+            )
         return output

@@ -145,7 +145,7 @@ class App:
         source = """const done = arguments[0];
             axe.run({preload: false}).then(({violations}) => done(violations
                 .filter(({impact}) => ['serious', 'critical'].includes(impact))
-                .flatMap(({id, nodes}) => nodes.map(node => [id, node.html, node.failureSummary]))));"""
+                .flatMap(({id, nodes}) => nodes.map(at => [id, at.html, at.failureSummary]))));"""
         assert self.command("/execute/async", {"script": source, "args": []}) == [], name
 
     def save_as(self, title, path):

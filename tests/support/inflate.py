@@ -56,7 +56,10 @@ def inflate(family, models, factor, name=None):
         scale_config(config, factor)
         # LFM2 works its inner width out by rounding.
         if "block_ff_dim" in config.get("text_config", {}):
-            config["text_config"] |= {"block_auto_adjust_ff_dim": False, "block_ff_dim": 128 * factor}
+            config["text_config"] |= {
+                "block_auto_adjust_ff_dim": False,
+                "block_ff_dim": 128 * factor,
+            }
     allow_large_images(folder)
     with editing_tensors(folder) as tensors:
         for key, tensor in tensors.items():

@@ -16,7 +16,8 @@ def answer(_bus, _sender, _path, _interface, method, arguments, call):
 bus = Gio.bus_get_sync(Gio.BusType.SESSION)
 for name, (method, types) in SERVICES.items():
     arguments = "".join(f'<arg type="{kind}"/>' for kind in types)
-    xml = f'<node><interface name="{name}"><method name="{method}">{arguments}</method></interface></node>'
+    interface = f'<interface name="{name}"><method name="{method}">{arguments}</method></interface>'
+    xml = f"<node>{interface}</node>"
     bus.register_object(
         "/" + name.replace(".", "/"), Gio.DBusNodeInfo.new_for_xml(xml).interfaces[0], answer
     )

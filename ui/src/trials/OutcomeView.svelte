@@ -17,7 +17,9 @@
   const MISTAKES_SHOWN = 50;
   let { outcome }: { outcome: Outcome } = $props();
   const report = $derived(outcome.report);
-  const mistakes = $derived(report.kind === "accuracy" ? report.answers.filter((answer) => !answer.is_correct) : []);
+  const mistakes = $derived(
+    report.kind === "accuracy" ? report.answers.filter((answer) => !answer.is_correct) : [],
+  );
 </script>
 
 {#snippet mark({ Icon, color }: (typeof MARKS)["pass"])}<Icon size={16} {color} />{/snippet}
@@ -50,7 +52,9 @@
       {/if}
     {:else}
       {#each report.checks as { name, status, detail }, index (index)}
-        <Row label={name} hint={detail} value={MARKS[status].label}>{@render mark(MARKS[status])}</Row>
+        <Row label={name} hint={detail} value={MARKS[status].label}
+          >{@render mark(MARKS[status])}</Row
+        >
       {/each}
     {/if}
     <Row label="Report" hint="As text, to paste into a note or a bug report"

@@ -70,19 +70,19 @@
 {/snippet}
 
 {#snippet progress({ step, done, total }: Progress)}
-          <div class="inline progress" data-testid="trial-progress">
-            <div class="stack grow">
-              <div class="inline caption">
-                <span class="grow truncate">{step}</span>{total > 0 ? `${done} of ${total}` : ""}
-              </div>
-              <Bar label="Progress" value={done > 0 ? fraction(done, total) : null} />
-            </div>
-            <button
-              class="button"
-              data-testid="cancel-trial"
-              onclick={() => shell.attempt(commands.cancelTrial)}>Cancel</button
-            >
-          </div>
+  <div class="inline progress" data-testid="trial-progress">
+    <div class="stack grow">
+      <div class="inline caption">
+        <span class="grow truncate">{step}</span>{total > 0 ? `${done} of ${total}` : ""}
+      </div>
+      <Bar label="Progress" value={done > 0 ? fraction(done, total) : null} />
+    </div>
+    <button
+      class="button"
+      data-testid="cancel-trial"
+      onclick={() => shell.attempt(commands.cancelTrial)}>Cancel</button
+    >
+  </div>
 {/snippet}
 
 <Screen title="Benchmarks">
@@ -147,8 +147,8 @@
           </Row>
         </Group>
         {#if trials.running}
-{@render progress(trials.running)}
-{:else if trials.problem}
+          {@render progress(trials.running)}
+        {:else if trials.problem}
           <Banner
             tone="problem"
             testid="trial-problem"

@@ -20,7 +20,7 @@ pub use json::read_json;
 pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
 pub use stamp::Stamp;
-pub use tensors::{Tensor, Tensors};
+pub use tensors::{SIDE_TABLE, SIDE_TABLE_FILE, Tensor, Tensors};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -77,7 +77,7 @@ impl Checkpoint {
     pub fn open(dir: &Path) -> Result<Self> {
         let config = read_config(dir)?;
         check_weight_format(&config)?;
-        let tensors = Tensors::read(dir)?;
+        let tensors = Tensors::read(dir, &config)?;
         Ok(Self { dir: dir.to_owned(), config, tensors })
     }
 

@@ -9,11 +9,15 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+use serde_json::Value;
 
 use crate::{Error, Result, shards};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// The config's key for a table in a file of its own, and the prefix that its tensors are given.
+pub const SIDE_TABLE: &str = "ngram_table";
+pub const SIDE_TABLE_FILE: &str = "ngram_table.bin";
 
 #[derive(Debug, Clone)]
 pub struct Tensor {
@@ -48,7 +52,7 @@ impl Tensor {
 pub struct Tensors(BTreeMap<String, Tensor>);
 
 impl Tensors {
-    pub(crate) fn read(dir: &Path) -> Result<Self> {
+    pub(crate) fn read(dir: &Path, config: &Value) -> Result<Self> {
         let shards = shards::find(dir)?;
         let mut tensors = BTreeMap::new();
         for file in &shards.files {
@@ -57,6 +61,9 @@ impl Tensors {
                     tensors.insert(name, tensor);
                 }
             }
+        }
+        if config[SIDE_TABLE].is_object() {
+            tensors.extend(read_side_table(dir, &config[SIDE_TABLE]["file"])?);
         }
         Ok(Self(tensors))
     }
@@ -77,6 +84,19 @@ impl Tensors {
         let first = self.0.range(prefix.to_owned()..).next();
         first.is_some_and(|(name, _)| name.starts_with(prefix))
     }
+}
+
+/// It is a safetensors file, under a name that other loaders pass over.
+fn read_side_table(dir: &Path, file: &Value) -> Result<impl Iterator<Item = (String, Tensor)>> {
+    let path = dir.join(SIDE_TABLE_FILE);
+    if file != SIDE_TABLE_FILE {
+        return Err(Error::Unsupported(format!("an n-gram table in {file} is not supported")));
+    }
+    if !path.exists() {
+        return Err(Error::Unfinished(format!("{SIDE_TABLE_FILE} is missing")));
+    }
+    let tensors = read_header(&path)?.into_iter();
+    Ok(tensors.map(|(name, tensor)| (format!("{SIDE_TABLE}.{name}"), tensor)))
 }
 
 fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {

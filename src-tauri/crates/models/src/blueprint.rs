@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use perch_checkpoint::{
-    Checkpoint, Error, Result, Section, check_weight_format, read_processor_config,
+    Checkpoint, Error, Result, SIDE_TABLE, Section, check_weight_format, read_processor_config,
 };
 use perch_ledger::Reservation;
 use perch_prompt::ImageProcessor;
@@ -53,6 +53,15 @@ impl ModelSpec {
 /// Whether Perch can run a model of this config, as far as the config shows.
 pub fn check_config(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<()> {
     if is_lone_head(config) { Ok(()) } else { Network::read(config, processor).map(drop) }
+}
+
+/// About how much of a model's files is never loaded.
+pub fn bytes_left_on_disk(config: &Value) -> u64 {
+    let Ok(spec) = ModelSpec::read(config, || Ok(Value::Null)) else { return 0 };
+    let bits = [SIDE_TABLE, "quantization"].iter().find_map(|key| config[key]["bits"].as_u64());
+    let tables = spec.text.layers.iter().filter_map(|layer| layer.ngrams);
+    let values = tables.fold(0, |sum: u64, ngrams| sum.saturating_add(ngrams.table_values()));
+    values.saturating_mul(bits.unwrap_or(16)) / 8
 }
 
 #[derive(Debug)]

@@ -18,7 +18,7 @@ mod weights;
 mod work;
 
 pub use backend::{KernelCheck, check_kernels, kernels_enabled};
-pub use blueprint::{Blueprint, Costs, ModelSpec, check_config};
+pub use blueprint::{Blueprint, Costs, ModelSpec, bytes_left_on_disk, check_config};
 pub use device::{Precision, working_bytes};
 pub use draft_blueprint::DraftBlueprint;
 pub use ops::{ArrayExt, list};

@@ -80,22 +80,11 @@ impl Pool {
     pub(crate) async fn detach_unwanted_drafter(&self, model: &Arc<Model>) {
         let wanted =
             self.drafter(model, &self.0.settings.get().model(&model.id)).await.ok().flatten();
-        {
-            let mut state = self.state();
-            let now = state.tick();
-            let Some(residence) =
-                state.slots.get_mut(&model.id).and_then(|slot| slot.residence.as_mut())
-            else {
-                return;
-            };
-            residence
-                .drafter
-                .take_if(|own| !wanted.is_some_and(|wanted| Arc::ptr_eq(&own.1, &wanted)));
-            residence.review(now);
-        }
-        self.changed();
-        self.0.engine.catch_up().await;
-        self.read_memory();
+        let is_wanted = |own: &_| wanted.as_ref().is_some_and(|wanted| Arc::ptr_eq(own, wanted));
+        self.detach(model, |residence| {
+            residence.drafter.take_if(|own| !is_wanted(&own.1)).is_some()
+        })
+        .await;
     }
 
     pub(crate) async fn check_draft_model(&self, model: &Arc<Model>, name: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use crate::admission::{Demand, Place, Purpose};
 use crate::catalog::Model;
 use crate::error::{blocking, sentence};
+use crate::state::Residence;
 use crate::{Code, Failure, Kind, ModelSettings, Pool, Result};
 
 /// Parsing `tokenizer.json` takes up to this many times its size.
@@ -242,19 +243,25 @@ impl Pool {
     }
 
     async fn detach_unwanted_tower(&self, model: &Model) {
-        if model.kind(&self.0.settings.get().model(&model.id)) == Kind::Vlm {
-            return;
+        if model.kind(&self.0.settings.get().model(&model.id)) != Kind::Vlm {
+            let take = |residence: &mut Residence| {
+                let tower = residence.tower.take();
+                tower.map(|tower| residence.detached = Arc::downgrade(&tower)).is_some()
+            };
+            self.detach(model, take).await;
         }
+    }
+
+    /// If `take` takes a part from the loaded model, waits until it is freed.
+    pub(crate) async fn detach(&self, model: &Model, take: impl FnOnce(&mut Residence) -> bool) {
         {
             let mut state = self.state();
             let now = state.tick();
-            let Some(residence) =
-                state.slots.get_mut(&model.id).and_then(|slot| slot.residence.as_mut())
-            else {
+            let slot = state.slots.get_mut(&model.id);
+            let Some(residence) = slot.and_then(|slot| slot.residence.as_mut()) else { return };
+            if !take(residence) {
                 return;
-            };
-            let Some(tower) = residence.tower.take() else { return };
-            residence.detached = Arc::downgrade(&tower);
+            }
             residence.review(now);
         }
         self.changed();

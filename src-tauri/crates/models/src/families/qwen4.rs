@@ -1,7 +1,7 @@
 //! Qwen3.8-Flash-Next: Qwen3.5 with experts, several gated residual streams, attention over the
 //! best stretches of the past, and a huge table of n-grams.
 
-use perch_checkpoint::{Error, Result, Section};
+use perch_checkpoint::{Error, Result, SIDE_TABLE, Section};
 
 use super::{qwen3, qwen3_5};
 use crate::DecoderSpec;
@@ -59,7 +59,8 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     };
     Ok(DecoderSpec {
         streams: Some(streams.checked(spec.hidden)?),
-        norm_offset: NormOffset::Always,
+        // The converter that sets the table apart also adds the one to each norm.
+        norm_offset: if config.has(SIDE_TABLE) { NormOffset::Never } else { NormOffset::Always },
         ..spec
     })
 }

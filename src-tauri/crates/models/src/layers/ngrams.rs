@@ -3,7 +3,7 @@
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
-use perch_checkpoint::{Error, Result as Declared};
+use perch_checkpoint::{Error, Result as Declared, SIDE_TABLE};
 
 use super::{Activation, Bundle, Convolution, Linear, RmsStyle, StreamNorm};
 use crate::ops::ArrayExt;
@@ -49,6 +49,11 @@ impl NgramSpec {
         (self.kernel - 1) * self.longest
     }
 
+    /// How many numbers its table holds, nearly.
+    pub fn table_values(&self) -> u64 {
+        self.least_rows * self.width as u64
+    }
+
     fn rows_by_head(&self) -> Vec<u64> {
         let primes = (self.least_rows.max(2)..)
             .filter(|&number| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor)));
@@ -92,6 +97,8 @@ impl Ngrams {
         norms: RmsStyle,
     ) -> Declared<Self> {
         let (embedding, rows_by_head) = (scope.at("ple_embedding"), spec.rows_by_head());
+        let apart = scope.manifest().root(&[""], SIDE_TABLE).at(SIDE_TABLE);
+        let table = if apart.has("weight") { apart } else { embedding.at("ngram_embedding") };
         let norm = |name| StreamNorm::declare(&scope.at(name), streams, hidden, norms);
         let linear =
             |name: &str, inputs, outputs| Linear::declare(&scope.at(name), inputs, outputs, false);
@@ -101,7 +108,7 @@ impl Ngrams {
                 .integers("layer_multipliers", spec.longest as usize)?
                 .unwrap_or_else(|| spec.multipliers(vocabulary as u64)),
             table: DiskTable::declare(
-                &embedding.at("ngram_embedding"),
+                &table,
                 rows_by_head.iter().sum(),
                 spec.width / spec.heads(),
             )?,

@@ -4,7 +4,7 @@ use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Error, Result as Declared, Tensor};
 
-use super::Scope;
+use super::{Param, Scope};
 use crate::layers::packing;
 use crate::ops::{Packed, Scheme};
 use crate::state::take_array;
@@ -20,6 +20,8 @@ pub(crate) struct DiskTable {
     /// The type and the width of each of those.
     parts: Vec<(Dtype, i32)>,
     scheme: Option<Scheme>,
+    /// What all rows were divided by before they were stored.
+    scale: Option<Param>,
 }
 
 impl DiskTable {
@@ -69,11 +71,17 @@ impl DiskTable {
                 scope.name("weight")
             )));
         }
-        Ok(Self { shards, parts, scheme })
+        let scale = scope.has("weight_scale").then(|| scope.float("weight_scale", &[1]));
+        Ok(Self { shards, parts, scheme, scale: scale.transpose()? })
     }
 
     /// `[rows, width]`
     pub fn read(&self, rows: &[u64], dtype: Dtype) -> Result<Array> {
+        let stored = self.read_stored(rows, dtype)?;
+        self.scale.iter().try_fold(stored, |rows, scale| rows.multiply(&**scale))
+    }
+
+    fn read_stored(&self, rows: &[u64], dtype: Dtype) -> Result<Array> {
         let parts = (0..self.parts.len())
             .map(|part| self.read_part(part, rows))
             .collect::<Result<Vec<_>>>()?;

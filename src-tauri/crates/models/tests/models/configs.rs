@@ -64,3 +64,13 @@ fn published_configs_parse_to_their_shapes_or_give_a_reason() {
         );
     }
 }
+
+#[test]
+fn only_a_table_of_ngrams_is_left_on_disk() {
+    for dir in crate::published_configs() {
+        let config = read_config(&dir).unwrap();
+        // 320 million rows of 160 numbers, in 4 bits.
+        let expected = if config["model_type"] == "qwen4_exp" { 25_600_000_000 } else { 0 };
+        assert_eq!(perch_models::bytes_left_on_disk(&config), expected, "{dir:?}");
+    }
+}

@@ -1,7 +1,7 @@
 //! Finding a model on the Hub, and judging it before any of it is stored.
 
 use perch_checkpoint::{read_config, read_processor_config};
-use perch_models::{Precision, check_config};
+use perch_models::{Precision, bytes_left_on_disk, check_config};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -108,7 +108,8 @@ impl Pool {
             .iter()
             .filter(|file| file.is_weights())
             .fold(0, |sum: u64, file| sum.saturating_add(file.size));
-        let memory_bytes = weights.saturating_mul(widening(&config, self.0.options.precision));
+        let loaded = weights.saturating_sub(bytes_left_on_disk(&config));
+        let memory_bytes = loaded.saturating_mul(widening(&config, self.0.options.precision));
         Ok(Preview {
             family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
             has_vision: config["vision_config"].is_object(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hf_hub::api::tokio::{Api, ApiBuilder, ApiRepo};
 use hf_hub::{Cache, CacheRepo};
+use perch_checkpoint::SIDE_TABLE_FILE;
 use reqwest::header::{CONTENT_LENGTH, ETAG};
 use reqwest::{RequestBuilder, Response, StatusCode};
 use serde_json::Value;
@@ -30,7 +31,7 @@ pub(super) struct RemoteFile {
 
 impl RemoteFile {
     pub fn is_weights(&self) -> bool {
-        self.path.ends_with(".safetensors")
+        self.path.ends_with(".safetensors") || self.path == SIDE_TABLE_FILE
     }
 }
 
@@ -202,7 +203,7 @@ fn choose<'a>(names: &BTreeSet<&'a str>, index: &Value) -> Vec<&'a str> {
         Some((_, "json" | "jinja" | "txt")) => {
             !name.contains('/') || name.ends_with("_Pooling/config.json")
         }
-        _ => false,
+        _ => *name == SIDE_TABLE_FILE,
     };
     names.iter().copied().filter(is_wanted).filter(|name| name.split('/').all(is_plain)).collect()
 }
