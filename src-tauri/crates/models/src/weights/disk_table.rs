@@ -13,11 +13,13 @@ use crate::state::take_array;
 const READERS: usize = 8;
 const ROWS_PER_READER: usize = 256;
 
+/// The row after its last, and its weights and any scales and biases.
+type Shard = (u64, Vec<Tensor>);
+
 #[derive(Debug)]
 pub(crate) struct DiskTable {
-    /// Each with the row after its last, and its weights and any scales and biases.
-    shards: Vec<(u64, Vec<Tensor>)>,
-    /// The type and the width of each of those.
+    shards: Vec<Shard>,
+    /// The type and the width of each of a shard's tensors.
     parts: Vec<(Dtype, i32)>,
     scheme: Option<Scheme>,
     /// What all rows were divided by before they were stored.
@@ -100,12 +102,13 @@ impl DiskTable {
         let mut bytes = vec![0; rows.len() * each];
         let mut wanted: Vec<_> = rows.iter().copied().zip(bytes.chunks_mut(each)).collect();
         wanted.sort_unstable_by_key(|(row, _)| *row);
+        let shards = &self.shards;
         let outcome = std::thread::scope(|threads| {
             let mut shares = wanted.chunks_mut(rows.len().div_ceil(READERS).max(ROWS_PER_READER));
             let own = shares.next().unwrap_or_default();
             let others: Vec<_> =
-                shares.map(|share| threads.spawn(|| self.fill(part, share))).collect();
-            others.into_iter().fold(self.fill(part, own), |so_far, other| {
+                shares.map(|share| threads.spawn(|| fill(shards, part, share))).collect();
+            others.into_iter().fold(fill(shards, part, own), |so_far, other| {
                 so_far.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             })
         });
@@ -114,20 +117,20 @@ impl DiskTable {
         })?;
         take_array(&mut &bytes[..], &[rows.len() as i32, width], dtype)
     }
+}
 
-    /// `wanted` is in order, so each shard's file is opened once.
-    fn fill(&self, part: usize, mut wanted: &mut [(u64, &mut [u8])]) -> Declared<()> {
-        let mut first = 0;
-        for (end, tensors) in &self.shards {
-            let own = wanted
-                .split_off_mut(..wanted.partition_point(|(row, _)| row < end))
-                .unwrap_or_default();
-            if !own.is_empty() {
-                tensors[part]
-                    .read_rows(own.iter_mut().map(|(row, bytes)| (*row - first, &mut **bytes)))?;
-            }
-            first = *end;
+/// `wanted` is in order, so each shard's file is opened once.
+fn fill(shards: &[Shard], part: usize, mut wanted: &mut [(u64, &mut [u8])]) -> Declared<()> {
+    let mut first = 0;
+    for (end, tensors) in shards {
+        let own = wanted
+            .split_off_mut(..wanted.partition_point(|(row, _)| row < end))
+            .unwrap_or_default();
+        if !own.is_empty() {
+            tensors[part]
+                .read_rows(own.iter_mut().map(|(row, bytes)| (*row - first, &mut **bytes)))?;
         }
-        Ok(())
+        first = *end;
     }
+    Ok(())
 }
