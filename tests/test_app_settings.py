@@ -82,7 +82,7 @@ def test_launch_at_login_and_the_shortcut(tmp_path):
 
 
 def test_benchmarks_and_the_doctor(models, tmp_path):
-    parrot(models, "B ")
+    parrot(models, "B. ")
     (questions := tmp_path / "quiz.csv").write_text(
         "Quiz\nQuestion;A;B;Answer\nOne?;x;y;B\nTwo?;x;y;A"
     )

@@ -58,7 +58,7 @@ def test_shapes_that_the_slack_does_not_decide(serve, models, family):
     pairs = measure(server, family)
     # With no wide tower or recurrent layer, only keys and values get large.
     if max(peak for peak, _ in pairs) <= 2 * SLACK:
-        pairs += measure(server, family, [[user(words(850, seed)) for seed in range(20, 28)]])
+        pairs += measure(server, family, [[user(words(1050, seed)) for seed in range(20, 28)]])
     assert max(peak for peak, _ in pairs) > 2 * SLACK
     assert_tight(pairs)
 

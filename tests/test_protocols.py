@@ -247,8 +247,8 @@ def test_tools_never_vanish_and_an_llm_gets_a_placeholder(tiny):
         ("qwen4_exp", "Qwen3.8-27B", "<parameter=screen>"),
         ("mistral3", "Mistral-Small-3.2", "[TOOL_CALLS]capture[CALL_ID]"),
         ("mistral3", "Ministral-3-Reasoning", "[TOOL_CALLS]capture[ARGS]"),
-        ("lfm2_vl", "LFM2.5", "[capture(screen='upper')]"),
-        ("lfm2_vl", "LFM2", '[capture(screen="upper")]'),
+        ("lfm2_vl", "LFM2.5", "[capture(screen='upper'), capture("),
+        ("lfm2_vl", "LFM2", '[capture(screen="upper"), capture('),
         ("llama", "Llama-3.2", '"arguments": {"screen":"upper"}'),
     ],
 )
@@ -258,6 +258,8 @@ def test_published_templates_carry_tools_in_their_own_format(
     source = (corpus / f"chat-templates/{template}.jinja").read_text()
     (copy(family, models) / "chat_template.jinja").write_text(source)
     server, options = serve(models=models), {"tools": TOOLS, "enable_thinking": False}
+    if template == "LFM2":  # A text model's template, with no place for an image.
+        server.patch(family, model_type_override="llm")
     assert all(text in server.prompt(family, ROUND_TRIP, **options) for text in (call, "all quiet"))
     sees = server.models()[family]["kind"] == "vlm"
     assert server.chat(family, ROUND_TRIP, **options)["stats"]["images_encoded"] == sees

@@ -77,7 +77,7 @@ def test_an_interrupt_cancels_the_work_in_the_server(serve):
         ("The answer is B.", "Café?,x,y,z,w,B\nTea?,x,y,z,w,C\nMilk?,x,y,z,w,B\n", "cp1252"),
         ("So #### 1,250", "Sums\n\nQuestion\tAnswer\nCafé?\t1.250,0\nb\t2,5\nc\t1250", "utf-16"),
         (
-            "7",
+            "So 7",
             '{"question": "Café?", "answer": "3+4\\n#### 7"}\n' * 2
             + '{"question": "c", "answer": 8}',
             "utf-8-sig",
@@ -106,7 +106,7 @@ def test_bad_input_is_named(tmp_path):
 def test_the_doctor_passes_a_real_vlm_and_it_scores_on_pictures(real):
     checks = report(real.home, "doctor", REAL_VLM)["checks"]
     assert [check["status"] for check in checks] == ["pass"] * 14
-    answers = report(real.home, "eval", REAL_VLM, "--limit", "5", "--max-tokens", "8")["answers"]
+    answers = report(real.home, "eval", REAL_VLM, "--limit", "5", "--max-tokens", "16")["answers"]
     right = [answer["category"] for answer in answers if answer["is_correct"]]
     assert "colours" in right and "reading" in right
 

@@ -150,13 +150,12 @@ class App:
 
     def save_as(self, title, path):
         """Answers GTK's save dialog."""
-        window = wait_for(
-            lambda: self.output("xdotool", "search", "--onlyvisible", "--name", title)
-        )
-        self.output(
-            "xdotool", "windowfocus", "--sync", window.split()[0], "sleep", "0.5", "key", "ctrl+a"
-        )
-        self.output("xdotool", "type", f"{path}\n")
+        search = ("xdotool", "search", "--onlyvisible", "--name", title)
+        window = wait_for(lambda: self.output(*search)).split()[0]
+        self.output("xdotool", "windowfocus", "--sync", window, "sleep", "1", "key", "ctrl+a")
+        self.output("xdotool", "type", path)
+        # GTK ignores the key while it reads the folder.
+        wait_for(lambda: not self.output("xdotool", "key", "Return", "sleep", "0.5", *search[1:]))
 
     def clipboard(self):
         return self.output("xclip", "-out", "-selection", "clipboard")

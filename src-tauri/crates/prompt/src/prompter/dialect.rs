@@ -1,6 +1,8 @@
 //! Hands messages to a chat template in the form that it can take. What that form is, is found
 //! by trying the template, not by the model's name.
 
+use std::borrow::Cow;
+
 use perch_checkpoint::Checkpoint;
 use serde_json::{Map, Value, json};
 
@@ -9,6 +11,7 @@ use super::tools;
 use crate::{CallFormat, ChatTemplate, Conversation, Message, Part, Result, Role, Tool};
 
 const PROBE: &str = "Probe7Text";
+const FILLER: &str = "Hi";
 const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
 #[derive(Debug)]
@@ -21,6 +24,8 @@ pub(super) struct Dialect {
     takes_system: bool,
     takes_late_system: bool,
     takes_result_images: bool,
+    /// No token stands between the system message and the user's.
+    pub folds_system: bool,
     /// It lists tools and writes results, but leaves the calls to the message's text.
     omits_calls: bool,
     /// `None` if it drops tools, or writes calls in a format that Perch does not read.
@@ -39,6 +44,7 @@ impl Dialect {
             takes_system: true,
             takes_late_system: true,
             takes_result_images: false,
+            folds_system: false,
             omits_calls: false,
             calls: None,
             thinking: THINKING
@@ -50,6 +56,10 @@ impl Dialect {
         dialect.takes_system = dialect.keeps(&[Role::System, Role::User], 0);
         dialect.takes_late_system =
             dialect.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
+        dialect.folds_system = dialect
+            .probe(&[Role::System, Role::User], 0)
+            .and_then(|text| Some(text.split_once(PROBE)?.1.trim_start().starts_with(FILLER)))
+            .unwrap_or(false);
         dialect.probe_tools();
         if dialect.calls.is_none() && source.contains("<|tool_list_start|>") {
             (dialect.calls, dialect.omits_calls) = (Some(CallFormat::Python), true);
@@ -72,7 +82,7 @@ impl Dialect {
 
     fn probe(&self, roles: &[Role], marked: usize) -> Option<String> {
         let message =
-            |(index, &role)| Message::text(role, if index == marked { PROBE } else { "Hi" });
+            |(index, &role)| Message::text(role, if index == marked { PROBE } else { FILLER });
         let conversation = Conversation::new(roles.iter().enumerate().map(message).collect());
         self.render(&conversation, false, &str::to_owned).ok().map(|(text, _)| text)
     }
@@ -131,12 +141,15 @@ impl Dialect {
         let as_plain_text =
             || Ok((write(&tools::as_plain_text(conversation), &[])?, CallFormat::Tagged));
         let Some(format) = self.calls else { return as_plain_text() };
-        let native = match self.takes_result_images {
-            true => write(&conversation.messages, &conversation.tools),
-            false => write(&tools::with_images_moved(&conversation.messages), &conversation.tools),
+        let messages = match self.takes_result_images {
+            true => Cow::from(&conversation.messages),
+            false => tools::with_images_moved(&conversation.messages).into(),
         };
         // Some templates refuse what clients send, such as two calls in one turn.
-        native.map(|text| (text, format)).or_else(|_: crate::Error| as_plain_text())
+        write(&messages, &conversation.tools)
+            .or_else(|_| write(&tools::with_results_answered(&messages), &conversation.tools))
+            .map(|text| (text, format))
+            .or_else(|_: crate::Error| as_plain_text())
     }
 
     /// A system message that the template would refuse or drop opens the next user turn instead,

@@ -20,7 +20,7 @@ use crate::ReplyFormat;
 use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
 use crate::{
-    Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Size, Vocabulary,
+    Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Role, Size, Vocabulary,
 };
 
 const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -147,6 +147,10 @@ impl Prompter {
         )?;
         prompt.reply_start = prompt.tokens.len().saturating_sub(opening);
         prompt.turn_ends = self.turn_ends(&prompt.tokens);
+        if dialect.folds_system {
+            prompt.turn_ends.extend(self.system_end(conversation, &text, &prompt.tokens, guard));
+            prompt.turn_ends.sort_unstable();
+        }
         prompt.reply_format = self.reply_format(conversation, &text, calls);
         match prompt.tokens.len() {
             0 => Err(Error::InvalidRequest("The conversation is empty.".into())),
@@ -157,13 +161,11 @@ impl Prompter {
 
     /// How many tokens at the end of `text` are not those of `other`.
     fn tokens_beyond(&self, text: &str, other: &str, guard: char) -> Result<usize> {
-        let shared =
-            text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
+        let shared = shared_length(text.as_bytes(), other.as_bytes());
         let start = text.floor_char_boundary(shared.saturating_sub(MERGE_REACH_BYTES));
         let tail = |text: &str| self.vocabulary.encode_guarded(&text[start..], Some(guard));
         let (ours, theirs) = (tail(text)?, tail(other)?);
-        Ok(ours.len()
-            - ours.iter().zip(&theirs).take_while(|(ours, theirs)| ours == theirs).count())
+        Ok(ours.len() - shared_length(&ours, &theirs))
     }
 
     /// After each end token, and the line break that follows it.
@@ -173,6 +175,20 @@ impl Prompter {
         };
         let ends = (1..=tokens.len()).filter(|&end| self.end_tokens.contains(&tokens[end - 1]));
         ends.map(|end| end + usize::from(is_break(end))).collect()
+    }
+
+    /// Found by its text, where no token marks it.
+    fn system_end(
+        &self,
+        conversation: &Conversation,
+        text: &str,
+        tokens: &[u32],
+        guard: char,
+    ) -> Option<usize> {
+        let system = conversation.messages.first().filter(|first| first.role == Role::System)?;
+        let own = self.escaper.escape(system.texts().last()?.trim(), guard);
+        let opening = &text[..text.find(&own)? + own.len()];
+        Some(shared_length(&self.vocabulary.encode_guarded(opening, Some(guard)).ok()?, tokens))
     }
 
     fn image_token(&self, spelling: &str) -> Result<u32> {
@@ -254,6 +270,10 @@ impl Prompter {
         }
         Ok(prompt)
     }
+}
+
+fn shared_length<T: PartialEq>(ours: &[T], theirs: &[T]) -> usize {
+    ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
 fn guard_for<'a>(texts: impl Iterator<Item = &'a str>) -> Result<char> {

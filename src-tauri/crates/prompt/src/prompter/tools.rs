@@ -74,6 +74,19 @@ pub(super) fn with_images_moved(messages: &[Message]) -> Vec<Message> {
     moved
 }
 
+/// For templates in which a user's turn may not follow a tool's result.
+pub(super) fn with_results_answered(messages: &[Message]) -> Vec<Message> {
+    let mut answered: Vec<Message> = Vec::new();
+    for message in messages {
+        if message.role == Role::User && answered.last().is_some_and(|last| last.role == Role::Tool)
+        {
+            answered.push(Message::text(Role::Assistant, "I have the result."));
+        }
+        answered.push(message.clone());
+    }
+    answered
+}
+
 /// Mistral's templates take only ids of nine letters and digits.
 pub(super) fn shorten_ids(fields: &mut serde_json::Map<String, Value>) {
     let shorten = |id: &mut Value| {
