@@ -17,7 +17,7 @@
 <Placeholder
   Icon={Bird}
   title="Start with a model"
-  text="Download this one, or add a folder of models that you already have."
+  text="Download this one, or add a folder of your own."
 >
   <div class="offers">
     {#if starter}
