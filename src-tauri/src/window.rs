@@ -10,6 +10,8 @@ use crate::events::{FilesHovering, Screen, ScreenRequested, emit};
 const LABEL: &str = "main";
 
 pub fn create(app: &AppHandle, is_hidden: bool) -> tauri::Result<()> {
+    #[cfg(target_os = "linux")]
+    steady_the_caret();
     let builder = WebviewWindowBuilder::new(app, LABEL, WebviewUrl::default())
         .title("Perch")
         .inner_size(1120.0, 720.0)
@@ -25,6 +27,15 @@ pub fn create(app: &AppHandle, is_hidden: bool) -> tauri::Result<()> {
         show(app);
     }
     Ok(())
+}
+
+/// WebKitGTK blinks it for ever, which takes 4% of a core where drawing has no GPU.
+#[cfg(target_os = "linux")]
+fn steady_the_caret() {
+    use gtk::prelude::GtkSettingsExt;
+    if let Some(settings) = gtk::Settings::default() {
+        settings.set_gtk_cursor_blink(false);
+    }
 }
 
 pub fn show(app: &AppHandle) {

@@ -8,7 +8,7 @@ use perch_checkpoint::{Error, Result as Declared};
 
 use super::{Bundle, Linear, Norm, RmsStyle, Rotation};
 use crate::backend::{Mask, backend};
-use crate::device::{AttentionShape, Device};
+use crate::device::{AttentionShape, Device, METAL};
 use crate::ops::ArrayExt;
 use crate::pacer::Pacer;
 use crate::weights::Scope;
@@ -112,6 +112,7 @@ impl AttentionSpec {
 }
 
 /// Each is `[1, heads, tokens, head_dim]`, after rope.
+#[derive(Clone)]
 pub(crate) struct Heads {
     pub queries: Array,
     pub keys_and_values: Option<[Array; 2]>,
@@ -126,13 +127,22 @@ impl Heads {
         }
     }
 
-    pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
-        let own = |x: &Array| x.narrow(2, rows.clone());
-        let keys_and_values = match &self.keys_and_values {
-            Some([keys, values]) => Some([own(keys)?, own(values)?]),
+    /// The heads of each span. The spans follow one another, from the first token to the last.
+    pub fn split<'a>(&self, spans: impl Iterator<Item = &'a Range<i32>>) -> Result<Vec<Self>> {
+        let starts: Vec<_> = spans.skip(1).map(|span| span.start).collect();
+        if starts.is_empty() {
+            return Ok(vec![self.clone()]);
+        }
+        let split = |x: &Array| x.split_at_indices(&starts, 2).map(Vec::into_iter);
+        let mut pairs = match &self.keys_and_values {
+            Some([keys, values]) => Some(split(keys)?.zip(split(values)?)),
             None => None,
         };
-        Ok(Self { queries: own(&self.queries)?, keys_and_values })
+        let own = |queries| Self {
+            queries,
+            keys_and_values: pairs.as_mut().and_then(Iterator::next).map(Into::into),
+        };
+        Ok(split(&self.queries)?.map(own).collect())
     }
 
     /// Every token sees every other of its own span.
@@ -142,9 +152,13 @@ impl Heads {
         spec: &AttentionSpec,
         pacer: &mut Pacer,
     ) -> Result<Array> {
-        let outputs = spans.iter().map(|span| match self.rows(span.clone())? {
+        let outputs = self.split(spans.iter())?.into_iter().map(|own| match own {
             Self { queries, keys_and_values: Some([keys, values]) } => {
-                spec.attend([&queries, &keys, &values], Mask::None, pacer)
+                let tokens = queries.dim(2) as u64;
+                // Otherwise the CPU would copy them again for each run of queries.
+                let in_runs = spec.shape(tokens, tokens).queries_at_once(pacer.device) < tokens;
+                let packed = |x: Array| if in_runs && !METAL { x.contiguous() } else { Ok(x) };
+                spec.attend([&queries, &packed(keys)?, &packed(values)?], Mask::None, pacer)
             }
             _ => Err(mlx_rs::error::Exception::custom("an encoder's layer has no keys")),
         });

@@ -6,9 +6,13 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::ceiling::SystemReading;
 
-/// Blocks of this size or more go back to the system as soon as they are freed.
+/// Blocks of this size or more go back to the system as soon as they are freed. OpenBLAS takes half
+/// as much for every product, which must not cost a system call.
 #[cfg(target_env = "gnu")]
-const MAPPED_BLOCK_BYTES: i32 = 128 << 10;
+const MAPPED_BLOCK_BYTES: i32 = 1 << 20;
+/// A heap may keep this much that is free. With less, each step unmaps and maps its graph again.
+#[cfg(target_env = "gnu")]
+const SPARE_HEAP_BYTES: i32 = 8 << 20;
 
 pub(super) struct Probe {
     system: System,
@@ -22,6 +26,7 @@ impl Probe {
         // SAFETY: `mallopt` takes two integers, and may be called at any time.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BLOCK_BYTES);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, SPARE_HEAP_BYTES);
         }
         Ok(Self {
             system: System::new().map_err(io::Error::other)?,
