@@ -34,7 +34,8 @@ pub fn create(app: &AppHandle, is_hidden: bool) -> tauri::Result<()> {
 fn steady_the_caret() {
     use gtk::prelude::GtkSettingsExt;
     if let Some(settings) = gtk::Settings::default() {
-        settings.set_gtk_cursor_blink(false);
+        // With blinking turned off, it would ask for a frame 60 times a second.
+        settings.set_gtk_cursor_blink_time(i32::MAX);
     }
 }
 
