@@ -35,9 +35,9 @@ impl Kernels {
         )?;
         let work = 3 * tokens as usize * memory.size();
         defer([values.shape(), memory.shape()], &inputs, move |arrays| {
-            // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and each
-            // head is one task's.
             team::share(heads as usize, work, |tasks| {
+                // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and each
+                // head is one task's.
                 tasks.for_each(|head| unsafe { recur(arrays, head) })
             });
         })

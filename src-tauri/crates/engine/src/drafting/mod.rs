@@ -196,9 +196,7 @@ impl Seat<'_> {
         let followed =
             self.drafting.follower.as_ref().map(|follower| follower.offer(self.room, row));
         match followed {
-            Some(offer) if odds.first().is_none() || offer.odds.first() > odds.first() => {
-                (offer, None)
-            }
+            Some(offer) if odds.is_empty() || offer.odds.first() > odds.first() => (offer, None),
             _ => (Offer { odds, seconds: row }, Some(found)),
         }
     }

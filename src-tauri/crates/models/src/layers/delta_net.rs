@@ -100,6 +100,7 @@ impl Projected {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a layer has one, and is boxed")]
 enum Inward {
     /// Queries, keys and values; the output's gate; the strength of a write; the time step.
     Direct(Bundle),

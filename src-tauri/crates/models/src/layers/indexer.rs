@@ -65,6 +65,7 @@ impl IndexSpec {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a layer has one, and is boxed")]
 enum Kind {
     /// Qwen's: a group's key is its tokens' mean, turned to where it starts.
     Turned { inward: Bundle, norms: [Norm; 2] },
