@@ -27,6 +27,7 @@ from support.places import FAMILIES, VISION_FAMILIES
 SYSTEM = {"role": "system", "content": words(30, seed=99)}
 # More than the tokens of any fixture's generation prompt.
 OPENING = 20
+WITH_CHECKPOINTS = ("qwen3_5", "qwen4", "gemma", "glm5", "lfm2")
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
@@ -146,7 +147,7 @@ def test_work_in_flight_is_shared(serve, cold, family):
     assert sum(map(encoded_images, answers)) == (family in VISION_FAMILIES)
     # A model with checkpoints may pass the parting point before it knows of a follower.
     computed = [answer for answer in answers[:4] if cached(answer) < prompt_tokens(answer) - 40]
-    assert len(computed) <= (2 if "qwen3_5" in family or "gemma" in family else 1)
+    assert len(computed) <= (2 if family.startswith(WITH_CHECKPOINTS) else 1)
     for answer, messages in zip(answers, conversations, strict=True):
         assert_equal(answer, cold.chat(family, messages))
 

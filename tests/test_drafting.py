@@ -120,8 +120,8 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
             "llama", max_tokens=4, temperature=0.7, top_k=4, seed=seed, top_logprobs=0
         )
 
-    with ThreadPoolExecutor(8) as pool:
-        answers = [answer for answer in pool.map(ask, range(900)) if ids_of(answer)[:1] == [first]]
+    # In turn, because a step that reads another's prompt makes no guesses.
+    answers = [answer for answer in map(ask, range(900)) if ids_of(answer)[:1] == [first]]
     counts = Counter(ids_of(answer)[1] for answer in answers if len(ids_of(answer)) > 1)
     expected = chances / chances.sum() * counts.total()
     chi_square = sum(

@@ -18,6 +18,8 @@ use crate::history::Chats;
 
 /// A kill loses at most this much of a reply.
 const STORE_EVERY: Duration = Duration::from_millis(250);
+/// A fast model's tokens go to the window together.
+const SHOW_EVERY: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct Stop(Notify);
@@ -74,6 +76,8 @@ struct Relay<'a> {
     place: ReplyPlace,
     updates: Channel<ChatUpdate>,
     reply: Reply,
+    /// The bytes of the reasoning and of the text that the window has.
+    shown: [usize; 2],
 }
 
 #[tauri::command]
@@ -88,12 +92,19 @@ pub async fn chat(
     updates: Channel<ChatUpdate>,
 ) -> Result<ReplySummary, Failure> {
     let stopped = stop.0.notified();
-    let mut relay =
-        Relay { chats: &chats, place, updates, reply: Reply { model, ..Reply::default() } };
+    let mut relay = Relay {
+        chats: &chats,
+        place,
+        updates,
+        reply: Reply { model, ..Reply::default() },
+        shown: [0; 2],
+    };
     let outcome = tokio::select! {
         summary = relay.run(&pool, turns) => summary,
         () = stopped => Ok(ReplySummary::default()),
     };
+    // With the window gone, the reply is still stored.
+    relay.show().ok();
     relay.reply.summary = outcome.clone().ok();
     relay.reply.failure = outcome.clone().err().map(|failure| failure.message);
     let stored = relay.store().await;
@@ -115,19 +126,24 @@ impl Relay<'_> {
         let (model, conversation) = (self.reply.model.clone(), Conversation::new(messages));
         let mut events =
             pool.chat(ChatRequest { model, conversation, ..ChatRequest::default() }).await?;
-        let (mut ticks, mut is_stored) = (tokio::time::interval(STORE_EVERY), true);
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let [mut stores, mut frames] = [STORE_EVERY, SHOW_EVERY].map(|period| {
+            let mut ticks = tokio::time::interval(period);
+            ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+            ticks
+        });
+        let mut is_stored = true;
         loop {
             tokio::select! {
                 event = events.next() => match event? {
                     ChatEvent::Progress { done, total } => self.send(ChatUpdate::Progress { done, total })?,
                     ChatEvent::Output { deltas, .. } => {
-                        deltas.into_iter().try_for_each(|delta| self.add(delta))?;
+                        deltas.into_iter().for_each(|delta| self.add(delta));
                         is_stored = false;
                     }
                     ChatEvent::Done(summary) => return Ok(summarised(&summary)),
                 },
-                _ = ticks.tick(), if !is_stored => {
+                _ = frames.tick(), if self.shown != self.lengths() => self.show()?,
+                _ = stores.tick(), if !is_stored => {
                     self.store().await?;
                     is_stored = true;
                 }
@@ -135,21 +151,30 @@ impl Relay<'_> {
         }
     }
 
-    fn add(&mut self, delta: Delta) -> Result<(), Failure> {
+    fn add(&mut self, delta: Delta) {
         match delta {
-            Delta::Reasoning(text) => {
-                self.reply.reasoning += &text;
-                self.send(ChatUpdate::Reasoning { text })
-            }
-            Delta::Text(text) => {
-                let text =
-                    if self.reply.text.is_empty() { text.trim_start().to_owned() } else { text };
-                self.reply.text += &text;
-                self.send(ChatUpdate::Text { text })
-            }
+            Delta::Reasoning(text) => self.reply.reasoning += &text,
+            Delta::Text(text) if self.reply.text.is_empty() => self.reply.text += text.trim_start(),
+            Delta::Text(text) => self.reply.text += &text,
             // The window offers no tools.
-            Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => Ok(()),
+            Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => {}
         }
+    }
+
+    fn lengths(&self) -> [usize; 2] {
+        [self.reply.reasoning.len(), self.reply.text.len()]
+    }
+
+    fn show(&mut self) -> Result<(), Failure> {
+        let [reasoning, text] = self.shown;
+        self.shown = self.lengths();
+        if reasoning < self.reply.reasoning.len() {
+            self.send(ChatUpdate::Reasoning { text: self.reply.reasoning[reasoning..].into() })?;
+        }
+        if text < self.reply.text.len() {
+            self.send(ChatUpdate::Text { text: self.reply.text[text..].into() })?;
+        }
+        Ok(())
     }
 
     fn send(&self, update: ChatUpdate) -> Result<(), Failure> {

@@ -33,10 +33,33 @@ export class Reply {
   summary = $state.raw<ReplySummary | null>(null);
   failure = $state.raw<Failure | null>(null);
 
+  #held: ChatUpdate[] = [];
+  #resting = false;
+
+  /** A long reply is slow to draw, so the window rests after each drawing for as long as it took. */
   take(update: ChatUpdate): void {
-    if (update.type === "text") this.text += update.text;
-    else if (update.type === "reasoning") this.reasoning += update.text;
-    else this.promptProgress = fraction(update.done, update.total);
+    this.#held.push(update);
+    if (!this.#resting) this.#draw();
+  }
+
+  flush(): void {
+    for (const update of this.#held.splice(0)) {
+      if (update.type === "text") this.text += update.text;
+      else if (update.type === "reasoning") this.reasoning += update.text;
+      else this.promptProgress = fraction(update.done, update.total);
+    }
+  }
+
+  #draw(): void {
+    this.#resting = this.#held.length > 0;
+    if (!this.#resting) return;
+    const started = performance.now();
+    this.flush();
+    setTimeout(() => {
+      setTimeout(() => {
+        this.#draw();
+      }, performance.now() - started);
+    });
   }
 }
 
@@ -139,7 +162,9 @@ export class Conversation {
       const turns = toTurns(this.exchanges, this.systemPrompt);
       reply.summary = this.#stopped
         ? STOPPED_EARLY
-        : await commands.chat(place, model.id, turns, updates);
+        : await commands.chat(place, model.id, turns, updates).finally(() => {
+            reply.flush();
+          });
     } catch (thrown) {
       const failure = toFailure(thrown);
       if (failure.code === "cancelled") reply.summary = STOPPED_EARLY;
