@@ -74,6 +74,10 @@ def test_history_outlives_a_kill_in_the_middle_of_a_reply(models, tmp_path):
         app.click("send")
         (first,) = app.wait("reply", DONE)
 
+        # The chat moves to a model that comes on, so the window must know of this one first.
+        app.click("nav-models")
+        app.wait("model-row", '[data-state="loaded"]')
+        app.click("nav-chat")
         app.click("new-chat")
         app.fill("chat-model", "parrot")
         app.send("Sing")

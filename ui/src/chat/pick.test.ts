@@ -15,6 +15,7 @@ test.each([
   ["leaves a broken model for the first usable one", "a", "failed", "failed unloaded", "b"],
   ["keeps a loaded pick", "a", "loaded unloaded", "loaded loading", "a"],
   ["keeps a deliberate unloaded pick", "a", "unloaded loaded", "unloaded loaded", "a"],
+  ["keeps a pick made while another loads", "a", "unloaded loading", "unloaded loaded", "a"],
   ["keeps a pick that has just failed", "a", "loading loaded", "failed loaded", "a"],
 ])("%s", (_, picked, before, now, expected) => {
   expect(pickModel(picked, list(before), list(now))).toBe(expected);

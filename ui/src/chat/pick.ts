@@ -13,8 +13,11 @@ export function pickModel(
   if (isOn(picked)) return picked.id;
 
   // Only a change counts: the user may have picked an unloaded model over a loaded one.
-  const stateBefore = (id: string) => before.find((model) => model.id === id)?.state;
-  const switchedOn = now.find((model) => isOn(model) && model.state !== stateBefore(model.id));
+  const was = (id: string) => before.find((model) => model.id === id);
+  const wasOn = (id: string) => before.some((model) => model.id === id && isOn(model));
+  const hasComeOn = ({ id, state }: ModelInfo) =>
+    wasOn(picked.id) ? state !== was(id)?.state : !wasOn(id);
+  const switchedOn = now.filter(isOn).find(hasComeOn);
   if (switchedOn) return switchedOn.id;
 
   const wasPickedForLackOfBetter = !isUsable(picked) && !before.some(isUsable);
