@@ -87,9 +87,9 @@ impl<'s, 'a> Batch<'s, 'a> {
 
 /// Projections see the whole batch; each sequence then mixes over its own state. Joins the rows
 /// that `mix` gives for each.
-pub(super) fn each_sequence<'s, 'a>(
-    sequences: &mut [Running<'s, 'a>],
-    mix: impl FnMut(&mut Running<'s, 'a>) -> Result<Array>,
+pub(super) fn each_sequence<T>(
+    sequences: impl IntoIterator<Item = T>,
+    mix: impl FnMut(T) -> Result<Array>,
 ) -> Result<Array> {
-    ops::concatenate(&sequences.iter_mut().map(mix).collect::<Result<Vec<_>>>()?, 0)
+    ops::concatenate(&sequences.into_iter().map(mix).collect::<Result<Vec<_>>>()?, 0)
 }

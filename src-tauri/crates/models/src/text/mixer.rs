@@ -1,7 +1,7 @@
 //! The half of a block that carries information between tokens.
 
+use mlx_rs::Array;
 use mlx_rs::error::Result;
-use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
 use super::batch::{Batch, each_sequence};
@@ -129,7 +129,7 @@ impl Lookback {
             .map(|indexer| indexer.probe(x, query_input, batch.rotations.get(spec.rope)))
             .transpose()?;
         let shares = heads.split(batch.sequences.iter().map(|sequence| &sequence.rows))?;
-        let outputs = batch.sequences.iter_mut().zip(shares).map(|(sequence, own)| {
+        each_sequence(batch.sequences.iter_mut().zip(shares), |(sequence, own)| {
             let [keys, values] = sequence.remember(spec, (layer, slots.track), &own, pacer)?;
             let inputs = [&own.queries, &keys, &values];
             let Some((indexer, probes)) = self.indexer.as_ref().zip(probes.as_ref()) else {
@@ -142,7 +142,6 @@ impl Lookback {
                 sequence.segment.state.tracks[slots.track + spec.tracks()].append(&fresh, pacer)?;
             // While there is nothing to choose, no output depends on the keys.
             indexer.attend(&spec.heads, inputs, (&probes, &pacer.note(pooled)), pacer)
-        });
-        ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
+        })
     }
 }
