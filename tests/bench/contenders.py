@@ -1,5 +1,6 @@
 """Starts Perch or a peer on loopback, with its caches on."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -39,20 +40,20 @@ class Contender(Api):
             return False
         return response.status_code != 503 and response.raise_for_status()
 
-    def peak_megabytes(self):
-        """macOS keeps no such mark, so there it is what the process holds at the end."""
-        if ON_CPU:
-            return (
-                int(
-                    re.search(
-                        r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text()
-                    )[1]
-                )
-                / 1024
-            )
-        return (
-            int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
-        )
+    def peak_megabytes(self) -> float:
+        if not ON_CPU:
+            return peak_footprint(self.process.pid) / 2**20
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+
+def peak_footprint(pid: int) -> int:
+    """In bytes, on macOS. The resident size would leave Metal's buffers out."""
+    # struct rusage_info_v4 as 64-bit words, and the place of ri_lifetime_max_phys_footprint.
+    version, usage, peak = 4, (ctypes.c_uint64 * 37)(), 30
+    if ctypes.CDLL(None, use_errno=True).proc_pid_rusage(pid, version, usage):
+        raise OSError(ctypes.get_errno(), "proc_pid_rusage failed")
+    return usage[peak]
 
 
 def program(setting, name):

@@ -1,15 +1,33 @@
 """SmolLM2 and SmolVLM in each contender in turn, as a client sees them."""
 
+import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from bench.contenders import LLAMA, MLX, PERCH, PLAIN, VLLM, installed, start
 from bench.screenshots import screenshot
+from bench.setting import Setting
 from support.chats import assistant, user, words
 from support.places import REAL_LLM, REAL_VLM
 
 SPEED, MEMORY = "tokens/s", "MB"
+DECODE = ("Decode, one stream", SPEED)
+COMPARISONS = {
+    "Perch / llama.cpp": (PERCH, [LLAMA]),
+    "Kernels off / best Python peer": (PLAIN, [MLX, VLLM]),
+}
+
+# A label and its unit.
+Row = tuple[str, str]
+# Each contender's figure in each row.
+Rows = dict[Row, dict[str, float]]
+# By a column's heading: a contender, and the rivals whose best figure it is compared with.
+Comparisons = dict[str, tuple[str, list[str]]]
+# Text to print in place of a contender's ratio in a row.
+Cells = dict[tuple[Row, str], str]
 
 
 def seconds(contender, messages):
@@ -36,7 +54,7 @@ def text_figures(setting, contender):
         ("1,000-token prompt", "s"): setting.median(
             lambda n: seconds(contender, f"{n} {words(968, n)}")
         ),
-        ("Decode, one stream", SPEED): setting.median(lambda n: tokens_per_second(contender, 1, n)),
+        DECODE: setting.median(lambda n: tokens_per_second(contender, 1, n)),
         ("Eight streams", SPEED): setting.median(lambda n: tokens_per_second(contender, 8, n)),
     }
 
@@ -70,8 +88,9 @@ def ratio(figures, unit, ours, theirs):
     return f"{figures[ours] / (max if unit == SPEED else min)(rivals):.2f}"
 
 
-def table(setting, repo, measure):
-    folder, rows, names = setting.weights(repo), {}, installed(setting)
+def in_turn(setting: Setting, folder: Path, names: list[str], measure: Callable) -> Rows:
+    """Each contender runs alone."""
+    rows = {}
     for name in names:
         with start(setting, name, folder) as contender:
             figures = measure(setting, contender) | {
@@ -80,21 +99,50 @@ def table(setting, repo, measure):
         print(name, figures, file=sys.stderr)
         for row, figure in figures.items():
             rows.setdefault(row, {})[name] = figure
-    yield [repo.split("/")[1], *names, "Perch / llama.cpp", "Kernels off / best Python peer"]
-    for (label, unit), figures in rows.items():
+    return rows
+
+
+def alternate_decode(setting: Setting, folder: Path, rival: str, rows: Rows) -> Cells:
+    """Measures the decode row again for Perch and a rival, and gives their ratio with its range.
+
+    They are close, so they alternate: a change in the machine's speed then meets both.
+    """
+    speeds = {PERCH: [], rival: []}
+    with start(setting, PERCH, folder) as ours, start(setting, rival, folder) as theirs:
+        turns = [(PERCH, ours), (rival, theirs)]
+        for number in range(setting.decode_rounds):
+            for name, contender in turns:
+                speeds[name].append(tokens_per_second(contender, 1, number))
+            turns.reverse()
+    rows[DECODE] |= {name: statistics.median(each) for name, each in speeds.items()}
+    ratios = [perch / peer for perch, peer in zip(*speeds.values(), strict=True)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds"
+    return {(DECODE, PERCH): f"{statistics.median(ratios):.2f} ({spread})"}
+
+
+def table(title: str, rows: Rows, comparisons: Comparisons, ranges: Cells) -> Iterator[list[str]]:
+    yield [title, *next(iter(rows.values())), *comparisons]
+    for row, figures in rows.items():
+        label, unit = row
         digits = {"s": 2, SPEED: 1, MEMORY: 0}[unit]
-        cells = [f"{figure:.{digits}f}" for figure in figures.values()]
         yield [
             f"{label}, {unit}",
-            *cells,
-            ratio(figures, unit, PERCH, [LLAMA]),
-            ratio(figures, unit, PLAIN, [MLX, VLLM]),
+            *(f"{figure:.{digits}f}" for figure in figures.values()),
+            *(
+                ranges.get((row, ours)) or ratio(figures, unit, ours, theirs)
+                for ours, theirs in comparisons.values()
+            ),
         ]
 
 
-def text(setting):
-    return table(setting, REAL_LLM, text_figures)
+def text(setting: Setting) -> Iterator[list[str]]:
+    folder, names = setting.weights(REAL_LLM), installed(setting)
+    rows = in_turn(setting, folder, names, text_figures)
+    ranges = alternate_decode(setting, folder, LLAMA, rows) if {PERCH, LLAMA} <= {*names} else {}
+    return table(folder.name, rows, COMPARISONS, ranges)
 
 
-def images(setting):
-    return table(setting, REAL_VLM, image_figures)
+def images(setting: Setting) -> Iterator[list[str]]:
+    folder = setting.weights(REAL_VLM)
+    rows = in_turn(setting, folder, installed(setting), image_figures)
+    return table(folder.name, rows, COMPARISONS, {})

@@ -24,6 +24,11 @@ class Setting:
     peers: Path
     contenders: list
     rounds: int
+    decode_rounds: int
+    model: str
+    checkpoints: list[str]
+    primitives: bool
+    record: bool
 
     def median(self, measure):
         return statistics.median(map(measure, range(self.rounds)))
