@@ -8,17 +8,23 @@ import pytest
 from support.perch import Server, run
 from support.places import CORPUS, REAL_EMBEDDER, REAL_LLM, REAL_RERANKER, REAL_VLM, TINY
 
+# The answers of the reference are in float32, which a Mac runs only if the checkpoint is.
+MODES = {
+    "kernels": {},
+    "plain": {"PERCH_KERNELS": "off"},
+    "metal": {"PERCH_DEVICE": "metal", "PERCH_PRECISION": "float32"},
+}
 
-@pytest.fixture(params=["kernels", "plain"])
-def kernels(request):
-    """A test that uses this runs twice. With the kernels off, its servers run what a Mac runs."""
-    return request.param == "kernels"
+
+@pytest.fixture(params=MODES)
+def backend(request):
+    """A test that uses this runs on the CPU's kernels, on MLX's operations, and as on a Mac."""
+    return request.param
 
 
 @pytest.fixture
 def mode(request):
-    is_plain = "kernels" in request.fixturenames and not request.getfixturevalue("kernels")
-    return {"PERCH_KERNELS": "off"} if is_plain else {}
+    return MODES[request.getfixturevalue("backend")] if "backend" in request.fixturenames else {}
 
 
 @pytest.fixture(scope="session")

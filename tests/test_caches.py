@@ -28,7 +28,7 @@ SYSTEM = {"role": "system", "content": words(30, seed=99)}
 # More than the tokens of any fixture's generation prompt.
 OPENING = 20
 WITH_CHECKPOINTS = ("qwen3_5", "qwen4", "gemma", "glm5", "lfm2")
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.fixture

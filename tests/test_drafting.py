@@ -55,7 +55,7 @@ def total(answers, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, kernels, family):
+def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, backend, family):
     server = with_drafter(serve, models, family, "--draft-depth", "4")
     image = [picture(1)] if family in VISION_FAMILIES else []
     requests = [
@@ -225,7 +225,7 @@ def test_prompt_lookup_speeds_through_a_copy(real_models, serve):
     assert drafted["stats"]["accepted_tokens"] >= 15
 
 
-def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve, models, kernels):
+def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve, models, backend):
     with editing(copy("llama", models, "long") / "config.json") as config:
         config["max_position_embeddings"] = 1 << 15
     server = with_drafter(serve, models, "llama", "--draft-depth", "3", env=COUNTING)
@@ -246,7 +246,7 @@ def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve
     assert short["operations"] > 0
     one_layers_keys, scores = 16_000 * 2 * 16 * 4, 16_000 * 4 * 4 * 4
     # Without the kernels the CPU holds each of two layers' scores, before and after masking.
-    assert long["bytes"] < one_layers_keys / 4 + (0 if kernels else 4 * scores)
+    assert long["bytes"] < one_layers_keys / 4 + (0 if backend == "kernels" else 4 * scores)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

@@ -8,7 +8,7 @@ from support.chats import endless, picture, user, words
 from support.inflate import inflate
 from support.places import FAMILIES, VISION_FAMILIES
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("backend")
 SLACK = 32 << 20
 WARM = {"temperature": 1, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1}
 

@@ -47,7 +47,7 @@ def as_converted_experts(tensors):
 
 
 @pytest.mark.parametrize("family", ["llama", "idefics3", "qwen3_5_moe", "gemma4", "gemma4_moe"])
-def test_every_width_mixed_per_layer(serve, kernels, models, family):
+def test_every_width_mixed_per_layer(serve, backend, models, family):
     packed, plain = copy(family, models, "packed"), copy(family, models, "plain")
     schemes = itertools.cycle([2, 3, "mxfp4", 4, 5, 6, 8])
     with editing_tensors(packed) as tensors, editing_tensors(plain) as twins:

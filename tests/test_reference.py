@@ -12,12 +12,12 @@ MUST_SAY = {"red": "red", "blue": "blue", "hello": "hello world", "capital": "pa
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_checkpoints(tiny, kernels, family):
+def test_tiny_checkpoints(tiny, backend, family):
     assert_matches_reference(tiny, family, TINY)
 
 
 @pytest.mark.parametrize("family", checkpoints(WIDE))
-def test_wide_checkpoints(serve, kernels, family):
+def test_wide_checkpoints(serve, backend, family):
     assert_matches_reference(serve(models=WIDE), family, WIDE)
 
 

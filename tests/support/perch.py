@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import time
 
 import httpx
@@ -14,6 +15,11 @@ from support.places import BIN
 def environment(home, extra=None):
     """Nothing of the developer's own Perch or Hugging Face set-up gets through."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "PERCH_"))}
+    if "PERCH_DEVICE" in (extra or {}):
+        # MLX compiles chains into this folder, and one process can load what another is writing.
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+        inherited["TMPDIR"] = f"{tempfile.gettempdir()}/perch-tests-{os.getuid()}-{worker}"
+        os.makedirs(inherited["TMPDIR"], mode=0o700, exist_ok=True)
     return inherited | {"PERCH_HOME": str(home), "HF_HOME": str(home / "hf")} | (extra or {})
 
 

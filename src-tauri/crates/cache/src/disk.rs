@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
+use crate::held::Held;
 use crate::index::Entry;
-use crate::{Blob, Key, Shared, file};
+use crate::{Blob, Key, Label, Shared, file};
 
 /// How long the engine must have been idle before entries that are still in RAM are written.
 const IDLE: Duration = Duration::from_secs(1);
@@ -127,6 +128,18 @@ impl Disk {
     /// Writes one entry: one that was evicted or, if `any`, the most valuable. `false` if there is none.
     fn write_next(&mut self, any: bool) -> bool {
         self.delete_doomed();
+        let held = {
+            let index = self.shared.index.lock();
+            // A finished state's blocks are worth more than the checkpoints that follow them.
+            let may_wait = !any || !index.leaving.order.is_empty();
+            let is_due = |held: &&Held| held.is_unwritten() && (held.is_leaving || !may_wait);
+            let due = index.held.iter().filter(is_due).filter(|_| index.has_disk());
+            due.max_by_key(|held| (held.is_leaving, held.rank)).cloned()
+        };
+        if let Some(held) = held {
+            self.write_from(held);
+            return true;
+        }
         let next = {
             let index = self.shared.index.lock();
             let unwritten = index.unwritten.order.last().filter(|_| any && index.has_disk());
@@ -142,26 +155,63 @@ impl Disk {
             }
             return false;
         };
-        if self.surveyed.elapsed() > SURVEY_HOLDS {
-            self.survey();
-        }
-        let written = self
-            .make_room(file::size_on_disk(&label, blob.bytes.len() as u64), rank)
-            .and_then(|has_room| {
-                has_room.then(|| file::write(&self.dir, &label, &blob.bytes, rank)).transpose()
-            });
-        if let (Err(error), false) =
-            (&written, std::mem::replace(&mut self.is_failing, written.is_err()))
-        {
-            tracing::warn!("the cache cannot be written to {}: {error}", self.dir.display());
-        }
-        let (is_written, mut index) = (matches!(written, Ok(Some(()))), self.shared.index.lock());
+        let is_written = self.write(&label, &[&blob.bytes], rank);
+        let mut index = self.shared.index.lock();
         index
             .update(key, |entry| (entry.is_on_disk, entry.was_refused) = (is_written, !is_written));
         if index.get(&key).is_none() {
             index.doomed.push(key);
         }
         true
+    }
+
+    /// Writes a finished state's next entry, straight from its memory.
+    fn write_from(&mut self, held: Held) {
+        let ((label, tokens), rank) = (held.next_entry(), held.rank - held.written as u64);
+        let stored = tokens.as_ref().and_then(|tokens| {
+            let block = self.shared.index.lock().best_block(&label.parent, &label.symbols)?;
+            let is_sound = block.blob.is_some() || tokens.end <= held.finished.restored;
+            (block.used == tokens.len() && is_sound).then_some(block.key)
+        });
+        let mut write = || {
+            let contents = held.contents.lock();
+            let (state, _) = contents.as_ref()?;
+            let pieces =
+                tokens.clone().map_or_else(|| state.checkpoint(), |own| state.block(own))?;
+            self.write(&label, &pieces, rank)
+                .then(|| pieces.iter().map(|own| own.len() as u64).sum())
+        };
+        let bytes = stored.is_none().then(&mut write).flatten();
+        let mut index = self.shared.index.lock();
+        stored.into_iter().for_each(|key| index.touch(key, rank));
+        if let Some(bytes) = bytes {
+            let entry = Entry::new(label.clone(), bytes, rank);
+            index.upsert(label.key(), entry, |entry| (entry.is_on_disk, entry.rank) = (true, rank));
+            tokens.iter().for_each(|_| index.remove_outgrown(&label));
+        }
+        // Once one entry has found no room, the rest would be of no use.
+        let written =
+            if stored.is_some() || bytes.is_some() { held.written + 1 } else { usize::MAX };
+        let own = index.held.iter_mut().find(|own| Arc::ptr_eq(&own.contents, &held.contents));
+        own.into_iter().for_each(|own| own.written = written);
+        drop(held);
+        index.release_held();
+    }
+
+    fn write(&mut self, label: &Label, pieces: &[&[u8]], rank: u64) -> bool {
+        if self.surveyed.elapsed() > SURVEY_HOLDS {
+            self.survey();
+        }
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        let written = self.make_room(file::size_on_disk(label, bytes), rank).and_then(|has_room| {
+            has_room.then(|| file::write(&self.dir, label, pieces, rank)).transpose()
+        });
+        if let (Err(error), false) =
+            (&written, std::mem::replace(&mut self.is_failing, written.is_err()))
+        {
+            tracing::warn!("the cache cannot be written to {}: {error}", self.dir.display());
+        }
+        matches!(written, Ok(Some(())))
     }
 
     fn make_room(&self, size: u64, rank: u64) -> io::Result<bool> {

@@ -2,7 +2,7 @@
 //! The name is the label's hash, so the name checks the label, and the checksum covers the name.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -72,14 +72,20 @@ impl Opened {
 
 /// Appears whole or not at all, and only the user can read it. It is not synced: the checksum
 /// catches what a power cut leaves.
-pub(crate) fn write(dir: &Path, label: &Label, bytes: &[u8], rank: u64) -> io::Result<()> {
-    let mut partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(dir)?;
+pub(crate) fn write(dir: &Path, label: &Label, pieces: &[&[u8]], rank: u64) -> io::Result<()> {
+    let partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(dir)?;
     // Tells another process that this is no leftover.
     partial.as_file().lock()?;
     let (key, label) = (label.key(), label.to_bytes());
-    partial.write_all(&[&MAGIC[..], &(label.len() as u32).to_le_bytes(), &label].concat())?;
-    partial.write_all(bytes)?;
-    partial.write_all(blake3::keyed_hash(&key.0, bytes).as_bytes())?;
+    let (mut file, mut checksum) =
+        (BufWriter::new(partial.as_file()), blake3::Hasher::new_keyed(&key.0));
+    file.write_all(&[&MAGIC[..], &(label.len() as u32).to_le_bytes(), &label].concat())?;
+    for piece in pieces {
+        file.write_all(piece)?;
+        checksum.update(piece);
+    }
+    file.write_all(checksum.finalize().as_bytes())?;
+    file.into_inner()?;
     set_rank(partial.as_file(), rank)?;
     partial.persist(path(dir, key))?;
     Ok(())

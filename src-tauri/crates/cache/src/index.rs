@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
+use crate::held::Held;
 use crate::{Blob, Budgets, Key, Kind, Label, file};
 
 /// Between two uses, in nanoseconds: room for the depth of any chain.
@@ -58,6 +59,7 @@ pub(crate) struct Index {
     pub budgets: Budgets,
     entries: HashMap<Key, Entry>,
     children: HashMap<Key, Vec<Key>>,
+    pub held: Vec<Held>,
     pub prefixes: Shelf,
     pub images: Shelf,
     pub leaving: Shelf,
@@ -161,6 +163,7 @@ impl Index {
     }
 
     pub fn clear(&mut self) {
+        self.held.clear();
         self.entries
             .keys()
             .copied()
@@ -170,22 +173,46 @@ impl Index {
     }
 
     pub fn clear_kinds(&mut self, kinds: &[Kind]) {
+        self.held.retain(|_| !kinds.contains(&Kind::Block));
         let doomed = self.entries.iter().filter(|(_, entry)| kinds.contains(&entry.label.kind));
         let keys: Vec<Key> = doomed.map(|(key, _)| *key).collect();
         keys.into_iter().for_each(|key| self.remove(key));
     }
 
+    /// Of the prefixes that are staying in RAM.
+    pub fn prefix_bytes(&self) -> u64 {
+        self.prefixes.bytes + self.held_bytes(|held| !held.is_leaving)
+    }
+
     pub fn ram_bytes(&self) -> u64 {
-        self.prefixes.bytes + self.images.bytes + self.leaving.bytes
+        self.prefixes.bytes + self.images.bytes + self.leaving.bytes + self.held_bytes(|_| true)
+    }
+
+    /// Evicts the oldest of `entry` and the finished states, if it ranks below `below`.
+    fn evict_oldest(&mut self, entry: Option<(u64, Key)>, below: u64) -> bool {
+        let entry = entry.filter(|(rank, _)| *rank < below);
+        let below = entry.map_or(below, |(rank, _)| rank);
+        let older = self.held.iter_mut().filter(|held| !held.is_leaving && held.rank < below);
+        match (older.min_by_key(|held| held.rank), entry) {
+            (Some(held), _) => {
+                held.is_leaving = true;
+                self.release_held();
+            }
+            (None, Some((_, key))) => self.evict_from_ram(key),
+            (None, None) => return false,
+        }
+        true
     }
 
     /// Evicts until each tier in RAM is within its budget.
     pub fn trim(&mut self) {
-        loop {
-            let tiers =
-                [(&self.prefixes, self.budgets.prefix_ram), (&self.images, self.budgets.image_ram)];
-            let over = tiers.into_iter().find(|(shelf, budget)| shelf.bytes > *budget);
-            let Some(&(_, key)) = over.and_then(|(shelf, _)| shelf.order.first()) else { return };
+        self.release_held();
+        while self.prefix_bytes() > self.budgets.prefix_ram
+            && self.evict_oldest(self.prefixes.order.first().copied(), u64::MAX)
+        {}
+        while let Some(&(_, key)) =
+            self.images.order.first().filter(|_| self.images.bytes > self.budgets.image_ram)
+        {
             self.evict_from_ram(key);
         }
     }
@@ -193,16 +220,15 @@ impl Index {
     /// Evicts what ranks below `below`, until `bytes` are free or on their way out. Gives the
     /// bytes that it evicted.
     pub fn shed(&mut self, bytes: u64, below: u64) -> u64 {
-        let (staying, goal) = (
-            |index: &Self| index.prefixes.bytes + index.images.bytes,
-            bytes.saturating_sub(self.leaving.bytes),
-        );
+        let staying = |index: &Self| index.prefix_bytes() + index.images.bytes;
         let before = staying(self);
+        let goal = bytes.saturating_sub(self.ram_bytes() - before);
         while before - staying(self) < goal {
             let oldest =
                 self.prefixes.order.first().into_iter().chain(self.images.order.first()).min();
-            let Some(&(_, key)) = oldest.filter(|(rank, _)| *rank < below) else { break };
-            self.evict_from_ram(key);
+            if !self.evict_oldest(oldest.copied(), below) {
+                break;
+            }
         }
         before - staying(self)
     }

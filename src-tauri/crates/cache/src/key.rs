@@ -2,6 +2,7 @@
 
 /// The tokens in a whole block. Only a prefix's last block may be shorter.
 pub const BLOCK_TOKENS: usize = 256;
+const IMAGE_BIT: u64 = 1 << 63;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 32]);
@@ -17,7 +18,7 @@ impl Key {
 
     /// Stands in a chain for each position that an image fills. No token has this value.
     pub fn symbol(self) -> u64 {
-        u64::from_le_bytes(self.0.as_chunks().0[0]) | 1 << 63
+        u64::from_le_bytes(self.0.as_chunks().0[0]) | IMAGE_BIT
     }
 }
 
@@ -92,6 +93,32 @@ impl Chain {
         self.symbols.push(symbol);
         if self.symbols.len().is_multiple_of(BLOCK_TOKENS) {
             self.links.push(self.label(Kind::Block, self.symbols.len()).key());
+        }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.symbols.len()
+    }
+
+    pub(crate) fn model(&self) -> Key {
+        self.links[0]
+    }
+
+    pub fn first(&self, tokens: usize) -> Self {
+        Self {
+            symbols: self.symbols[..tokens].to_vec(),
+            links: self.links[..=tokens / BLOCK_TOKENS].to_vec(),
+        }
+    }
+
+    /// For a prompt whose images have no keys yet.
+    pub(crate) fn shared_with_tokens(&self, model: Key, tokens: &[u32]) -> usize {
+        let matches =
+            |&(&own, &token): &(&u64, &u32)| own == u64::from(token) || own & IMAGE_BIT != 0;
+        if self.model() == model {
+            self.symbols.iter().zip(tokens).take_while(matches).count()
+        } else {
+            0
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod disk;
 mod file;
+mod held;
 mod index;
 mod key;
 mod prefix;
@@ -16,10 +17,12 @@ use std::sync::{Arc, mpsc};
 use parking_lot::Mutex;
 use perch_ledger::{GIB, Ledger, Reservation};
 
+pub use held::{Claim, Finished, State};
 pub use key::{BLOCK_TOKENS, Chain, Key, Kind, Label};
-pub use prefix::{Hit, Piece};
+pub use prefix::{Hit, Piece, Query};
 
 use self::disk::{Disk, Task};
+use self::held::Held;
 use self::index::{Entry, Index};
 
 /// Evicted bytes that may wait for the disk. Past this, nothing new is stored until it catches up.
@@ -101,10 +104,14 @@ impl Cache {
         let index = self.0.index.lock();
         Usage {
             budgets: index.budgets,
-            prefix_ram: index.prefixes.bytes,
+            prefix_ram: index.prefix_bytes(),
             image_ram: index.images.bytes,
             disk: index.disk.bytes,
-            unwritten: if index.has_disk() { index.unwritten.bytes } else { 0 },
+            unwritten: if index.has_disk() {
+                index.unwritten.bytes + index.held_bytes(Held::is_unwritten)
+            } else {
+                0
+            },
         }
     }
 
@@ -122,6 +129,12 @@ impl Cache {
     /// All that [`Self::shed`] could free.
     pub fn ram_bytes(&self) -> u64 {
         self.0.index.lock().ram_bytes()
+    }
+
+    /// The part of that which is not in finished states, and so lies outside MLX.
+    pub fn entry_bytes(&self) -> u64 {
+        let index = self.0.index.lock();
+        index.ram_bytes() - index.held_bytes(|_| true)
     }
 
     /// Starts to free `bytes`, oldest first; what is not on disk goes there first. Gives the

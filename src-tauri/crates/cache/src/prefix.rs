@@ -1,10 +1,21 @@
 //! Finds the longest stored prefix of a chain, and stores more of it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::index::{Entry, Index};
 use crate::key::common_length;
-use crate::{BLOCK_TOKENS, Blob, Cache, Chain, Key, Kind};
+use crate::{BLOCK_TOKENS, Blob, Cache, Chain, Key, Kind, Label, State};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Query<'a> {
+    pub chain: &'a Chain,
+    /// The most symbols that may be restored.
+    pub limit: usize,
+    pub needs_checkpoint: bool,
+    /// The asker has the blocks of this many symbols already.
+    pub own: usize,
+}
 
 /// An entry to restore from. One that is in RAM is held, so that it cannot go meanwhile.
 #[derive(Debug)]
@@ -19,6 +30,8 @@ pub struct Piece {
 
 #[derive(Debug, Default)]
 pub struct Hit {
+    /// How many of the asker's own symbols the pieces follow.
+    pub start: usize,
     /// How far the pieces bring a sequence.
     pub tokens: usize,
     /// How far the blocks match. A checkpoint there would serve the next such request.
@@ -37,118 +50,143 @@ fn piece((key, entry): (Key, &Entry), used: usize) -> Piece {
     }
 }
 
+/// What is stored along a chain.
+#[derive(Default)]
+struct Path {
+    /// By depth. One among the asker's own symbols may be missing.
+    blocks: Vec<Option<Piece>>,
+    /// Each with its position, in order.
+    checkpoints: Vec<(usize, Piece)>,
+    shared: usize,
+}
+
 impl Index {
-    /// The blocks that match the first `end` symbols, and each checkpoint among them with its position.
-    fn walk(&self, chain: &Chain, end: usize) -> (Vec<Piece>, Vec<(usize, Piece)>) {
-        let (mut blocks, mut checkpoints) = (Vec::new(), Vec::new());
+    fn of_kind(&self, parent: &Key, kind: Kind) -> impl Iterator<Item = (Key, &Entry)> {
+        self.children(parent).filter(move |(_, entry)| entry.label.kind == kind)
+    }
+
+    /// The block under `parent` that matches the most of `wanted`.
+    pub(crate) fn best_block(&self, parent: &Key, wanted: &[u64]) -> Option<Piece> {
+        let matching = |entry: &Entry| common_length(&entry.label.symbols, wanted);
+        let blocks = self.of_kind(parent, Kind::Block);
+        let best = blocks.max_by_key(|(_, entry)| (matching(entry), entry.blob.is_some()))?;
+        Some(piece(best, matching(best.1))).filter(|piece| piece.used > 0)
+    }
+
+    /// Along the first `end` symbols, of which the first `own` count as stored.
+    fn walk(&self, chain: &Chain, end: usize, own: usize) -> Path {
+        let mut path = Path::default();
         for (parent, wanted) in chain.blocks(end) {
-            let of_kind =
-                |kind| self.children(&parent).filter(move |(_, entry)| entry.label.kind == kind);
-            let matching = |entry: &Entry| common_length(&entry.label.symbols, wanted);
-            let best = of_kind(Kind::Block)
-                .max_by_key(|(_, entry)| (matching(entry), entry.blob.is_some()));
-            let Some((best, used @ 1..)) = best.map(|best| (best, matching(best.1))) else { break };
-            let within = of_kind(Kind::Checkpoint)
+            let (best, start) = (self.best_block(&parent, wanted), path.shared);
+            let own = own.saturating_sub(start).min(wanted.len());
+            let used = best.as_ref().map_or(0, |best| best.used).max(own);
+            let within = self
+                .of_kind(&parent, Kind::Checkpoint)
                 .filter(|(_, entry)| wanted[..used].starts_with(&entry.label.symbols));
-            checkpoints.extend(within.map(|found| {
-                (blocks.len() * BLOCK_TOKENS + found.1.label.symbols.len(), piece(found, 0))
-            }));
-            blocks.push(piece(best, used));
+            path.checkpoints
+                .extend(within.map(|found| (start + found.1.label.symbols.len(), piece(found, 0))));
+            path.blocks.push(best);
+            path.shared += used;
             if used < BLOCK_TOKENS {
                 break;
             }
         }
-        checkpoints.sort_by_key(|(position, _)| *position);
-        (blocks, checkpoints)
+        path.checkpoints.sort_by_key(|(position, _)| *position);
+        path
     }
 
-    /// Gives the rank for what follows the last of `pieces`.
-    fn touch_all(&mut self, pieces: &[Piece]) -> u64 {
+    /// How far stored blocks continue from `start`, up to `end`.
+    pub(crate) fn stored(&self, chain: &Chain, start: usize, end: usize) -> usize {
+        self.walk(chain, end, start).shared.max(start)
+    }
+
+    /// Gives the rank for what follows the last of `blocks`.
+    fn touch_all(&mut self, blocks: &[Option<Piece>]) -> u64 {
         let stamp = self.stamp();
-        (0..).zip(pieces).for_each(|(depth, piece)| self.touch(piece.key, stamp - depth));
-        stamp - pieces.len() as u64
+        for (depth, block) in (0..).zip(blocks) {
+            block.iter().for_each(|block| self.touch(block.key, stamp - depth));
+        }
+        stamp - blocks.len() as u64
+    }
+
+    /// Removes the blocks that are a shorter start of this one.
+    pub(crate) fn remove_outgrown(&mut self, label: &Label) {
+        let is_outgrown = |(_, entry): &(Key, &Entry)| {
+            let own = &entry.label.symbols;
+            own.len() < label.symbols.len() && label.symbols.starts_with(own)
+        };
+        let outgrown = self.of_kind(&label.parent, Kind::Block).filter(is_outgrown);
+        outgrown
+            .map(|(key, _)| key)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|key| self.remove(key));
     }
 }
 
 impl Cache {
-    /// The most of the first `limit` symbols that can be restored.
-    pub fn find(&self, chain: &Chain, limit: usize, needs_checkpoint: bool) -> Hit {
+    /// The most that can be restored.
+    pub fn find(&self, Query { chain, limit, needs_checkpoint, own }: Query) -> Hit {
         let mut index = self.0.index.lock();
-        let (mut pieces, mut checkpoints) = index.walk(chain, limit);
-        let shared = pieces.iter().map(|piece| piece.used).sum();
-        let mut tokens = shared;
-        if needs_checkpoint {
-            let checkpoint = checkpoints.pop();
-            tokens = checkpoint.as_ref().map_or(0, |(position, _)| *position);
-            pieces.truncate(tokens.div_ceil(BLOCK_TOKENS));
-            pieces
-                .last_mut()
-                .into_iter()
-                .for_each(|last| last.used = (tokens - 1) % BLOCK_TOKENS + 1);
-            pieces.extend(checkpoint.map(|(_, piece)| piece));
+        let Path { mut blocks, mut checkpoints, shared } = index.walk(chain, limit, own);
+        let (tokens, checkpoint) = match checkpoints.pop() {
+            _ if !needs_checkpoint => (shared, None),
+            Some((position, piece)) => (position, Some(piece)),
+            None => (0, None),
+        };
+        blocks.truncate(tokens.div_ceil(BLOCK_TOKENS));
+        let rank = index.touch_all(&blocks);
+        checkpoint.iter().for_each(|checkpoint| index.touch(checkpoint.key, rank));
+        // A block is restored from its first token.
+        let start = if tokens <= own { tokens } else { own / BLOCK_TOKENS * BLOCK_TOKENS };
+        let mut pieces: Vec<Piece> =
+            blocks.into_iter().skip(start.div_ceil(BLOCK_TOKENS)).flatten().collect();
+        if let Some(last) = pieces.last_mut() {
+            last.used = (tokens - 1) % BLOCK_TOKENS + 1;
         }
-        index.touch_all(&pieces);
-        Hit { tokens, shared, pieces }
+        pieces.extend(checkpoint);
+        Hit { start, tokens, shared, pieces }
     }
 
-    /// Stores the block that ends after `end` symbols, in place of any shorter start of it.
-    /// `false` if it was not kept, and then the blocks after it would be of no use.
-    pub fn put_block(
-        &self,
-        chain: &Chain,
-        end: usize,
-        bytes: u64,
-        fill: impl FnOnce(&mut Vec<u8>),
-    ) -> bool {
-        let label = chain.label(Kind::Block, end);
-        let rank = {
-            let mut index = self.0.index.lock();
-            let (blocks, _) = index.walk(chain, end);
-            let (depth, rank) = ((end - 1) / BLOCK_TOKENS, index.touch_all(&blocks));
-            if blocks
-                .get(depth)
-                .is_some_and(|last| last.used == label.symbols.len() && last.blob.is_some())
-            {
+    /// Stores what the query can use of a state whose first `shared` symbols are the query's.
+    pub fn branch(&self, query: Query, shared: usize, state: &dyn State) {
+        let with_state = self.find(Query { own: shared, ..query });
+        if with_state.tokens > self.find(query).tokens {
+            let stored = self.0.index.lock().stored(query.chain, query.own, shared);
+            self.put_blocks(query.chain, stored..with_state.tokens.min(shared), state);
+        }
+    }
+
+    /// Stores the blocks that hold these `tokens`, each in place of any shorter start of it. `false`
+    /// if one was not kept, and then those after it would be of no use.
+    pub fn put_blocks(&self, chain: &Chain, tokens: Range<usize>, state: &dyn State) -> bool {
+        let first = tokens.start / BLOCK_TOKENS * BLOCK_TOKENS;
+        let mut starts = (first..tokens.end).step_by(BLOCK_TOKENS).filter(|_| !tokens.is_empty());
+        starts.all(|start| {
+            let end = tokens.end.min(start + BLOCK_TOKENS);
+            let (label, mut index) = (chain.label(Kind::Block, end), self.0.index.lock());
+            let Path { mut blocks, shared, .. } = index.walk(chain, end, first);
+            let rank = index.touch_all(&blocks);
+            drop(index);
+            if shared == end && blocks.pop().flatten().is_some_and(|last| last.blob.is_some()) {
                 return true;
             }
-            if blocks.iter().take(depth).filter(|block| block.used == BLOCK_TOKENS).count() < depth
-            {
-                return false;
+            let is_kept = shared >= start
+                && state
+                    .block(start..end)
+                    .is_some_and(|pieces| self.store_pieces(&label, rank, &pieces));
+            if is_kept {
+                self.0.index.lock().remove_outgrown(&label);
             }
-            rank
-        };
-        if !self.store(label.clone(), rank, bytes, fill) {
-            return false;
-        }
-        let mut index = self.0.index.lock();
-        let is_outgrown = |(_, entry): &(Key, &Entry)| {
-            let own = &entry.label.symbols;
-            entry.label.kind == Kind::Block
-                && own.len() < label.symbols.len()
-                && label.symbols.starts_with(own)
-        };
-        let outgrown: Vec<Key> =
-            index.children(&label.parent).filter(is_outgrown).map(|(key, _)| key).collect();
-        outgrown.into_iter().for_each(|key| index.remove(key));
-        true
+            is_kept
+        })
     }
 
-    /// Stores the state at `end`, whose blocks must be stored already. At most `keep` checkpoints
-    /// of the chain stay in RAM.
-    pub fn put_checkpoint(
-        &self,
-        chain: &Chain,
-        end: usize,
-        keep: usize,
-        bytes: u64,
-        fill: impl FnOnce(&mut Vec<u8>),
-    ) {
+    /// Stores the state, which stands at `end`. At most `keep` checkpoints of the chain stay in RAM.
+    pub fn put_checkpoint(&self, chain: &Chain, end: usize, keep: usize, state: &dyn State) {
         let rank = {
             let mut index = self.0.index.lock();
-            let (blocks, mut checkpoints) = index.walk(chain, end);
-            if blocks.iter().map(|block| block.used).sum::<usize>() < end {
-                return;
-            }
+            let Path { blocks, mut checkpoints, .. } = index.walk(chain, end, end);
             checkpoints.retain(|(position, piece)| *position < end && piece.blob.is_some());
             let positions: Vec<usize> = checkpoints.iter().map(|(position, _)| *position).collect();
             if let Some(crowded) = most_crowded(&positions).filter(|_| positions.len() >= keep) {
@@ -156,7 +194,23 @@ impl Cache {
             }
             index.touch_all(&blocks)
         };
-        self.store(chain.label(Kind::Checkpoint, end), rank, bytes, fill);
+        if let Some(pieces) = state.checkpoint() {
+            self.store_pieces(&chain.label(Kind::Checkpoint, end), rank, &pieces);
+        }
+    }
+
+    fn store_pieces(&self, label: &Label, rank: u64, pieces: &[&[u8]]) -> bool {
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        let fill = |out: &mut Vec<u8>| pieces.iter().for_each(|piece| out.extend_from_slice(piece));
+        self.store(label.clone(), rank, bytes, fill)
+    }
+
+    /// A state now holds this block, so a copy in RAM is dropped if the disk has one.
+    pub fn restored(&self, key: Key) {
+        let mut index = self.0.index.lock();
+        if index.get(&key).is_some_and(|entry| entry.is_on_disk) {
+            index.evict_from_ram(key);
+        }
     }
 }
 

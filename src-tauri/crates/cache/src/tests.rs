@@ -1,6 +1,7 @@
 //! The cache against a model of it: a block's bytes are its symbols, and a checkpoint's its position.
 
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 use perch_ledger::Ceiling;
@@ -15,24 +16,64 @@ fn chain(symbols: &[u8]) -> Chain {
     Chain::new(MODEL, symbols.iter().map(|&symbol| symbol.into()))
 }
 
-fn save(cache: &Cache, symbols: &[u8]) {
-    let chain = chain(symbols);
-    let stores = |(depth, block): (usize, &[u8])| {
-        cache.put_block(&chain, depth * BLOCK_TOKENS + block.len(), block.len() as u64, |out| {
-            out.extend(block)
-        })
-    };
-    if symbols.chunks(BLOCK_TOKENS).enumerate().all(stores) {
-        cache.put_checkpoint(&chain, symbols.len(), 4, 8, |out| {
-            out.extend(symbols.len().to_le_bytes())
-        });
+struct Symbols(Vec<u8>, [u8; 8]);
+
+impl Symbols {
+    fn new(symbols: &[u8]) -> Self {
+        Self(symbols.to_vec(), symbols.len().to_le_bytes())
     }
 }
 
-/// How many symbols come back, after checking that they are the right ones.
+impl State for Symbols {
+    fn block(&self, tokens: Range<usize>) -> Option<Vec<&[u8]>> {
+        Some(self.0[tokens].chunks(100).collect())
+    }
+
+    fn checkpoint(&self) -> Option<Vec<&[u8]>> {
+        Some(vec![&self.1])
+    }
+}
+
+fn save(cache: &Cache, symbols: &[u8]) {
+    let (chain, state) = (chain(symbols), Symbols::new(symbols));
+    if cache.put_blocks(&chain, 0..symbols.len(), &state) {
+        cache.put_checkpoint(&chain, symbols.len(), 4, &state);
+    }
+}
+
+fn hold(cache: &Cache, ledger: &Ledger, symbols: &[u8]) {
+    let finished = Finished { chain: chain(symbols), has_checkpoint: true, restored: 0 };
+    if let Ok(reservation) = ledger.reserve(symbols.len() as u64) {
+        cache.hold(finished, Symbols::new(symbols), reservation);
+    }
+}
+
+/// As a request does: takes a finished state over if it can. Gives the symbols that came with it.
+fn take_over(cache: &Cache, symbols: &[u8]) -> Vec<u8> {
+    let tokens: Vec<u32> = symbols.iter().map(|&symbol| symbol.into()).collect();
+    let taken =
+        cache.claim(MODEL, &tokens).and_then(|claim| claim.take::<Symbols>(&chain(symbols)));
+    taken.map_or(Vec::new(), |(state, _, finished)| {
+        state.0[..finished.chain.shared_with(&chain(symbols))].to_vec()
+    })
+}
+
 fn restore(cache: &Cache, symbols: &[u8], needs_checkpoint: bool) -> usize {
-    let (hit, mut restored) =
-        (cache.find(&chain(symbols), symbols.len(), needs_checkpoint), Vec::<u8>::new());
+    restore_after(cache, Vec::new(), symbols, needs_checkpoint)
+}
+
+/// How many symbols come back, after checking that they are the right ones.
+fn restore_after(
+    cache: &Cache,
+    mut restored: Vec<u8>,
+    symbols: &[u8],
+    needs_checkpoint: bool,
+) -> usize {
+    let chain = &chain(symbols);
+    let query = Query { chain, limit: symbols.len(), needs_checkpoint, own: restored.len() };
+    cache.branch_from_held(query);
+    let hit = cache.find(query);
+    restored.truncate(hit.start);
     for piece in hit.pieces {
         let (sender, receiver) = mpsc::channel();
         cache.fetch(piece.key, move |blob| sender.send(blob).unwrap());
@@ -79,9 +120,30 @@ proptest! {
     }
 
     #[test]
+    fn taking_states_over_loses_no_prefix_before_or_after_a_restart(
+        requests in prop::collection::vec((symbols(), any::<bool>()), 1..10),
+    ) {
+        let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::unlimited());
+        let open = || Cache::open(dir.path().into(), PLENTY, ledger.clone()).unwrap();
+        let cache = open();
+        for (index, (symbols, goes_idle)) in requests.iter().enumerate() {
+            let earlier = requests[..index].iter().map(|(own, _)| chain(own).shared_with(&chain(symbols)));
+            let restored = restore_after(&cache, take_over(&cache, symbols), symbols, false);
+            prop_assert_eq!(restored, earlier.max().unwrap_or(0));
+            hold(&cache, &ledger, symbols);
+            if *goes_idle { cache.flush() }
+        }
+        cache.flush();
+        let cache = open();
+        for (symbols, _) in &requests {
+            prop_assert_eq!(restore(&cache, symbols, false), symbols.len());
+        }
+    }
+
+    #[test]
     fn budgets_hold_and_nothing_leaks(
         (prefix_ram, disk, memory) in (0..12_000u64, prop_oneof![Just(0), 0..40_000u64], 0..20_000u64),
-        moves in prop::collection::vec((0..6u8, symbols()), 1..25),
+        moves in prop::collection::vec((0..9u8, symbols()), 1..25),
     ) {
         let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::new(Ceiling { bytes: memory, source: "the test" }));
         let cache = Cache::open(dir.path().into(), Budgets { prefix_ram, disk, ..PLENTY }, ledger.clone()).unwrap();
@@ -90,6 +152,8 @@ proptest! {
                 0 => drop(restore(&cache, &symbols, symbols[0] == 0)),
                 1 => drop(cache.shed(10 * symbols.len() as u64)),
                 2 => cache.flush(),
+                3 | 4 => hold(&cache, &ledger, &symbols),
+                5 => drop(restore_after(&cache, take_over(&cache, &symbols), &symbols, false)),
                 _ => save(&cache, &symbols),
             }
             prop_assert!(cache.usage().prefix_ram <= prefix_ram && cache.usage().disk <= disk);
@@ -139,4 +203,19 @@ fn a_chats_checkpoints_are_thinned_but_the_first_and_the_latest_stay() {
     let kept: Vec<_> =
         ends.into_iter().filter(|&end| restore(&cache, &vec![1; end], true) == end).collect();
     assert_eq!(kept, [10, 400, 410, 420]);
+}
+
+#[test]
+fn a_finished_state_is_held_once_and_a_dropped_claim_gives_it_back() {
+    let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::unlimited());
+    let cache = Cache::open(dir.path().into(), PLENTY, ledger.clone()).unwrap();
+    hold(&cache, &ledger, &[1; 2000]);
+    cache.flush();
+    assert_eq!((ledger.reserved(), cache.entry_bytes(), files(dir.path()).len()), (2000, 0, 9));
+    assert!(
+        cache.claim(MODEL, &[1; 999]).is_none() && cache.claim(Key([8; 32]), &[1; 2000]).is_none()
+    );
+    drop(cache.claim(MODEL, &[1; 1000]).unwrap());
+    assert_eq!(take_over(&cache, &[1; 2100]).len(), 2000);
+    assert_eq!(ledger.reserved(), 0);
 }

@@ -36,6 +36,16 @@ impl Tensor {
             .map_err(|error| Error::in_file(&self.file, error))
     }
 
+    /// Its bytes as flat tensors of at most `bytes` each.
+    pub fn pieces(&self, bytes: usize) -> impl Iterator<Item = Self> + '_ {
+        (0..self.bytes).step_by(bytes.max(1)).map(move |start| {
+            let bytes = bytes.min(self.bytes - start);
+            let (shape, offset) =
+                (vec![8 * bytes / self.dtype.bitsize()], self.offset + start as u64);
+            Self { dtype: self.dtype, shape, bytes, file: self.file.clone(), offset }
+        })
+    }
+
     /// Fills each buffer, which is one row long, with the row of that number.
     pub fn read_rows<'a>(&self, mut rows: impl Iterator<Item = (u64, &'a mut [u8])>) -> Result<()> {
         File::open(&self.file)

@@ -1,13 +1,19 @@
 //! One step of the language model, for the sequences that have their memory.
+//!
+//! On Metal a decode step is left running. The next one takes its tokens straight from the device,
+//! and the host reads them only once that step is under way, so the device never waits for the host.
 
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use mlx_rs::memory::reset_peak_memory;
-use perch_models::{ArrayExt, Work, wait};
+use perch_models::{Work, submit, wait};
 
 use crate::drafting::Plan;
 use crate::sequence::Sequence;
-use crate::{EngineOptions, MlxMemory, Result, Stage, StepWork, working_bytes};
+use crate::step::Context;
+use crate::{EngineOptions, MlxMemory, Result, Stage, StepWork, sampler, working_bytes};
 
 /// Each sequence, with how many of its tokens run.
 pub(crate) type Batch<'a> = Vec<(&'a mut Sequence, usize)>;
@@ -19,7 +25,18 @@ pub(crate) fn measured<T>(price: u64, work: impl FnOnce() -> Result<T>) -> (Resu
     (result, predicted, MlxMemory::read().peak)
 }
 
-pub(crate) fn run(mut batch: Batch, options: &EngineOptions) {
+/// `resting` are those that were in the last step, which may still be running, and are not in this one.
+pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Context) {
+    let options = context.options;
+    let runs_ahead = batch.iter().all(|(sequence, _)| sequence.can_run_ahead());
+    if batch.is_empty() || !runs_ahead {
+        let all = batch.iter_mut().map(|(sequence, _)| &mut **sequence);
+        all.chain(resting.drain(..)).for_each(|sequence| sequence.land(options));
+        batch.retain(|(sequence, _)| sequence.outcome.is_none());
+        if batch.is_empty() {
+            return;
+        }
+    }
     let (size, is_decoding) =
         (batch.len(), batch.iter().all(|(sequence, _)| sequence.is_streaming()));
     if is_decoding
@@ -37,26 +54,31 @@ pub(crate) fn run(mut batch: Batch, options: &EngineOptions) {
     let (guesses, started, work) =
         (guessed.iter().map(Vec::len).sum(), Instant::now(), Work::so_far());
     let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
-    let (results, predicted, peak) =
-        measured(price, || options.guarded(stage, || forward(&mut batch)));
-    if is_decoding && results.is_ok() {
+    // A prefill chunk is waited for: its first token is due, and a checkpoint may be.
+    let is_left_running = runs_ahead && is_decoding;
+    let (result, predicted, peak) = measured(price, || {
+        options.guarded(stage, || forward(&mut batch, &mut resting, is_left_running, context))
+    });
+    if is_decoding && !is_left_running && result.is_ok() {
         batch[0].0.timings.borrow_mut().record(size, guesses, started.elapsed().as_secs_f32());
     }
     let Work { operations, waits } = Work::so_far() - work;
     let (tokens, bytes) =
         (size + guesses, peak.saturating_sub(predicted - price - working_bytes()));
-    for ((index, (sequence, _)), guesses) in batch.into_iter().enumerate().zip(guessed) {
+    for ((sequence, _), guesses) in batch.into_iter().zip(guessed) {
         sequence.measure(predicted, peak);
         sequence.stats.max_batch = sequence.stats.max_batch.max(size);
         if is_decoding && Work::counts_operations() {
             sequence.stats.steps.push(StepWork { guesses, tokens, operations, waits, bytes });
         }
-        match results.as_ref().map_err(Clone::clone).and_then(|results| results[index].clone()) {
+        match &result {
+            Err(error) => sequence.fail(error.clone()),
             Ok(()) => {
                 sequence.advanced();
-                save(sequence, false, options);
+                if sequence.checkpoint_is_due() {
+                    options.saving(|| sequence.save_checkpoint());
+                }
             }
-            Err(error) => sequence.outcome = Some(Err(error)),
         }
     }
 }
@@ -88,42 +110,73 @@ fn guess(batch: &mut Batch, options: &EngineOptions) -> bool {
     result.is_ok()
 }
 
-/// A failure here costs a later miss, and not the request.
-pub(crate) fn save(sequence: &mut Sequence, is_ending: bool, options: &EngineOptions) {
-    let outcome = options.guarded(Stage::Save, || {
-        sequence.save(is_ending);
-        Ok(())
-    });
-    outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
-}
-
-/// A sequence that is still reading its prompt samples nothing.
-fn forward(batch: &mut Batch) -> Result<Vec<Result<()>>> {
+/// A sequence that is still in its prompt samples nothing.
+fn forward(
+    batch: &mut Batch,
+    resting: &mut [&mut Sequence],
+    is_left_running: bool,
+    context: Context,
+) -> Result<()> {
     let decoder = batch[0].0.decoder.clone();
+    let overlaps = decoder.costs().overlaps_steps();
+    let bookmarks: Vec<_> =
+        batch.iter().map(|(sequence, _)| overlaps.then(|| sequence.state().bookmark())).collect();
+    let previous = batch.iter().find_map(|(sequence, _)| sequence.pending_choices());
+    let prompts = batch.iter().filter(|(sequence, _)| !sequence.is_streaming());
+    let prompts: Vec<_> = prompts.map(|(sequence, count)| (sequence.client(), *count)).collect();
+    // The others lose their part of the step, so most of it has to be unwanted.
+    let is_cancelled = || {
+        let tokens = |has_left| {
+            prompts.iter().filter(move |own| own.0.has_left() == has_left).map(|own| own.1)
+        };
+        let is_unwanted = tokens(true).sum::<usize>() >= tokens(false).sum::<usize>().max(1);
+        overlaps
+            && !prompts.is_empty()
+            && (is_unwanted || context.is_stopping.load(Ordering::Relaxed))
+    };
+
     let mut segments: Vec<_> =
         batch.iter_mut().map(|(sequence, count)| sequence.segment(*count)).collect();
-    let outputs: Vec<usize> = segments.iter().map(|segment| segment.outputs).collect();
-    let output = decoder.forward(&mut segments)?;
+    let wanted: Vec<_> = segments.iter().map(|own| (own.outputs, own.wants_hidden)).collect();
+    let sampled = previous.as_ref().map(|choices| &choices.tokens);
+    let output = decoder.step(&mut segments, sampled, &is_cancelled)?;
+    drop(previous);
 
-    let (mut logits, mut row) = (&output.logits[..], 0);
-    let (mut pending, mut overheard) = (Vec::new(), Vec::new());
-    for ((sequence, count), outputs) in batch.iter_mut().zip(outputs) {
-        let own = logits.split_off(..outputs).unwrap_or_default();
-        pending.push((own, sequence.choose(own)?));
-        overheard.extend(sequence.overhear(|| output.hidden.narrow(0, row..row + *count as i32))?);
-        row += *count as i32;
+    // The device has this step to work on, so the last one's tokens can be read.
+    resting.iter_mut().for_each(|sequence| sequence.land(context.options));
+    for ((sequence, _), bookmark) in batch.iter_mut().zip(bookmarks) {
+        sequence.land(context.options);
+        if let Some(bookmark) = bookmark.filter(|_| output.is_none() || sequence.outcome.is_some())
+        {
+            sequence.rewind(bookmark);
+        }
     }
-    drop(output.hidden);
+    let Some(output) = output else {
+        return Ok(wait(batch.iter().flat_map(|(sequence, _)| sequence.state().arrays()))?);
+    };
+
+    let (mut hidden, mut recorded) = (output.hidden.into_iter(), Vec::new());
+    for ((sequence, _), _) in batch.iter_mut().zip(&wanted).filter(|(_, wanted)| wanted.1) {
+        recorded.extend(hidden.next().map(|own| sequence.overhear(&own)).transpose()?.flatten());
+    }
+    let rows =
+        batch.iter().zip(&wanted).flat_map(|((sequence, _), wanted)| sequence.rows(wanted.0));
+    let rows: Vec<_> = rows.collect();
     let choices =
-        pending.iter().flat_map(|(_, choices)| choices).flat_map(|choice| choice.arrays());
-    wait(
-        choices
-            .chain(&overheard)
-            .chain(batch.iter().flat_map(|(sequence, _)| sequence.state().arrays())),
-    )?;
-    Ok(batch
-        .iter_mut()
-        .zip(pending)
-        .map(|((sequence, _), (logits, choices))| sequence.record(logits, choices))
-        .collect())
+        output.logits.as_ref().map(|logits| sampler::choose(logits, &rows)).transpose()?;
+    let choices = choices.map(Rc::new);
+    let states = batch.iter().flat_map(|(sequence, _)| sequence.state().arrays());
+    let arrays = choices.iter().flat_map(|own| own.arrays()).chain(&recorded).chain(states);
+    if is_left_running { submit(arrays) } else { wait(arrays) }?;
+
+    let mut first = 0;
+    for ((sequence, _), (count, _)) in batch.iter_mut().zip(wanted) {
+        match choices.as_ref().zip(output.logits.as_ref()).filter(|_| count > 0) {
+            Some((choices, _)) if is_left_running => sequence.take_off(choices.clone(), first),
+            Some((choices, logits)) => sequence.record(choices, (logits, first..first + count)),
+            None => {}
+        }
+        first += count;
+    }
+    Ok(())
 }

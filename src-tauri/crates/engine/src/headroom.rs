@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use perch_cache::Cache;
 use perch_ledger::{Ledger, MIB, Reservation, Shortfall};
+use perch_models::DeviceKind;
 
 use crate::{MlxMemory, device};
 
-/// The most that is set aside for freed buffers that MLX keeps for reuse.
-const MAX_BUFFER_BYTES: u64 = 256 * MIB;
+/// What is set aside for freed buffers that MLX keeps for reuse, unless a step needs more.
+const BUFFER_BYTES: u64 = 256 * MIB;
 const BUFFER_STEP_BYTES: u64 = 16 * MIB;
 /// After giving the buffers up, time for whoever needed the memory to take it.
 const HOLD_OFF: Duration = Duration::from_secs(1);
@@ -45,12 +46,13 @@ impl Headroom {
         }
     }
 
-    /// Lets MLX keep buffers in half of the memory that nothing else has reserved.
-    pub fn tend(&mut self) {
+    /// Lets MLX keep buffers in half of the memory that nothing else has reserved. On Metal a fresh
+    /// buffer is dear, so that may cover all the `temporaries` of a step, for each layer to reuse.
+    pub fn tend(&mut self, temporaries: u64) {
+        let most = BUFFER_BYTES.max(4 * temporaries * u64::from(DeviceKind::current().is_metal()));
         let held = self.published.load(Ordering::Relaxed);
-        let affordable = ((held + self.ledger.free()) / 2).min(MAX_BUFFER_BYTES)
-            / BUFFER_STEP_BYTES
-            * BUFFER_STEP_BYTES;
+        let affordable =
+            ((held + self.ledger.free()) / 2).min(most) / BUFFER_STEP_BYTES * BUFFER_STEP_BYTES;
         if affordable > held && Instant::now() >= self.hold_until {
             self.set_buffers(affordable);
         } else if MlxMemory::read().cache > held {

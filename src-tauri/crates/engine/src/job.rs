@@ -1,9 +1,9 @@
 //! What goes into the engine for one reply, and what comes out.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
-use perch_cache::Key;
+use perch_cache::{Claim, Key};
 use perch_ledger::Reservation;
 use perch_prompt::{Constraint, Prompt, RgbImage};
 use serde::Serialize;
@@ -27,12 +27,16 @@ pub struct Job {
     pub prompt: Prompt,
     /// The hash of the upright pixels of each image of the prompt.
     pub image_keys: Vec<Key>,
-    /// Covers [`crate::RequestPrice::admission`].
+    /// A finished state to take over.
+    pub claim: Option<Claim>,
+    /// With the claim, it covers [`crate::RequestPrice::admission`].
     pub reservation: Reservation,
     pub sampling: Sampling,
     pub constraint: Option<Constraint>,
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
+    /// The reader may end the reply at any token, as at a stop string. See [`Event::Ending`].
+    pub may_be_cut: bool,
     /// The tokenizer's. Logits beyond it are padding, and are never sampled.
     pub vocabulary_size: usize,
 }
@@ -63,22 +67,11 @@ impl Sampling {
         (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
     }
 
-    /// How many arrays the size of the logits it takes to choose a token.
+    /// How many arrays the size of the logits it takes to choose a token. Its row goes through
+    /// whatever filters the others of its batch use.
     pub(crate) fn logit_copies(&self) -> u64 {
-        let draws = self.temperature > 0.0;
-        let extras = [
-            (!self.logit_bias.is_empty(), 1),
-            (self.is_penalised(), 1),
-            (self.top_logprobs > Some(0), 2),
-            (draws, 5),
-            (draws && self.top_p < 1.0, 6),
-        ];
-        // The logits, what their normaliser takes, and a grammar's mask over them.
-        4 + extras
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, copies)| copies)
-            .sum::<u64>()
+        // The logits, two copies for penalties, and a grammar's mask and its result.
+        5 + 3 * u64::from(self.top_logprobs.is_some()) + 16 * u64::from(self.temperature > 0.0)
     }
 }
 
@@ -166,6 +159,9 @@ pub enum Event {
     WantsPixels(usize, PixelRequest),
     /// An end token is not reported.
     Token(Sampled),
+    /// No more tokens will come. A job that may be cut waits until this is dropped, to learn how
+    /// many of them may be cached.
+    Ending(Receipt),
     Finished(Finish, Stats),
     Failed(Error),
 }
@@ -183,11 +179,22 @@ impl PixelRequest {
     }
 }
 
+#[derive(Debug)]
+pub struct Receipt(Option<oneshot::Sender<()>>, mpsc::Sender<Command>);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.0 = None;
+        drop(self.1.send(Command::Wake));
+    }
+}
+
 /// The channel has no bound, so a slow reader stalls nobody; `max_tokens` bounds what it holds.
 #[derive(Debug)]
 pub struct Ticket {
     pub(crate) events: UnboundedReceiver<Event>,
-    pub(crate) stop: Arc<AtomicBool>,
+    /// How many tokens the reader wants; the most until it stops.
+    pub(crate) wanted: Arc<AtomicUsize>,
 }
 
 impl Ticket {
@@ -195,9 +202,10 @@ impl Ticket {
         self.events.recv().await.unwrap_or(Event::Failed(Error::Stopped))
     }
 
-    /// Ends the job within a step. It still reports how it went.
-    pub fn stop(&self) {
-        self.stop.store(true, Ordering::Relaxed);
+    /// Ends the job within a step, and keeps all but the reply's first `tokens` out of the cache.
+    /// It still reports how it went.
+    pub fn stop(&self, tokens: usize) {
+        self.wanted.fetch_min(tokens, Ordering::Release);
     }
 }
 
@@ -205,7 +213,7 @@ impl Ticket {
 #[derive(Clone)]
 pub(crate) struct Client {
     pub events: UnboundedSender<Event>,
-    pub stop: Arc<AtomicBool>,
+    pub wanted: Arc<AtomicUsize>,
     pub engine: mpsc::Sender<Command>,
 }
 
@@ -221,6 +229,17 @@ impl Client {
     }
 
     pub fn has_left(&self) -> bool {
-        self.events.is_closed() || self.stop.load(Ordering::Relaxed)
+        self.events.is_closed() || self.tokens_wanted() < usize::MAX
+    }
+
+    pub fn tokens_wanted(&self) -> usize {
+        self.wanted.load(Ordering::Acquire)
+    }
+
+    /// The answer closes once the reader has seen all that was sent before.
+    pub fn announce_end(&self) -> oneshot::Receiver<()> {
+        let (seen, answer) = oneshot::channel();
+        self.send(Event::Ending(Receipt(Some(seen), self.engine.clone())));
+        answer
     }
 }

@@ -16,7 +16,7 @@ mod step;
 mod weights;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -29,7 +29,7 @@ use tokio::sync::oneshot;
 pub use device::MlxMemory;
 pub use headroom::Relief;
 pub use job::{
-    Event, Finish, Job, Logprob, PixelRequest, Sampled, Sampling, Stats, StepWork, Ticket,
+    Event, Finish, Job, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats, StepWork, Ticket,
 };
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
@@ -68,6 +68,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Engine {
     commands: mpsc::Sender<Command>,
     buffer_bytes: Arc<AtomicU64>,
+    is_stopping: Arc<AtomicBool>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -84,11 +85,13 @@ impl Engine {
         let (commands, inbox) = mpsc::channel();
         let (outbox, buffer_bytes) = (commands.clone(), Arc::<AtomicU64>::default());
         let headroom = headroom::Headroom::new(ledger, cache, relief, buffer_bytes.clone());
+        let is_stopping = Arc::<AtomicBool>::default();
+        let stopping = is_stopping.clone();
         // MLX frees a graph by recursion.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
-        let thread =
-            builder.spawn(move || worker::Worker::new(options, outbox, headroom).run(&inbox))?;
-        Ok(Self { commands, buffer_bytes, thread: Mutex::new(Some(thread)) })
+        let thread = builder
+            .spawn(move || worker::Worker::new(options, outbox, headroom, stopping).run(&inbox))?;
+        Ok(Self { commands, buffer_bytes, is_stopping, thread: Mutex::new(Some(thread)) })
     }
 
     /// `reservation` covers the peak of the load. Dropping the future cancels it.
@@ -125,10 +128,10 @@ impl Engine {
     /// Dropping the ticket cancels the job.
     pub fn submit(&self, job: Job) -> Ticket {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
-        let stop = Arc::new(AtomicBool::new(false));
-        let client = job::Client { events, stop: stop.clone(), engine: self.commands.clone() };
+        let wanted = Arc::new(AtomicUsize::new(usize::MAX));
+        let client = job::Client { events, wanted: wanted.clone(), engine: self.commands.clone() };
         self.send(Command::Generate(Box::new(job), client));
-        Ticket { events: receiver, stop }
+        Ticket { events: receiver, wanted }
     }
 
     /// Waits until all weights that were let go before this call, and MLX's spare buffers, are freed.
@@ -149,6 +152,7 @@ impl Engine {
 
     /// Ends all jobs, frees all weights, and waits for the thread.
     pub fn shut_down(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
         self.send(Command::ShutDown);
         if let Some(thread) = self.thread.lock().take()
             && thread.join().is_err()

@@ -118,7 +118,11 @@ impl Load {
         }
         let loaded = match partial {
             Partial::Encoder(loading) => Loaded::Encoder(Rc::new(loading.finish()?)),
-            Partial::Text(loading) => Loaded::Text(Rc::new(loading.finish()?), Rc::default()),
+            Partial::Text(loading) => {
+                let decoder = loading.finish()?;
+                decoder.prepare_kernels();
+                Loaded::Text(Rc::new(decoder), Rc::default())
+            }
             Partial::Tower(loading) => Loaded::Tower(Rc::new(loading.finish()?)),
             Partial::Drafter(loading) => Loaded::Drafter(Rc::new(Helper::new(loading.finish()?))),
         };

@@ -36,12 +36,24 @@ pub struct EngineOptions {
 impl EngineOptions {
     /// Runs one step, so that a panic in it fails that step alone.
     pub(crate) fn guarded<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let probed = || {
-            work().and_then(|done| {
-                self.probe.as_ref().map_or(Ok(()), |probe| probe(stage)).map(|()| done)
-            })
-        };
-        catch_unwind(AssertUnwindSafe(probed)).unwrap_or_else(|panic| {
+        self.contained(|| {
+            let done = work()?;
+            self.probe.as_ref().map_or(Ok(()), |probe| probe(stage)).map(|()| done)
+        })
+    }
+
+    /// A failure here costs a later miss, and not the request.
+    pub(crate) fn saving(&self, save: impl FnOnce()) {
+        let outcome = self.guarded(Stage::Save, || {
+            save();
+            Ok(())
+        });
+        outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
+    }
+
+    /// Contains a panic in work that is no step of its own.
+    pub(crate) fn contained<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
             let message = panic
                 .downcast_ref::<String>()
                 .map(String::as_str)

@@ -168,13 +168,12 @@ fn decode(
         }
     });
     let mut segments: Vec<_> = segments.collect();
-    Ok(match readout {
+    let rows = match readout {
         Readout::Pooled(_) => decoder.last_states(&mut segments)?,
-        Readout::Logits(tokens) => decoder
-            .forward(&mut segments)?
-            .logits
-            .iter()
-            .map(|row| row.take(list(&tokens)))
-            .collect::<mlx_rs::error::Result<_>>()?,
-    })
+        Readout::Logits(tokens) => {
+            let logits = decoder.forward(&mut segments)?.logits;
+            logits.map(|logits| logits.take_axis(list(&tokens), 1)).transpose()?
+        }
+    };
+    Ok(rows.map_or(Ok(Vec::new()), |rows| rows.split_equal(rows.dim(0), 0))?)
 }

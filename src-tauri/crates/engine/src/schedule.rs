@@ -5,10 +5,20 @@ use std::ops::Range;
 /// Running streams wait for the whole step, so prefill beside them takes this share of a chunk.
 const SHARE_BESIDE_STREAMS: usize = 4;
 
-/// Splits a chunk among sequences that each want `demands` tokens. A stream wants one. Everyone
-/// gets at least one, and what a short prompt leaves goes to the longer ones.
-pub(crate) fn share(chunk: usize, demands: &[usize], has_streams: bool) -> Vec<usize> {
-    let mut left = if has_streams { chunk / SHARE_BESIDE_STREAMS } else { chunk };
+/// The tokens of prompts that one step takes, given the model's largest chunk.
+pub(crate) fn prefill_budget(chunk: usize, has_streams: bool) -> usize {
+    if has_streams { chunk / SHARE_BESIDE_STREAMS } else { chunk }
+}
+
+/// The chunks to try in turn, while memory is short.
+pub(crate) fn shrinking(wanted: usize) -> impl Iterator<Item = usize> {
+    // Past the first, powers of two: so 512 is tried before anything smaller.
+    std::iter::successors(Some(wanted), |&last| (last > 1).then(|| 1 << (last - 1).ilog2()))
+}
+
+/// Splits a budget among prompts that each want `demands` tokens. Everyone gets at least one, and
+/// what a short prompt leaves goes to the longer ones.
+pub(crate) fn share(mut left: usize, demands: &[usize]) -> Vec<usize> {
     let mut by_demand: Vec<usize> = (0..demands.len()).collect();
     by_demand.sort_by_key(|&index| demands[index]);
     let mut grants = vec![0; demands.len()];
@@ -83,8 +93,8 @@ mod tests {
             demands in prop::collection::vec(1..900usize, 1..9),
             has_streams: bool,
         ) {
-            let grants = share(chunk, &demands, has_streams);
-            let budget = if has_streams { chunk / SHARE_BESIDE_STREAMS } else { chunk };
+            let budget = prefill_budget(chunk, has_streams);
+            let grants = share(budget, &demands);
             prop_assert!(grants.iter().zip(&demands).all(|(grant, demand)| (1..=*demand).contains(grant)));
             let total: usize = grants.iter().sum();
             prop_assert!(total <= budget.max(demands.len()));

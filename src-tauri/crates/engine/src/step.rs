@@ -1,5 +1,7 @@
 //! One turn of one model: restore, encode, run a batch, record.
 
+use std::sync::atomic::AtomicBool;
+
 use perch_ledger::Shortfall;
 
 use crate::batch::{self, measured};
@@ -15,60 +17,77 @@ pub(crate) enum Turn {
     Stalled(Shortfall),
 }
 
+/// What a turn depends on beside its own sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub options: &'a EngineOptions,
+    /// Some model is streaming a reply.
+    pub has_streams: bool,
+    pub is_stopping: &'a AtomicBool,
+}
+
 /// Advances `sequences`, which share a model and come oldest first.
 pub(crate) fn take_turn(
     mut sequences: Vec<&mut Sequence>,
-    options: &EngineOptions,
+    context: Context,
     headroom: &mut Headroom,
 ) -> Turn {
-    let mut worked = false;
+    let (mut worked, options) = (false, context.options);
     for index in 0..sequences.len() {
-        let (older, rest) = sequences.split_at_mut(index);
-        let sequence = &mut *rest[0];
-        sequence.plan(older);
-        if sequence.can_restore() {
+        let sequence = sequences.remove(index);
+        if sequence.is_unplanned() && sequence.is_live() {
+            let mut plan =
+                |own: &mut Sequence| options.contained(|| own.plan(&mut sequences, index));
+            match sequence.planning_price() {
+                0 => sequence.outcome = plan(sequence).err().map(Err),
+                price => alone(sequence, price, plan),
+            }
+        }
+        if sequence.is_live() && sequence.can_restore() {
             worked = true;
             let price = sequence.restoring_price();
             alone(sequence, price, |sequence| {
                 options.guarded(Stage::Restore, || sequence.restore())
             });
         }
+        sequences.insert(index, sequence);
     }
-    sequences.retain(|sequence| sequence.is_computing() && sequence.outcome.is_none());
-    let Some(decoder) = sequences.first().map(|sequence| sequence.decoder.clone()) else {
-        return if worked { Turn::Worked } else { Turn::Waiting };
-    };
-    let longest = sequences
-        .iter()
-        .filter(|sequence| !sequence.is_streaming())
-        .map(|sequence| sequence.done())
-        .max();
-    let chunk =
-        options.chunk_tokens.unwrap_or_else(|| decoder.costs().chunk_tokens(longest.unwrap_or(0)));
+    let (sequences, mut resting): (Vec<_>, Vec<_>) =
+        sequences.into_iter().partition(|sequence| sequence.wants_step());
+    let prompts = sequences.iter().filter(|sequence| !sequence.is_streaming());
+    let chunk = prompts.max_by_key(|sequence| sequence.done()).map_or(1, |longest| {
+        options.chunk_tokens.unwrap_or_else(|| longest.decoder.costs().chunk_tokens(longest.done()))
+    });
 
     let (ready, encoders) = sort_by_lack(sequences, chunk);
     if let Some(sequence) = encoders.into_iter().min_by_key(|sequence| sequence.last_encoded) {
         worked = true;
         let price = sequence.encoding_price();
+        headroom.tend(price);
         alone(sequence, price, |sequence| options.guarded(Stage::Encode, || sequence.encode()));
     }
 
-    let demands: Vec<usize> = ready.iter().map(|sequence| sequence.demand()).collect();
-    let grants =
-        schedule::share(chunk, &demands, ready.iter().any(|sequence| sequence.is_streaming()));
+    let prompts = ready.iter().filter(|sequence| !sequence.is_streaming());
+    let demands: Vec<usize> = prompts.map(|sequence| sequence.demand()).collect();
+    let budget = schedule::prefill_budget(chunk, context.has_streams);
+    let mut grants = schedule::share(budget, &demands).into_iter();
     let (mut batch, mut shortfall) = (Vec::new(), None);
-    for (sequence, grant) in ready.into_iter().zip(grants) {
+    for sequence in ready {
+        let grant = if sequence.is_streaming() { 1 } else { grants.next().unwrap_or(1) };
         match reserve(sequence, grant, headroom) {
             Ok(count) => batch.push((sequence, count)),
-            Err(lack) => shortfall = Some(lack),
+            Err(lack) => {
+                shortfall = Some(lack);
+                resting.push(sequence);
+            }
         }
     }
-    if batch.is_empty() && !worked {
-        return shortfall.map_or(Turn::Waiting, Turn::Stalled);
+    resting.retain(|sequence| sequence.is_in_flight());
+    if batch.is_empty() && resting.is_empty() {
+        return if worked { Turn::Worked } else { shortfall.map_or(Turn::Waiting, Turn::Stalled) };
     }
-    if !batch.is_empty() {
-        batch::run(batch, options);
-    }
+    headroom.tend(batch.iter().map(|(sequence, count)| sequence.temporary_bytes(*count)).sum());
+    batch::run(batch, resting, context);
     Turn::Worked
 }
 
@@ -100,20 +119,18 @@ fn sort_by_lack(
 /// The drafter and the caches give way first, and then the chunk shrinks.
 fn reserve(
     sequence: &mut Sequence,
-    mut wanted: usize,
+    wanted: usize,
     headroom: &mut Headroom,
 ) -> std::result::Result<usize, Shortfall> {
-    loop {
-        let attempt = sequence.reserve_chunk(wanted).or_else(|shortfall| {
+    let mut attempt = |count| {
+        sequence.reserve_chunk(count).or_else(|shortfall| {
             sequence.give_up_drafting_memory();
             headroom.shed_for(shortfall);
-            sequence.reserve_chunk(wanted)
-        });
-        if attempt.is_ok() || wanted == 1 {
-            return attempt;
-        }
-        wanted /= 2;
-    }
+            sequence.reserve_chunk(count)
+        })
+    };
+    let larger = schedule::shrinking(wanted).filter(|&count| count > 1);
+    larger.map(&mut attempt).find(|attempt| attempt.is_ok()).unwrap_or_else(|| attempt(1))
 }
 
 fn alone(sequence: &mut Sequence, price: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {

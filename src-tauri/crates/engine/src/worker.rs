@@ -1,9 +1,11 @@
 //! The engine thread's loop. Each round does a little of everything, so no job freezes another.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::mpsc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use perch_cache::Key;
 use perch_ledger::{Reservation, Shortfall};
 use tokio::sync::oneshot;
 
@@ -12,8 +14,8 @@ use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::reading::{Reader, Reading, ReadingJob};
 use crate::sequence::{Models, Sequence};
-use crate::step::Turn;
-use crate::{EngineOptions, Error, Event, Job, Stage, Weights, batch, device, schedule, step};
+use crate::step::{Context, Turn};
+use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
 
 /// How often a job that waits is checked for having been cancelled.
 const POLL: Duration = Duration::from_millis(20);
@@ -33,6 +35,8 @@ pub(crate) enum Command {
 
 struct Resident {
     weights: Loaded,
+    /// What its states go by in the cache, once it has had a job.
+    cache_key: Option<Key>,
     _reservation: Reservation,
 }
 
@@ -45,6 +49,7 @@ pub(crate) struct Worker {
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
     headroom: Headroom,
+    is_stopping: Arc<AtomicBool>,
     last_id: u64,
     last_turn: u64,
     /// The models that could not move at their last turn, with what they lacked if it was memory.
@@ -52,7 +57,12 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn new(options: EngineOptions, outbox: mpsc::Sender<Command>, headroom: Headroom) -> Self {
+    pub fn new(
+        options: EngineOptions,
+        outbox: mpsc::Sender<Command>,
+        headroom: Headroom,
+        is_stopping: Arc<AtomicBool>,
+    ) -> Self {
         device::wire(options.working_set);
         Self {
             options,
@@ -62,6 +72,7 @@ impl Worker {
             running: Vec::new(),
             residents: HashMap::new(),
             headroom,
+            is_stopping,
             last_id: 0,
             last_turn: 0,
             stuck: HashMap::new(),
@@ -97,7 +108,8 @@ impl Worker {
                         self.options.guarded(Stage::Read, || Ok(perch_models::check_kernels()?)),
                     )),
                     Command::Free(id) => {
-                        self.residents.remove(&id);
+                        let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
+                        key.into_iter().for_each(|key| self.headroom.cache.cut_held(key));
                         device::drop_buffer_cache();
                     }
                     Command::CatchUp(reply) => {
@@ -109,9 +121,7 @@ impl Worker {
                     Command::AbortNewest(shortfall) => self.abort_newest(shortfall),
                     Command::Wake => {}
                     Command::ShutDown => {
-                        self.running
-                            .iter_mut()
-                            .for_each(|sequence| sequence.outcome = Some(Err(Error::Stopped)));
+                        self.running.iter_mut().for_each(Sequence::abandon);
                         return self.close_finished();
                     }
                 }
@@ -143,7 +153,7 @@ impl Worker {
     }
 
     fn abort_newest(&mut self, shortfall: Shortfall) {
-        if let Some(newest) = self.running.last_mut() {
+        if let Some(newest) = self.running.iter_mut().rfind(|own| own.outcome.is_none()) {
             newest.outcome = Some(Err(Error::OutOfMemory(shortfall)));
         }
     }
@@ -165,7 +175,10 @@ impl Worker {
         let load::Request { reservation, reply, .. } = load.request;
         let handle = result.map(|weights| {
             self.last_id += 1;
-            self.residents.insert(self.last_id, Resident { weights, _reservation: reservation });
+            self.residents.insert(
+                self.last_id,
+                Resident { weights, cache_key: None, _reservation: reservation },
+            );
             Weights::new(self.last_id, self.outbox.clone())
         });
         drop(reply.send(handle));
@@ -173,7 +186,7 @@ impl Worker {
 
     fn advance_reading(&mut self) {
         let Some(mut reading) = self.readings.pop_front() else { return };
-        self.headroom.tend();
+        self.headroom.tend(0);
         let outcome = match reading.reply.is_closed() {
             true => Err(Error::Stopped),
             false => self.options.guarded(Stage::Read, || reading.advance()),
@@ -188,6 +201,7 @@ impl Worker {
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {
+        self.residents.entry(job.text.id()).and_modify(|text| text.cache_key = Some(job.model_key));
         let find =
             |weights: &Weights| self.residents.get(&weights.id()).map(|resident| &resident.weights);
         let tower = match job.tower.as_ref().and_then(find) {
@@ -224,10 +238,12 @@ impl Worker {
             return;
         };
         self.last_turn = model;
-        self.headroom.tend();
+        let has_streams = self.running.iter().any(|own| own.is_streaming() && own.is_live());
+        let context =
+            Context { options: &self.options, has_streams, is_stopping: &self.is_stopping };
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
-        match step::take_turn(sequences, &self.options, &mut self.headroom) {
+        match step::take_turn(sequences, context, &mut self.headroom) {
             Turn::Worked => {
                 self.stuck.clear();
                 self.headroom.moved();
@@ -238,15 +254,12 @@ impl Worker {
     }
 
     fn close_finished(&mut self) {
-        let mut finished: Vec<_> = self
-            .running
-            .extract_if(.., |sequence| sequence.outcome.is_some() || sequence.has_left())
-            .collect();
+        let mut finished: Vec<_> = self.running.extract_if(.., Sequence::can_close).collect();
         if finished.is_empty() {
             return;
         }
-        for sequence in finished.iter_mut().filter(|sequence| sequence.is_worth_saving()) {
-            batch::save(sequence, true, &self.options);
+        for sequence in &mut finished {
+            self.options.saving(|| sequence.save());
         }
         if self.running.is_empty() {
             self.headroom.set_buffers(0);

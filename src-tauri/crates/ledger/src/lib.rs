@@ -118,6 +118,11 @@ impl Reservation {
         Reservation { ledger: self.ledger.clone(), bytes }
     }
 
+    /// Takes over another reservation from the same ledger.
+    pub fn merge(&mut self, mut other: Reservation) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     pub fn shrink_to(&mut self, bytes: u64) {
         drop(self.split_off(self.bytes.saturating_sub(bytes)));
     }

@@ -1,18 +1,54 @@
 //! What differs between Metal and the CPU.
 
+use std::sync::LazyLock;
+
 use mlx_rs::Dtype;
 use perch_ledger::MIB;
 
 use crate::backend::has_cpu_kernels;
 use crate::weights::element_bytes;
 
-pub(crate) const METAL: bool = cfg!(target_os = "macos");
 const MIN_QUERIES: u64 = 32;
 
-/// What any step may hold beside the prices of its sequences: the work that MLX has scheduled
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DeviceKind {
+    Metal,
+    Cpu,
+    /// Decides as a Mac does, and runs on MLX's CPU back end.
+    MetalOnCpu,
+}
+
+impl DeviceKind {
+    const OWN: Self = if cfg!(target_os = "macos") { Self::Metal } else { Self::Cpu };
+
+    /// Reads `PERCH_DEVICE`.
+    pub fn from_env() -> Result<Self, String> {
+        match (Self::OWN, &*std::env::var_os("PERCH_DEVICE").unwrap_or_default().to_string_lossy())
+        {
+            (_, "") | (Self::Metal, "metal") | (Self::Cpu, "cpu") => Ok(Self::OWN),
+            (Self::Cpu, "metal") => Ok(Self::MetalOnCpu),
+            (_, other) => {
+                Err(format!("PERCH_DEVICE cannot be `{other}`. It is `metal` or, on Linux, `cpu`."))
+            }
+        }
+    }
+
+    pub fn current() -> Self {
+        static KIND: LazyLock<DeviceKind> =
+            LazyLock::new(|| DeviceKind::from_env().unwrap_or(DeviceKind::OWN));
+        *KIND
+    }
+
+    pub fn is_metal(self) -> bool {
+        self != Self::Cpu
+    }
+}
+
+/// What any step may hold beside the estimates of its sequences: the work that MLX has scheduled
 /// ahead, and small arrays. It is set aside once, because steps run one at a time.
 pub fn working_bytes() -> u64 {
-    Device::this(Dtype::Float32, false).run_ahead_bytes() + 2 * MIB
+    Device::this(Dtype::Float32, false).working_room() + 2 * MIB
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,17 +61,30 @@ pub enum Precision {
     Like(Dtype),
 }
 
+impl Precision {
+    /// Reads `PERCH_PRECISION`.
+    pub fn from_env() -> Result<Self, String> {
+        match &*std::env::var_os("PERCH_PRECISION").unwrap_or_default().to_string_lossy() {
+            "" if DeviceKind::current().is_metal() => Ok(Self::Native),
+            // On the CPU, matrix products in half precision are 20 times slower.
+            "" | "float32" => Ok(Self::Float32),
+            other => {
+                Err(format!("PERCH_PRECISION cannot be `{other}`. It is `float32`, or not set."))
+            }
+        }
+    }
+}
+
 impl Default for Precision {
-    /// On the CPU, matrix products in half precision are 20 times slower.
     fn default() -> Self {
-        if METAL { Self::Native } else { Self::Float32 }
+        Self::from_env().unwrap_or(Self::Float32)
     }
 }
 
 /// What prices depend on beside shapes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Device {
-    pub is_metal: bool,
+    pub kind: DeviceKind,
     /// The bytes of one activation.
     pub element: u64,
     /// The CPU kernels are in use.
@@ -46,22 +95,45 @@ pub(crate) struct Device {
 impl Device {
     /// In half precision, whatever this machine is.
     pub const METAL: Self =
-        Self { is_metal: true, element: 2, has_kernels: false, multiplies_fast: true };
+        Self { kind: DeviceKind::Metal, element: 2, has_kernels: false, multiplies_fast: true };
 
     /// `has_slow_weights` if some are packed in a way that the CPU multiplies one by one.
     pub fn this(dtype: Dtype, has_slow_weights: bool) -> Self {
         Self {
-            is_metal: METAL,
+            kind: DeviceKind::current(),
             element: element_bytes(dtype),
             has_kernels: has_cpu_kernels(dtype),
             multiplies_fast: dtype == Dtype::Float32 && !has_slow_weights,
         }
     }
 
-    /// How many bytes of temporaries may pile up before the engine waits for the device. A wait
-    /// costs more on Metal.
-    pub fn run_ahead_bytes(self) -> u64 {
-        if self.is_metal { 256 * MIB } else { 16 * MIB }
+    pub fn is_metal(self) -> bool {
+        self.kind.is_metal()
+    }
+
+    /// How many bytes of temporaries may pile up beside a step's largest pieces.
+    pub fn working_room(self) -> u64 {
+        if self.is_metal() { 256 * MIB } else { 16 * MIB }
+    }
+
+    /// How many submissions are alive at once. See [`crate::pacer`].
+    pub fn submissions(self) -> u64 {
+        if self.is_metal() { 2 } else { 1 }
+    }
+
+    pub fn submission_bytes(self) -> u64 {
+        self.working_room() / self.submissions()
+    }
+
+    /// The most that pieces of work of these sizes hold together, if unlike ones follow each other.
+    pub fn peak_of<const N: usize>(self, mut pieces: [u64; N]) -> u64 {
+        pieces.sort_unstable();
+        pieces.iter().rev().take(self.submissions() as usize).sum()
+    }
+
+    /// What runs of work that take `bytes` each hold beyond the working room.
+    pub fn excess(self, bytes: u64) -> u64 {
+        self.submissions() * bytes.saturating_sub(self.submission_bytes())
     }
 
     /// How many arrays like its input a norm makes.
@@ -71,17 +143,12 @@ impl Device {
 
     /// How many arrays like its input a convolution makes. MLX's unrolls it on the CPU.
     pub fn convolution_copies(self, kernel: i32) -> u64 {
-        if self.is_metal || self.has_kernels { 1 } else { 2 + kernel as u64 }
-    }
-
-    /// Below this many tokens, a prefill mostly waits for the weights to be read.
-    pub fn efficient_chunk(self) -> usize {
-        if self.is_metal { 128 } else { 4 }
+        if self.kind == DeviceKind::Metal || self.has_kernels { 1 } else { 2 + kernel as u64 }
     }
 
     /// About a second of arithmetic, on the slowest machine of each kind.
     pub fn flops_per_step(self) -> u64 {
-        match (self.is_metal, self.multiplies_fast) {
+        match (self.is_metal(), self.multiplies_fast) {
             (true, _) => 2_000_000_000_000,
             (false, true) => 60_000_000_000,
             (false, false) => 2_000_000_000,
@@ -112,26 +179,27 @@ impl AttentionShape {
             }
     }
 
-    /// The score matrix and its masked copy, where they exist.
+    /// The score matrix and its masked copy, where they exist. The CPU back end has them even where it
+    /// stands in for Metal.
     pub fn score_bytes(self, device: Device) -> u64 {
-        if device.has_kernels || self.is_fused(device.is_metal) {
+        if device.has_kernels || self.is_fused(device.kind == DeviceKind::Metal) {
             0
         } else {
             2 * self.heads * self.queries * self.keys * device.element
         }
     }
 
-    /// As many as keep the scores within the device's run-ahead, and no fewer than it runs well.
+    /// As many as keep the scores within one submission, and no fewer than run well.
     pub fn queries_at_once(self, device: Device) -> u64 {
         let per_query = self.score_bytes(device).div_ceil(self.queries.max(1));
-        let fitting = device.run_ahead_bytes().checked_div(per_query).unwrap_or(u64::MAX);
+        let fitting = device.submission_bytes().checked_div(per_query).unwrap_or(u64::MAX);
         fitting.max(MIN_QUERIES).min(self.queries).max(1)
     }
 
-    /// What even the shortest run of queries holds beyond the device's run-ahead.
+    /// What even the shortest run of queries holds beyond the working room.
     pub fn excess_score_bytes(self, device: Device) -> u64 {
         let run = Self { queries: self.queries_at_once(device), ..self };
-        run.score_bytes(device).saturating_sub(device.run_ahead_bytes())
+        device.excess(run.score_bytes(device))
     }
 
     pub fn flops(self) -> u64 {

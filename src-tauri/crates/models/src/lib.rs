@@ -17,18 +17,18 @@ mod vision;
 mod weights;
 mod work;
 
-pub use backend::{KernelCheck, check_kernels, kernels_enabled};
+pub use backend::{KernelCheck, check_kernels, fused, kernels_enabled};
 pub use blueprint::{Blueprint, Costs, ModelSpec, bytes_left_on_disk, check_config};
-pub use device::{Precision, working_bytes};
+pub use device::{DeviceKind, Precision, working_bytes};
 pub use draft_blueprint::DraftBlueprint;
 pub use ops::{ArrayExt, list};
-pub use state::SequenceState;
+pub use state::{Bookmark, SequenceState};
 pub use text::{
     Bert, BertCosts, BertSpec, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment, TextCosts,
 };
 pub use vision::{Encoding, Features, Tower, TowerCosts};
 pub use weights::{LoadError, LoadPrice, Loading};
-pub use work::{Work, wait};
+pub use work::{Work, submit, wait};
 
 /// mlx-rs seeds its random numbers from this Darwin function.
 #[cfg(not(target_os = "macos"))]

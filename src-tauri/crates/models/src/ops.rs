@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, Stream};
+use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
 /// Runs a function of mlx-c that writes one array.
@@ -40,10 +40,14 @@ pub trait ArrayExt {
     fn narrow(&self, axis: i32, range: Range<i32>) -> Result<Array>;
     /// Writes in place if nothing else refers to this array.
     fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array>;
+    /// The same, from `starts` on each axis.
+    fn overwrite_at(&self, starts: &[i32], update: &Array) -> Result<Array>;
     /// Multiplies without widening the type, as a float32 scalar would.
     fn times(&self, factor: f32) -> Result<Array>;
     fn plus(&self, term: f32) -> Result<Array>;
     fn halves(&self, axis: i32) -> Result<(Array, Array)>;
+    fn xor(&self, other: &Array) -> Result<Array>;
+    fn right_shift_by(&self, bits: u32) -> Result<Array>;
 }
 
 impl ArrayExt for Array {
@@ -69,8 +73,13 @@ impl ArrayExt for Array {
     }
 
     fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array> {
-        let ([starts, stops, strides], rank) =
-            (bounds(self, axis, start..start + update.dim(axis)), self.ndim());
+        self.overwrite_at(&bounds(self, axis, start..start)[0], update)
+    }
+
+    fn overwrite_at(&self, starts: &[i32], update: &Array) -> Result<Array> {
+        let stops: Vec<_> =
+            starts.iter().zip(update.shape()).map(|(start, size)| start + size).collect();
+        let (strides, rank) = (vec![1; stops.len()], stops.len());
         let (target, update) = (self.as_ptr(), update.as_ptr());
         // SAFETY: both arrays are live, and each list is `rank` long.
         call("slice_update", |result, stream| unsafe {
@@ -90,16 +99,40 @@ impl ArrayExt for Array {
     }
 
     fn times(&self, factor: f32) -> Result<Array> {
-        self.multiply(Array::from_f32(factor).as_dtype(self.dtype())?)
+        self.multiply(scalar(factor, self.dtype()))
     }
 
     fn plus(&self, term: f32) -> Result<Array> {
-        self.add(Array::from_f32(term).as_dtype(self.dtype())?)
+        self.add(scalar(term, self.dtype()))
+    }
+
+    fn xor(&self, other: &Array) -> Result<Array> {
+        // SAFETY: both arrays are live.
+        call("bitwise_xor", |result, stream| unsafe {
+            mlx_sys::mlx_bitwise_xor(result, self.as_ptr(), other.as_ptr(), stream)
+        })
+    }
+
+    fn right_shift_by(&self, bits: u32) -> Result<Array> {
+        let bits = Array::from_slice(&[bits], &[]);
+        // SAFETY: both arrays are live.
+        call("right_shift", |result, stream| unsafe {
+            mlx_sys::mlx_right_shift(result, self.as_ptr(), bits.as_ptr(), stream)
+        })
     }
 
     fn halves(&self, axis: i32) -> Result<(Array, Array)> {
         let length = self.dim(axis);
         Ok((self.narrow(axis, 0..length / 2)?, self.narrow(axis, length / 2..length)?))
+    }
+}
+
+/// Rounded on the host, where a cast would be a launch.
+pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
+    match dtype {
+        Dtype::Bfloat16 => Array::from_slice(&[half::bf16::from_f32(value)], &[]),
+        Dtype::Float16 => Array::from_slice(&[half::f16::from_f32(value)], &[]),
+        _ => Array::from_f32(value),
     }
 }
 
@@ -109,6 +142,12 @@ pub fn list<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
     unsafe { Array::from_raw_data(values.as_ptr().cast(), &[values.len() as i32], T::DTYPE) }
 }
 
+/// The left indices of a gathered product. MLX would launch a kernel to count them, but it takes
+/// its path for sorted rows only if they are left out.
+fn own_rows(x: &Array, sorted: bool) -> Option<Array> {
+    (!sorted).then(|| Array::from_iter(0..x.dim(0) as u32, &[x.dim(0), 1]))
+}
+
 /// Multiplies each row of `x` by the matrices that `indices` picks from the stack.
 pub(crate) fn gather_matmul(
     x: &Array,
@@ -116,13 +155,14 @@ pub(crate) fn gather_matmul(
     indices: &Array,
     sorted: bool,
 ) -> Result<Array> {
+    let rows = own_rows(x, sorted);
     // SAFETY: the arrays are live, and the left indices are optional.
     call("gather_mm", |result, stream| unsafe {
         mlx_sys::mlx_gather_mm(
             result,
             x.as_ptr(),
             stack.as_ptr(),
-            absent(),
+            rows.as_ref().map_or_else(absent, Array::as_ptr),
             indices.as_ptr(),
             sorted,
             stream,
@@ -180,6 +220,7 @@ impl Packed<'_> {
     pub fn gather_matmul(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
+        let rows = own_rows(x, sorted);
         let (x, indices) = (x.as_ptr(), indices.as_ptr());
         // SAFETY: as in `matmul`; the left indices are optional too.
         call("gather_qmm", |result, stream| unsafe {
@@ -189,7 +230,7 @@ impl Packed<'_> {
                 weight,
                 scales,
                 biases,
-                absent(),
+                rows.as_ref().map_or_else(absent, Array::as_ptr),
                 indices,
                 true,
                 group,
@@ -201,7 +242,7 @@ impl Packed<'_> {
         })
     }
 
-    pub fn unpack(&self, dtype: mlx_rs::Dtype) -> Result<Array> {
+    pub fn unpack(&self, dtype: Dtype) -> Result<Array> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };

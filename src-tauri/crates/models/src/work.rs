@@ -1,6 +1,8 @@
-//! The only two ways that work reaches the device, and a count of what goes through them.
+//! The only ways that work reaches the device, and a count of what goes through them.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::ops::Sub;
 use std::sync::LazyLock;
 
@@ -12,10 +14,16 @@ use mlx_rs::error::Result;
 pub struct Work {
     /// Nodes of MLX's graph, if [`Work::counts_operations`].
     pub operations: u64,
+    /// Those that leave the device with nothing to do.
     pub waits: u64,
 }
 
-thread_local!(static DONE: Cell<Work> = Cell::default());
+thread_local! {
+    static DONE: Cell<Work> = Cell::default();
+    /// An array from each submission that may still be running, oldest first. Never dropped, because
+    /// MLX's own state for the thread may go first.
+    static FENCES: ManuallyDrop<RefCell<VecDeque<Array>>> = Default::default();
+}
 
 impl Work {
     pub fn so_far() -> Self {
@@ -45,18 +53,53 @@ impl Sub for Work {
     }
 }
 
-/// Evaluates the arrays.
+/// Evaluates the arrays, and all that was submitted before.
 pub fn wait<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     let arrays: Vec<_> = arrays.into_iter().collect();
     Work::record(&arrays, 1);
-    mlx_rs::transforms::eval(arrays)
+    catch_up()?;
+    let newest = FENCES.with(|fences| fences.take());
+    let mut all: Vec<&Array> = arrays;
+    all.extend(&newest);
+    mlx_rs::transforms::eval(all)
 }
 
 /// Starts the device on the arrays, while the caller builds what follows.
-pub(crate) fn submit<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+pub(crate) fn start<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     let arrays: Vec<_> = arrays.into_iter().collect();
     Work::record(&arrays, 0);
     mlx_rs::transforms::async_eval(arrays)
+}
+
+/// Queues the arrays behind the newest submission, once all older ones are done. So at most two are
+/// alive, and the device has work all along.
+pub fn submit<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    let mut arrays: Vec<&Array> = arrays.into_iter().collect();
+    if arrays.is_empty() {
+        return Ok(());
+    }
+    catch_up()?;
+    // MLX signals one event for a whole submission, so any of its arrays can be waited on. This
+    // one launches nothing, and keeps no buffer from being freed or written in place.
+    let fence = Array::from_bool(true).reshape(&[1])?;
+    arrays.push(&fence);
+    start(arrays)?;
+    FENCES.with(|fences| fences.borrow_mut().push_back(fence));
+    Ok(())
+}
+
+/// Waits for all submissions but the newest.
+pub(crate) fn catch_up() -> Result<()> {
+    FENCES.with(|fences| {
+        let mut fences = fences.borrow_mut();
+        let older = fences.len().saturating_sub(1);
+        fences.drain(..older).try_for_each(|fence| fence.eval())
+    })
+}
+
+/// Whether something has been submitted since the last [`wait`].
+pub(crate) fn is_running() -> bool {
+    FENCES.with(|fences| !fences.borrow().is_empty())
 }
 
 /// MLX prints a graph as a line of inputs, a line of outputs, and a line for each operation.

@@ -50,7 +50,7 @@ pub use neighbours::{Imported, NeighbourFolder, Neighbours};
 pub use overview::{Activity, Alert, ModelInfo, ModelState, Notice};
 pub use perch_engine::{EngineOptions, Stats};
 pub use perch_ledger::{Bytes, Reservation};
-pub use perch_models::{KernelCheck, Precision};
+pub use perch_models::{DeviceKind, KernelCheck, Precision};
 pub use perch_prompt::{
     Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
 };
@@ -102,6 +102,7 @@ struct Shared {
 impl Pool {
     /// Lists the models, and starts the engine and the watchers.
     pub async fn open(home: Home, mut options: PoolOptions) -> io::Result<Self> {
+        DeviceKind::from_env().and(Precision::from_env()).map_err(io::Error::other)?;
         for dir in &mut options.model_dirs {
             *dir =
                 std::fs::canonicalize(&dir).ok().filter(|dir| dir.is_dir()).ok_or_else(|| {

@@ -6,13 +6,13 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
-use mlx_rs::ops::indexing::argmax;
+use mlx_rs::ops::indexing::argmax_axis;
 use mlx_rs::{Array, ops};
 use perch_ledger::Reservation;
 use perch_models::{ArrayExt, Decoder, Drafter, Segment, SequenceState, wait};
 
 use super::depth::{Offer, Rate, blend};
-use crate::Result;
+use crate::{Error, Result};
 
 /// The most tokens that it catches up on, and the fewer for a drafter that has seldom been right.
 const REACH: usize = 1024;
@@ -70,6 +70,10 @@ impl Follower {
         self.hidden.iter().map(|rows| rows.dim(0) as usize).sum()
     }
 
+    pub fn wants_hidden(&self, left: usize) -> bool {
+        self.helper.drafter.reads_hidden() && left < self.helper.reach()
+    }
+
     pub fn hidden_bytes(&self, tokens: usize) -> u64 {
         u64::from(self.helper.drafter.reads_hidden())
             * self.helper.drafter.costs().hidden_bytes(tokens)
@@ -92,9 +96,6 @@ impl Follower {
     ) -> Result<Option<Array>> {
         let (count, reach) = (hidden.dim(0) as usize, self.helper.reach());
         let skipped = prompt_tokens.saturating_sub(position + reach);
-        if !self.helper.drafter.reads_hidden() || skipped >= count {
-            return Ok(None);
-        }
         while self.hidden_rows() + count - skipped > reach && self.hidden.pop_front().is_some() {}
         if self.reservation.resize(self.held_bytes() + self.hidden_bytes(count)).is_err() {
             self.forget();
@@ -243,6 +244,7 @@ fn guess_one(
             let Follower { state, reservation, .. } = &mut *one.follower;
             Some(Segment {
                 outputs: 1,
+                wants_hidden: !hidden.is_empty(),
                 is_tentative,
                 ..Segment::new(state.as_mut()?, tokens, tokens.len() - count, reservation)
             })
@@ -250,20 +252,13 @@ fn guess_one(
     let joined = (!hidden.is_empty()).then(|| ops::concatenate(hidden, 0)).transpose()?;
     let output = drafter.forward(target, &mut segments.collect::<Vec<_>>(), joined.as_ref())?;
 
-    let (mut choices, mut states, mut end) = (Vec::new(), Vec::new(), 0);
-    for ((one, logits), &count) in group.iter().zip(&output.logits).zip(counts) {
-        choices
-            .push(argmax(logits.narrow(0, 0..logits.dim(0).min(one.vocabulary as i32))?, false)?);
-        end += count as i32;
-        states.extend(
-            joined
-                .as_ref()
-                .map(|_| output.hidden.narrow(0, end - 1..end)?.contiguous())
-                .transpose()?,
-        );
-    }
+    let logits = output.logits.ok_or_else(|| Error::Device("the drafter gave no logits".into()))?;
+    let choices =
+        argmax_axis(logits.narrow(1, 0..logits.dim(1).min(group[0].vocabulary as i32))?, 1, false)?;
+    let last = |rows: &Array| rows.narrow(0, rows.dim(0) - 1..rows.dim(0))?.contiguous();
+    let states = output.hidden.iter().map(last).collect::<mlx_rs::error::Result<Vec<_>>>()?;
     let kept = group.iter().flat_map(|one| &one.follower.state).flat_map(SequenceState::arrays);
-    wait(choices.iter().chain(&states).chain(kept))?;
-    group.iter_mut().zip(choices).for_each(|(one, choice)| one.tokens.push(choice.item_exact()));
+    wait([&choices].into_iter().chain(&states).chain(kept))?;
+    group.iter_mut().zip(choices.as_slice()).for_each(|(one, &choice)| one.tokens.push(choice));
     Ok(states)
 }

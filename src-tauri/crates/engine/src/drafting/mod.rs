@@ -75,6 +75,11 @@ impl Drafting {
             .map_or(Ok(None), |follower| follower.overhear(hidden, position, prompt_tokens))
     }
 
+    /// Whether a draft head will read a step's hidden states, if `left` tokens of the prompt follow it.
+    pub fn wants_hidden(&self, left: usize) -> bool {
+        self.follower.as_ref().is_some_and(|follower| follower.wants_hidden(left))
+    }
+
     /// What [`Self::overhear`] may add to MLX's memory.
     pub fn hidden_bytes(&self, tokens: usize) -> u64 {
         self.follower.as_ref().map_or(0, |follower| follower.hidden_bytes(tokens))

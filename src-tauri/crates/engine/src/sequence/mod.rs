@@ -4,6 +4,7 @@ mod delivery;
 mod images;
 mod prefix;
 mod reply;
+mod saving;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -13,16 +14,17 @@ use perch_cache::Cache;
 use perch_ledger::Shortfall;
 use perch_models::{Decoder, Segment, SequenceState, Tower};
 use perch_prompt::RgbImage;
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 pub(crate) use images::Lack;
 
 use self::images::View;
 use self::prefix::Prefix;
+use self::saving::Stored;
 use crate::drafting::{Drafting, Helper, Timings};
 use crate::job::Client;
-use crate::sampler::Sampler;
-use crate::{Error, Event, Finish, Job, MlxMemory, RequestPrice, Result, Stats, schedule};
+use crate::sampler::{Choices, Sampler};
+use crate::{Event, Finish, Job, MlxMemory, RequestPrice, Result, Stats, schedule};
 
 /// What a job's handles stand for.
 pub(crate) struct Models {
@@ -43,7 +45,11 @@ pub(crate) struct Sequence {
     /// When it last had the tower's turn.
     pub last_encoded: Instant,
     tower: Option<Rc<Tower>>,
-    state: SequenceState,
+    state: Stored,
+    /// The step that is left running on the device, and its row there.
+    in_flight: Option<(Rc<Choices>, usize)>,
+    /// Closes once the reader has seen the reply's last token.
+    receipt: Option<oneshot::Receiver<()>>,
     prefix: Prefix,
     views: Vec<View>,
     /// The image whose pixels it waits for.
@@ -75,6 +81,18 @@ impl Sequence {
         cache: Cache,
     ) -> Self {
         let (tokens, views) = (job.prompt.tokens.clone(), View::all_of(&job));
+        let mut prefix = Prefix::new(&job, &views);
+        let state = prefix.take_over(&mut job).unwrap_or_else(|| {
+            Stored(SequenceState::new(decoder.costs(), tokens.len(), &job.reservation))
+        });
+        let mut price = RequestPrice::new(
+            &job.prompt,
+            &job.sampling,
+            decoder.costs(),
+            tower.as_ref().map(|tower| tower.costs()),
+        );
+        let widest_chunk;
+        (price.inherited_room, widest_chunk) = state.0.extent();
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
         client.send(Event::Progress(0));
         let mut sampler = Sampler::new(job.sampling.clone(), vocabulary_size, &tokens);
@@ -87,16 +105,13 @@ impl Sequence {
             stats: Stats::default(),
             outcome: None,
             last_encoded: Instant::now(),
-            state: SequenceState::new(decoder.costs(), tokens.len(), &job.reservation),
-            prefix: Prefix::new(&job, &views),
+            state,
+            in_flight: None,
+            receipt: None,
+            prefix,
             asked: None,
-            widest_chunk: 0,
-            price: RequestPrice::new(
-                &job.prompt,
-                &job.sampling,
-                decoder.costs(),
-                tower.as_ref().map(|tower| tower.costs()),
-            ),
+            widest_chunk,
+            price,
             active_at_admission: MlxMemory::read().active,
             admitted: Instant::now(),
             decoder,
@@ -119,12 +134,12 @@ impl Sequence {
 
     /// Tokens that have gone through the model.
     pub fn done(&self) -> usize {
-        self.state.tokens()
+        if self.is_computing() { self.state.0.tokens() } else { 0 }
     }
 
-    /// Tokens that are known and have not.
+    /// Tokens that have been chosen and have not, even if the last is still on the device.
     pub fn pending(&self) -> usize {
-        self.tokens.len() - self.done()
+        self.tokens.len() + usize::from(self.is_in_flight()) - self.done()
     }
 
     /// How many of those it could run in one step.
@@ -139,8 +154,30 @@ impl Sequence {
         self.done() >= self.prompt_tokens()
     }
 
-    pub fn has_left(&self) -> bool {
-        self.client.has_left()
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.outcome.is_none() && !self.client.has_left()
+    }
+
+    /// A token that is on its way may be the last that was asked for.
+    pub fn wants_step(&self) -> bool {
+        let chosen = self.known + usize::from(self.is_in_flight()) - self.prompt_tokens();
+        self.is_live() && self.is_computing() && chosen < self.job.max_tokens
+    }
+
+    /// Whether it is over, and neither the device nor the reader has yet to catch up.
+    pub fn can_close(&mut self) -> bool {
+        if self.is_live() || self.is_in_flight() {
+            return false;
+        }
+        if !self.job.may_be_cut || self.client.has_left() {
+            return true;
+        }
+        let receipt = self.receipt.get_or_insert_with(|| self.client.announce_end());
+        receipt.try_recv() != Err(TryRecvError::Empty)
     }
 
     /// `wanted`, or the nearest count that does not cut an image which must stay whole.
@@ -153,9 +190,7 @@ impl Sequence {
     /// Reserves memory for a chunk of about `wanted` tokens, and gives its size.
     pub fn reserve_chunk(&mut self, wanted: usize) -> std::result::Result<usize, Shortfall> {
         let (done, count) = (self.done(), self.round_chunk(wanted));
-        // A wider chunk leaves larger windows behind, which the later steps must carry too.
-        let later = self.price.floor(done, self.widest_chunk.max(count));
-        self.job.reservation.resize(self.price.step(done, count, self.widest_chunk).max(later))?;
+        self.job.reservation.resize(self.price.chunk(done, count, self.widest_chunk))?;
         self.widest_chunk = self.widest_chunk.max(count);
         Ok(count)
     }
@@ -166,26 +201,31 @@ impl Sequence {
         let whole = self.price.with_state(self.done(), count, self.widest_chunk);
         let overheard =
             self.drafting.as_ref().map_or(0, |drafting| 2 * drafting.hidden_bytes(count));
-        ((whole - growth).saturating_sub(self.state.bytes()) + overheard, growth)
+        ((whole - growth).saturating_sub(self.state.0.bytes()) + overheard, growth)
+    }
+
+    pub fn temporary_bytes(&self, count: usize) -> u64 {
+        self.decoder.costs().step_bytes(count, self.done())
     }
 
     pub fn segment(&mut self, count: usize) -> Segment<'_> {
-        let chunk = self.done()..self.done() + count;
+        let (chunk, reservation) = (self.done()..self.done() + count, &self.job.reservation);
+        if let Some((_, row)) = self.in_flight {
+            let segment = Segment::new(&mut self.state.0, &[0], 0, reservation);
+            return Segment { sampled: Some(row), outputs: 1, ..segment };
+        }
+        let left = self.prompt_tokens().saturating_sub(chunk.end);
         Segment {
             images: self.views.iter().filter_map(|view| view.rows(&chunk)).collect(),
             outputs: if chunk.end == self.tokens.len() { 1 + self.guesses().len() } else { 0 },
+            wants_hidden: self.drafting.as_ref().is_some_and(|own| own.wants_hidden(left)),
             is_tentative: !self.guesses().is_empty(),
-            ..Segment::new(
-                &mut self.state,
-                &self.tokens[..chunk.end],
-                chunk.start,
-                &self.job.reservation,
-            )
+            ..Segment::new(&mut self.state.0, &self.tokens[..chunk.end], chunk.start, reservation)
         }
     }
 
     pub fn state(&self) -> &SequenceState {
-        &self.state
+        &self.state.0
     }
 
     /// Notes how high MLX's memory was expected to go in one of its steps, and how high it went.
@@ -206,11 +246,6 @@ impl Sequence {
             }
             self.stats.prefill_seconds = self.admitted.elapsed().as_secs_f64();
         }
-    }
-
-    /// Whether its state can be trusted, and there is memory to copy it to.
-    pub fn is_worth_saving(&self) -> bool {
-        !matches!(self.outcome, Some(Err(Error::Device(_) | Error::OutOfMemory(_))))
     }
 
     /// Gives its memory back, and only then tells the client.

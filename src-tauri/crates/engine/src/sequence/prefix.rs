@@ -1,35 +1,35 @@
-//! Starts a sequence from the longest cached prefix, and caches what it computes.
+//! Starts a sequence from the longest cached prefix.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::task::Poll;
 
-use perch_cache::{BLOCK_TOKENS, Chain, Hit, Kind, Piece};
+use perch_cache::{BLOCK_TOKENS, Chain, Hit, Kind, Piece, Query};
 use perch_ledger::MIB;
 
+use super::Sequence;
 use super::delivery::Delivery;
 use super::images::View;
-use super::{Sequence, saved};
+use super::saving::Stored;
 use crate::{Job, Result, schedule};
 
 /// About a second of copying.
 const RESTORE_BYTES_PER_STEP: u64 = 512 * MIB;
 /// After this many restores have met a bad entry, the sequence starts cold.
 const MAX_ATTEMPTS: usize = 3;
-const CHECKPOINT_EVERY: usize = 4096;
-/// The share of the RAM budget that one chat's checkpoints may take.
-const CHECKPOINT_SHARE: u64 = 4;
 
 pub(super) struct Prefix {
     pub chain: Chain,
     phase: Phase,
     attempts: usize,
-    /// How far its blocks are in the cache, and where its last checkpoint is.
-    saved: usize,
-    checkpointed: usize,
-    /// The cache turned a block down. It is not asked again until the sequence ends.
-    was_refused: bool,
+    /// How many of its tokens have their blocks in a state that it took over, and whether the rest
+    /// of that state stands there too.
+    pub inherited: usize,
+    pub has_checkpoint: bool,
+    /// How far its blocks are known to be sound in the cache, and where its last checkpoint is.
+    pub restored: usize,
+    pub checkpointed: usize,
     /// Where chunks must end, for a checkpoint to be taken.
-    marks: BTreeSet<usize>,
+    pub marks: BTreeSet<usize>,
 }
 
 enum Phase {
@@ -46,11 +46,22 @@ impl Prefix {
             chain: Chain::new(job.model_key, symbols),
             phase: Phase::Unplanned,
             attempts: 0,
-            saved: 0,
+            inherited: 0,
+            has_checkpoint: false,
+            restored: 0,
             checkpointed: 0,
-            was_refused: false,
             marks: BTreeSet::new(),
         }
+    }
+
+    /// Takes the finished state that the job has claimed, with its memory.
+    pub fn take_over(&mut self, job: &mut Job) -> Option<Stored> {
+        let (state, reservation, finished) = job.claim.take()?.take(&self.chain)?;
+        job.reservation.merge(reservation);
+        self.inherited = finished.chain.shared_with(&self.chain);
+        self.has_checkpoint = finished.has_checkpoint && self.inherited == finished.chain.tokens();
+        self.restored = finished.restored;
+        Some(state)
     }
 
     pub fn next_mark(&self, done: usize) -> Option<usize> {
@@ -63,13 +74,12 @@ impl Sequence {
         matches!(self.prefix.phase, Phase::Computing)
     }
 
-    fn needs_checkpoints(&self) -> bool {
-        self.decoder.costs().needs_checkpoints()
+    pub fn is_unplanned(&self) -> bool {
+        matches!(self.prefix.phase, Phase::Unplanned)
     }
 
-    fn checkpoints_kept(&self) -> usize {
-        let each = self.decoder.costs().checkpoint_bytes(self.tokens.len()).max(1);
-        (self.cache.usage().budgets.prefix_ram / CHECKPOINT_SHARE / each).clamp(4, 16) as usize
+    pub(super) fn needs_checkpoints(&self) -> bool {
+        self.decoder.costs().needs_checkpoints()
     }
 
     fn mark(&mut self, position: usize) {
@@ -78,37 +88,68 @@ impl Sequence {
         }
     }
 
-    /// Decides where to start from, unless one of the `older` sequences is about to compute a
-    /// longer prefix of this one. Then it waits, and asks again at its next turn.
-    pub fn plan(&mut self, older: &mut [&mut Sequence]) {
-        if !matches!(self.prefix.phase, Phase::Unplanned) {
-            return;
+    /// Has the cache cut what finished and running sequences can add to the query, and looks it up.
+    fn look_up(&self, query: Query, others: &[&mut Sequence]) -> Hit {
+        let mut shared = self.cache.branch_from_held(query);
+        let sharing = others.iter().filter(|other| !other.is_broken()).map(|other| {
+            (other.prefix.chain.shared_with(query.chain).min(other.done()).min(query.limit), other)
+        });
+        // Reading a running state may mean waiting for its step.
+        if let Some((own, other)) = sharing.max_by_key(|(own, _)| *own)
+            && own >= self.cache.find(query).tokens + schedule::WORTH_SHARING
+        {
+            self.cache.branch(query, own, &other.state);
+            shared = shared.max(own);
         }
-        if !self.cache.keeps(Kind::Block) {
-            self.prefix.phase = Phase::Computing;
-            return;
+        let hit = self.cache.find(query);
+        Hit { shared: hit.shared.max(shared), ..hit }
+    }
+
+    /// What [`Self::plan`] may add to MLX's memory, as it grows a state that was taken over.
+    pub fn planning_price(&self) -> u64 {
+        if self.state.0.tokens() > 0 {
+            self.restoring_price() + self.price.taking_over()
+        } else {
+            0
         }
+    }
+
+    /// Decides where to start from, unless one of the first `older` of the `others` is about to
+    /// compute a longer prefix of this one. Then it waits, and asks again at its next turn.
+    pub fn plan(&mut self, others: &mut [&mut Sequence], older: usize) -> Result<()> {
         // The last token always runs, for its logits.
-        let limit = self.tokens.len() - 1;
-        let hit = match self.prefix.attempts < MAX_ATTEMPTS {
-            true => self.cache.find(&self.prefix.chain, limit, self.needs_checkpoints()),
+        let (limit, needs_checkpoint) = (self.tokens.len() - 1, self.needs_checkpoints());
+        let (chain, own) = (&self.prefix.chain, self.prefix.inherited.min(limit));
+        let is_cached = self.cache.keeps(Kind::Block);
+        let mut hit = match is_cached && self.prefix.attempts < MAX_ATTEMPTS {
+            true => self.look_up(Query { chain, limit, needs_checkpoint, own }, others),
             false => Hit::default(),
         };
-        let others = older.iter().map(|other| {
-            (
-                other.done(),
-                other
-                    .prefix
-                    .chain
-                    .shared_with(&self.prefix.chain)
-                    .min(other.prompt_tokens())
-                    .min(limit),
-            )
+        let continues =
+            self.prefix.has_checkpoint && (hit.tokens..=limit).contains(&self.prefix.inherited);
+        if continues {
+            hit = Hit { start: own, tokens: own, pieces: Vec::new(), ..hit };
+        }
+        let ahead = others[..older].iter().map(|other| {
+            let shared =
+                other.prefix.chain.shared_with(chain).min(other.prompt_tokens()).min(limit);
+            (other.done(), if is_cached && other.is_live() { shared } else { 0 })
         });
-        if let Some((leader, position)) = schedule::leader(hit.tokens, others) {
-            return older[leader].mark(position);
+        if let Some((leader, position)) = schedule::leader(hit.tokens, ahead) {
+            others[leader].mark(position);
+            return Ok(());
         }
 
+        if !continues {
+            self.state.0.truncate(hit.start);
+        }
+        self.state.0.make_room(self.tokens.len(), self.decoder.costs())?;
+        (self.prefix.inherited, self.prefix.has_checkpoint) = (hit.start, continues);
+        self.prefix.restored = self.prefix.restored.min(hit.start);
+        if !is_cached {
+            self.prefix.phase = Phase::Computing;
+            return Ok(());
+        }
         let (prompt, kept) = (&self.job.prompt, self.checkpoints_kept());
         let parting =
             Some(hit.shared).filter(|&shared| shared >= hit.tokens + schedule::WORTH_SHARING);
@@ -130,8 +171,9 @@ impl Sequence {
         });
         self.prefix.phase = match hit.tokens {
             0 => Phase::Computing,
-            goal => Phase::Restoring { goal, restored: 0, pieces: pieces.collect() },
+            goal => Phase::Restoring { goal, restored: hit.start, pieces: pieces.collect() },
         };
+        Ok(())
     }
 
     /// Whether the next piece of its restore is here.
@@ -143,7 +185,7 @@ impl Sequence {
     }
 
     pub fn restoring_price(&self) -> u64 {
-        self.price.restoring().saturating_sub(self.state.bytes())
+        self.price.restoring().saturating_sub(self.state.0.bytes())
     }
 
     /// Copies the pieces that are here into the state.
@@ -161,13 +203,21 @@ impl Sequence {
             let Some(blob) = blob.filter(|blob| blob.bytes.len() as u64 == size) else { break };
             match piece.kind {
                 Kind::Block => decoder.read_block(
-                    &mut self.state,
+                    &mut self.state.0,
                     &blob.bytes,
                     piece.stored,
                     piece.used,
                     reservation,
                 )?,
-                _ => decoder.read_checkpoint(&mut self.state, &blob.bytes, *goal, reservation)?,
+                _ => decoder.read_checkpoint(&mut self.state.0, &blob.bytes, *goal, reservation)?,
+            }
+            if piece.kind == Kind::Block {
+                if self.prefix.restored >= *restored {
+                    self.prefix.restored = *restored + piece.used;
+                }
+                if *goal > BLOCK_TOKENS {
+                    self.cache.restored(piece.key);
+                }
             }
             *restored += piece.used;
             pieces.pop_front();
@@ -180,60 +230,18 @@ impl Sequence {
         // Blocks are of use up to a bad one; without its checkpoint, none is.
         let tokens = *restored;
         if !pieces.is_empty() && self.needs_checkpoints() {
-            self.state =
-                perch_models::SequenceState::new(decoder.costs(), self.tokens.len(), reservation);
             (self.prefix.phase, self.prefix.attempts) =
                 (Phase::Unplanned, self.prefix.attempts + 1);
             return Ok(());
         }
         decoder.resume(
-            &mut self.state,
+            &mut self.state.0,
             tokens,
             self.job.prompt.images.iter().flat_map(|image| &image.slots),
         );
-        (self.prefix.phase, self.prefix.saved, self.prefix.checkpointed) =
-            (Phase::Computing, tokens, tokens);
+        (self.prefix.phase, self.prefix.checkpointed) = (Phase::Computing, tokens);
         self.stats.cached_tokens = tokens;
         self.advanced();
         Ok(())
-    }
-
-    /// Stores what is due: every chunk of the prompt, each whole block of the reply, and at the
-    /// end all the rest.
-    pub fn save(&mut self, is_ending: bool) {
-        let (done, costs) = (self.done(), self.decoder.costs());
-        let checkpoint_is_due = self.needs_checkpoints()
-            && done > self.prefix.checkpointed
-            && (is_ending
-                || self.prefix.marks.contains(&done)
-                || done >= self.prefix.checkpointed + CHECKPOINT_EVERY);
-        let is_due = is_ending
-            || checkpoint_is_due
-            || done <= self.prompt_tokens()
-            || done / BLOCK_TOKENS > self.prefix.saved / BLOCK_TOKENS;
-        if !is_due || !self.is_computing() || self.prefix.was_refused && !is_ending {
-            return;
-        }
-        let kept = self.checkpoints_kept();
-        let (prefix, state) = (&mut self.prefix, &self.state);
-        while prefix.saved < done {
-            let start = prefix.saved / BLOCK_TOKENS * BLOCK_TOKENS;
-            let end = done.min(start + BLOCK_TOKENS);
-            let bytes = costs.block_bytes(end - start);
-            prefix.was_refused = !self.cache.put_block(&prefix.chain, end, bytes, |out| {
-                saved(state.write_block(start..end, out))
-            });
-            if prefix.was_refused {
-                return;
-            }
-            prefix.saved = end;
-        }
-        if checkpoint_is_due {
-            let bytes = costs.checkpoint_bytes(done);
-            self.cache.put_checkpoint(&prefix.chain, done, kept, bytes, |out| {
-                saved(state.write_checkpoint(out))
-            });
-            prefix.checkpointed = done;
-        }
     }
 }

@@ -1,78 +1,78 @@
-//! Chains of elementwise operations, which MLX compiles into one kernel each on Metal. On the CPU
-//! that would start a C++ compiler in the middle of a reply.
+//! Chains of elementwise operations, which MLX compiles into one kernel each on Metal. A CPU device
+//! runs them one by one, because compiling would start a C++ compiler in the middle of a reply.
 
+use std::any::TypeId;
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem::ManuallyDrop;
 
 use mlx_rs::Array;
 use mlx_rs::error::{Exception, Result};
 
-use crate::device::METAL;
-use crate::layers::Activation;
+use crate::DeviceKind;
 
 type Compiled = Box<dyn FnMut(&[Array]) -> Result<Vec<Array>>>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Chain {
-    /// Of the first input, times the second if there is one.
-    Activate(Activation),
-    /// The first input times the second, plus the third times the fourth, in the first's type.
-    Turn,
+/// Applies `chain`, which is traced once for each `variant` and must capture nothing. It may
+/// broadcast, and must not depend on its inputs' sizes in any other way.
+pub fn fused<V, F, const N: usize>(variant: V, inputs: [&Array; N], chain: F) -> Result<Array>
+where
+    V: Hash + Copy + 'static,
+    F: Fn(V, [&Array; N]) -> Result<Array> + Copy + 'static,
+{
+    match DeviceKind::current().is_metal() {
+        true => compiled(variant, inputs, chain),
+        false => chain(variant, inputs),
+    }
 }
 
-impl Chain {
-    pub fn apply(self, inputs: &[Array]) -> Result<Array> {
-        if METAL { self.compiled(inputs) } else { self.step_by_step(inputs) }
-    }
+thread_local! {
+    // Never dropped, because MLX's own state for the thread may go first.
+    static COMPILED: ManuallyDrop<RefCell<HashMap<(TypeId, u64), Compiled>>> = Default::default();
+}
 
-    fn step_by_step(self, inputs: &[Array]) -> Result<Array> {
-        match (self, inputs) {
-            (Self::Activate(kind), [x]) => kind.by_operations(x),
-            (Self::Activate(kind), [x, up]) => kind.by_operations(x)?.multiply(up),
-            (Self::Turn, [a, by_a, b, by_b]) => {
-                a.multiply(by_a)?.add(b.multiply(by_b)?)?.as_dtype(a.dtype())
-            }
-            _ => Err(Exception::custom("a chain was given the wrong inputs")),
-        }
-    }
-
-    fn compiled(self, inputs: &[Array]) -> Result<Array> {
-        thread_local! {
-            // Never dropped, because MLX's own state for the thread may go first.
-            static COMPILED: ManuallyDrop<RefCell<HashMap<Chain, Compiled>>> = Default::default();
-        }
-        let compile = || -> Compiled {
-            let traced =
-                move |inputs: &[Array]| self.step_by_step(inputs).map(|output| vec![output]);
-            let mut compiled = mlx_rs::transforms::compile::compile(traced, true);
-            Box::new(move |inputs| compiled(inputs))
+fn compiled<V, F, const N: usize>(variant: V, inputs: [&Array; N], chain: F) -> Result<Array>
+where
+    V: Hash + Copy + 'static,
+    F: Fn(V, [&Array; N]) -> Result<Array> + Copy + 'static,
+{
+    const { assert!(size_of::<F>() == 0, "what a chain captures would be traced only once") };
+    let compile = || -> Compiled {
+        let traced = move |inputs: &[Array]| {
+            chain(variant, std::array::from_fn(|index| &inputs[index])).map(|output| vec![output])
         };
-        let mut outputs = COMPILED
-            .with(|known| known.borrow_mut().entry(self).or_insert_with(compile)(inputs))?;
-        outputs.pop().ok_or_else(|| Exception::custom("a chain gave no output"))
-    }
+        let mut compiled = mlx_rs::transforms::compile::compile(traced, true);
+        Box::new(move |inputs| compiled(inputs))
+    };
+    // A trace leaves out a broadcast that its first inputs do not need, so later ones must need
+    // the same: which axes have size one is part of the key.
+    let units =
+        inputs.map(|x| x.shape().iter().fold(1, |bits, &size| 2 * bits + u64::from(size == 1)));
+    let form = BuildHasherDefault::<DefaultHasher>::default().hash_one((variant, units));
+    let inputs = inputs.map(Array::clone);
+    let mut outputs = COMPILED.with(|known| {
+        known.borrow_mut().entry((TypeId::of::<F>(), form)).or_insert_with(compile)(&inputs)
+    })?;
+    outputs.pop().ok_or_else(|| Exception::custom("a chain gave no output"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::backend::twins::noise;
+    use crate::layers::Activation;
 
     #[test]
-    fn a_compiled_chain_equals_its_steps_at_any_shape() {
-        for (chain, widths) in
-            [(Chain::Activate(Activation::GeluTanh), &[6, 6][..]), (Chain::Turn, &[1, 2, 1, 2])]
-        {
-            for rows in [3, 5] {
-                let inputs: Vec<_> = (0..)
-                    .zip(widths)
-                    .map(|(seed, &width)| noise(seed, &[rows, width]).unwrap())
-                    .collect();
+    fn a_compiled_chain_equals_its_steps_at_any_shape_and_variant() {
+        let chain = |kind: Activation, [x, up]: [&Array; 2]| kind.by_operations(x)?.multiply(up);
+        for kind in [Activation::GeluTanh, Activation::Silu] {
+            for rows in [1, 3, 5] {
+                let inputs = [&noise(1, &[1, 6]).unwrap(), &noise(2, &[rows, 6]).unwrap()];
                 let (fused, apart) =
-                    (chain.compiled(&inputs).unwrap(), chain.step_by_step(&inputs).unwrap());
+                    (compiled(kind, inputs, chain).unwrap(), chain(kind, inputs).unwrap());
                 assert_eq!(fused.shape(), apart.shape());
-                assert!(fused.all_close(apart, 1e-5, 1e-6, None).unwrap(), "{chain:?}");
+                assert!(fused.all_close(apart, 1e-5, 1e-6, None).unwrap(), "{kind:?}");
             }
         }
     }

@@ -1,12 +1,12 @@
 //! The few operations that a custom kernel may stand in for. Layers call them, and do not know
 //! which kind runs.
 
-mod balance;
 mod chain;
 #[cfg(cpu_kernels)]
 mod cpu;
 pub(crate) mod delta_rule;
 mod guarded;
+pub(crate) mod metal;
 mod plain;
 mod twins;
 
@@ -15,10 +15,12 @@ use std::sync::LazyLock;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 
+pub use chain::fused;
 pub(crate) use delta_rule::DeltaInputs;
 pub use twins::{KernelCheck, check_kernels};
 
 use self::plain::Plain;
+use crate::DeviceKind;
 use crate::layers::{Activation, Rotation};
 use crate::ops::Packed;
 
@@ -90,7 +92,9 @@ fn cpu_kernels() -> Option<&'static dyn Backend> {
 }
 
 fn kernels_for(dtype: Dtype) -> Option<&'static dyn Backend> {
-    cpu_kernels().filter(|_| dtype == Dtype::Float32 && kernels_enabled())
+    cpu_kernels().filter(|_| {
+        dtype == Dtype::Float32 && kernels_enabled() && DeviceKind::current() == DeviceKind::Cpu
+    })
 }
 
 pub(crate) fn has_cpu_kernels(dtype: Dtype) -> bool {

@@ -4,10 +4,10 @@ use mlx_rs::error::Result;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::chain::Chain;
-use super::{Backend, DeltaInputs, Mask, Weights, delta_rule};
-use crate::device::METAL;
-use crate::layers::{Activation, Rotation};
+use super::metal::Sinkhorn;
+use super::{Backend, DeltaInputs, Mask, Weights, delta_rule, fused};
+use crate::DeviceKind;
+use crate::layers::{Activation, Rotation, rotate};
 use crate::ops::{ArrayExt, gather_matmul};
 
 pub(super) struct Plain;
@@ -35,7 +35,8 @@ impl Backend for Plain {
         let outputs = match stack {
             Weights::Dense(stack) => {
                 // MLX gathers only float32 on the CPU.
-                let dtype = if METAL { x.dtype() } else { Dtype::Float32 };
+                let on_gpu = DeviceKind::current() == DeviceKind::Metal;
+                let dtype = if on_gpu { x.dtype() } else { Dtype::Float32 };
                 let stack = stack.as_dtype(dtype)?.swap_axes(-1, -2)?;
                 gather_matmul(&rows.as_dtype(dtype)?, &stack, chosen, is_sorted)?
                     .as_dtype(x.dtype())?
@@ -58,7 +59,7 @@ impl Backend for Plain {
             Mask::Allowed(allowed) => Some(ScaledDotProductAttentionMask::Array(allowed)),
         };
         // The CPU makes a product for each head, so heads that share keys go as one head's rows.
-        let queries = match tokens == 1 && mask.is_none() && !METAL {
+        let queries = match tokens == 1 && mask.is_none() && !DeviceKind::current().is_metal() {
             true => &queries.reshape(&[1, keys.dim(1), -1, keys.dim(3)])?,
             false => queries,
         };
@@ -67,7 +68,10 @@ impl Backend for Plain {
     }
 
     fn activation(&self, kind: Activation, x: &Array, up: Option<&Array>) -> Result<Array> {
-        Chain::Activate(kind).apply(&[x].into_iter().chain(up).cloned().collect::<Vec<_>>())
+        match up {
+            Some(up) => fused(kind, [x, up], |kind, [x, up]| kind.by_operations(x)?.multiply(up)),
+            None => fused(kind, [x], |kind, [x]| kind.by_operations(x)),
+        }
     }
 
     fn norm(&self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array> {
@@ -78,15 +82,12 @@ impl Backend for Plain {
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array> {
-        let ([tokens, heads, width], turned) =
-            ([0, 1, 2].map(|axis| x.dim(axis)), rotation.turns.dim(1));
-        let halves = x
-            .narrow(2, 0..turned)?
-            .reshape(&[tokens, heads, rotation.runs, 2, -1])?
-            .split_equal(2, 3)?;
-        let [by_first, by_second] = rotation.factors()?.clone();
-        let head = Chain::Turn
-            .apply(&[halves[0].clone(), by_first, halves[1].clone(), by_second])?
+        let ([tokens, heads, width], [by_first, by_second]) =
+            ([0, 1, 2].map(|axis| x.dim(axis)), rotation.factors(x.dim(2))?);
+        let (runs, turned) = (by_first.dim(2), by_first.size() as i32 / tokens);
+        let halves = x.narrow(2, 0..turned)?.reshape(&[tokens, heads, runs, 2, -1])?;
+        let halves = halves.split_equal(2, 3)?;
+        let head = fused((), [&halves[0], by_first, &halves[1], by_second], |(), x| rotate(x))?
             .reshape(&[tokens, heads, turned])?;
         if turned == width {
             Ok(head)
@@ -101,10 +102,22 @@ impl Backend for Plain {
     }
 
     fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
-        super::balance::run(scores, rounds, eps)
+        match Sinkhorn::checked((scores.dim(1), rounds, eps.to_bits())) {
+            Some(kernel) => kernel.run(scores),
+            None => sinkhorn(scores, rounds, eps),
+        }
     }
 
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {
         delta_rule::run(inputs, memory)
     }
+}
+
+pub(super) fn sinkhorn(scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
+    let eps = Array::from_f32(eps);
+    let mut matrix = ops::softmax_axis(scores, 2, true)?.add(&eps)?;
+    for pass in 1..2 * rounds {
+        matrix = matrix.divide(matrix.sum_axis(2 - pass % 2, true)?.add(&eps)?)?;
+    }
+    Ok(matrix)
 }

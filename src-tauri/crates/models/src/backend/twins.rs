@@ -3,7 +3,8 @@
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops, random};
 
-use super::{Backend, Mask, Plain, Weights, cpu_kernels, delta_rule};
+use super::{Backend, Mask, Plain, Weights, cpu_kernels, delta_rule, metal};
+use crate::DeviceKind;
 use crate::layers::{Activation, RopeSpec};
 use crate::ops::{ArrayExt, Packed, Scheme};
 
@@ -57,19 +58,17 @@ const TRIALS: [(&str, Trial); 8] = [
 /// It needs the thread that owns MLX, and less than the memory that is set aside for any step.
 pub fn check_kernels() -> Result<Vec<KernelCheck>> {
     let mut checks = Vec::new();
-    if let Some(kernels) = cpu_kernels() {
+    if DeviceKind::current().is_metal() {
+        for (name, pairs) in metal::compare_all()? {
+            checks.push(KernelCheck::of(name, pairs)?);
+        }
+    } else if let Some(kernels) = cpu_kernels() {
         for (name, trial) in TRIALS {
             checks.push(KernelCheck::of(
                 name,
                 trial(kernels)?.into_iter().zip(trial(&Plain)?).map(Into::into),
             )?);
         }
-    }
-    for (name, pairs) in [
-        ("gated delta rule on Metal", delta_rule::try_metal_kernel()?),
-        ("balancing on Metal", super::balance::try_metal_kernel()?),
-    ] {
-        checks.extend(pairs.map(|pairs| KernelCheck::of(name, pairs)).transpose()?);
     }
     Ok(checks)
 }
@@ -171,7 +170,8 @@ mod tests {
     #[test]
     fn every_kernel_matches_its_twin() {
         let checks = super::check_kernels().unwrap();
-        assert!(super::cpu_kernels().is_none() || checks.len() == super::TRIALS.len());
+        let on_cpu = super::cpu_kernels().map_or(0, |_| super::TRIALS.len());
+        assert_eq!(checks.len(), if super::DeviceKind::current().is_metal() { 3 } else { on_cpu });
         assert!(checks.iter().all(super::KernelCheck::passes), "{checks:?}");
     }
 }

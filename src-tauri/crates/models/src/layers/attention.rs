@@ -1,17 +1,19 @@
 //! One attention layer for decoders and towers. The caller decides which keys the queries see.
 
-use std::ops::Range;
-
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{Bundle, Linear, Norm, RmsStyle, Rotation};
-use crate::backend::{Mask, backend};
-use crate::device::{AttentionShape, Device, METAL};
+use super::joint_heads::{JointHeads, Projected};
+use super::{Bundle, Heads, Linear, Norm, RmsStyle, Rotation};
+use crate::backend::{Mask, backend, fused};
+use crate::device::{AttentionShape, Device};
 use crate::ops::ArrayExt;
 use crate::pacer::Pacer;
 use crate::weights::Scope;
+
+/// Shorter runs would save little arithmetic for their launches.
+const MIN_WINDOWED_QUERIES: i32 = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct AttentionSpec {
@@ -105,64 +107,33 @@ impl AttentionSpec {
         ops::concatenate(&outputs, 0)
     }
 
+    /// The same under a causal mask with a sliding window. Each run of queries meets only the keys
+    /// that its windows reach.
+    pub fn attend_in_window(
+        &self,
+        [queries, keys, values]: [&Array; 3],
+        (allowed, window): (&Array, i32),
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let (count, at_once) = (queries.dim(2), (window / 2).max(MIN_WINDOWED_QUERIES));
+        let past = keys.dim(2) - count;
+        let outputs = (0..count).step_by(at_once as usize).map(|start| {
+            let run = start..count.min(start + at_once);
+            let seen = (past + start + 1 - window).max(0)..past + run.end;
+            let allowed = allowed.narrow(0, run.clone())?.narrow(1, seen.clone())?;
+            let inputs = [
+                &queries.narrow(2, run)?,
+                &keys.narrow(2, seen.clone())?,
+                &values.narrow(2, seen)?,
+            ];
+            self.attend(inputs, Mask::Allowed(&allowed), pacer)
+        });
+        ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
+    }
+
     /// Of queries, keys, values and the output together.
     pub fn width(&self) -> u64 {
         (((2 + i32::from(self.gated)) * self.heads + 2 * self.kv_heads) * self.head_dim) as u64
-    }
-}
-
-/// Each is `[1, heads, tokens, head_dim]`, after rope.
-#[derive(Clone)]
-pub(crate) struct Heads {
-    pub queries: Array,
-    pub keys_and_values: Option<[Array; 2]>,
-}
-
-impl Heads {
-    /// From `[tokens, heads, head_dim]`.
-    pub fn by_head(x: &Array) -> Result<Array> {
-        match *x.shape() {
-            [1, heads, width] => x.reshape(&[1, heads, 1, width]),
-            _ => x.swap_axes(0, 1)?.expand_dims(0),
-        }
-    }
-
-    /// The heads of each span. The spans follow one another, from the first token to the last.
-    pub fn split<'a>(&self, spans: impl Iterator<Item = &'a Range<i32>>) -> Result<Vec<Self>> {
-        let starts: Vec<_> = spans.skip(1).map(|span| span.start).collect();
-        if starts.is_empty() {
-            return Ok(vec![self.clone()]);
-        }
-        let split = |x: &Array| x.split_at_indices(&starts, 2).map(Vec::into_iter);
-        let mut pairs = match &self.keys_and_values {
-            Some([keys, values]) => Some(split(keys)?.zip(split(values)?)),
-            None => None,
-        };
-        let own = |queries| Self {
-            queries,
-            keys_and_values: pairs.as_mut().and_then(Iterator::next).map(Into::into),
-        };
-        Ok(split(&self.queries)?.map(own).collect())
-    }
-
-    /// Every token sees every other of its own span.
-    pub fn attend_within(
-        &self,
-        spans: &[Range<i32>],
-        spec: &AttentionSpec,
-        pacer: &mut Pacer,
-    ) -> Result<Array> {
-        let outputs = self.split(spans.iter())?.into_iter().map(|own| match own {
-            Self { queries, keys_and_values: Some([keys, values]) } => {
-                let tokens = queries.dim(2) as u64;
-                // Otherwise the CPU would copy them again for each run of queries.
-                let in_runs = spec.shape(tokens, tokens).queries_at_once(pacer.device) < tokens;
-                let packed = |x: Array| if in_runs && !METAL { x.contiguous() } else { Ok(x) };
-                spec.attend([&queries, &packed(keys)?, &packed(values)?], Mask::None, pacer)
-            }
-            _ => Err(mlx_rs::error::Exception::custom("an encoder's layer has no keys")),
-        });
-        ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
     }
 }
 
@@ -175,6 +146,7 @@ pub(crate) struct Attention {
     query_norm: Option<Norm>,
     key_norm: Option<Norm>,
     value_norm: Option<Norm>,
+    joint: JointHeads,
 }
 
 impl Attention {
@@ -203,19 +175,25 @@ impl Attention {
                 &[width, kv_width, kv_width],
             ),
         };
-        let norm = |name, wanted: bool| {
-            wanted.then(|| norms.declare(&scope.at(name), spec.head_dim)).transpose()
+        let has_keys = spec.projections != Projections::QueriesOnly;
+        let names = &["q_norm", "k_norm"]
+            [..usize::from(spec.norms_queries_and_keys) * (1 + usize::from(has_keys))];
+        let weights = names.iter().map(|name| norms.weight(&scope.at(name), spec.head_dim));
+        let weights = weights.collect::<Declared<Vec<_>>>()?;
+        let norm = |index| {
+            weights
+                .get(index)
+                .cloned()
+                .map(|weight| Norm::Rms { weight: Some(weight), eps: norms.eps })
         };
         Ok(Self {
             spec,
             inputs,
             output: linear(output_name, width, hidden)?,
-            query_norm: norm("q_norm", spec.norms_queries_and_keys)?,
-            key_norm: norm(
-                "k_norm",
-                spec.norms_queries_and_keys && spec.projections != Projections::QueriesOnly,
-            )?,
+            query_norm: norm(0),
+            key_norm: norm(1),
             value_norm: spec.norms_values.then(|| norms.weightless()),
+            joint: JointHeads::new(spec, norms.eps, weights),
         })
     }
 
@@ -226,29 +204,49 @@ impl Attention {
         rotation: Option<&Rotation>,
         mix: impl FnOnce(Heads) -> Result<Array>,
     ) -> Result<Array> {
-        let (mut parts, gate) = self.project(x, rotation)?;
+        let (mut queries, kept, gate) = self.project(x, rotation)?;
         if let Some(gains) = rotation.and_then(|rotation| rotation.query_gains.as_ref()) {
-            parts[0] = parts[0].multiply(gains.as_dtype(x.dtype())?)?;
+            queries = queries.multiply(gains.as_dtype(x.dtype())?)?;
         }
-        let parts = parts.iter().map(Heads::by_head).collect::<Result<Vec<_>>>()?;
-        let keys_and_values = parts[1..].first_chunk().cloned();
-        let mut mixed = mix(Heads { queries: parts[0].clone(), keys_and_values })?;
+        let keys_and_values = kept.iter().map(Heads::by_head).collect::<Result<_>>()?;
+        let mut mixed = mix(Heads { queries: Heads::by_head(&queries)?, keys_and_values })?;
         if let Some(gate) = gate {
-            mixed = ops::sigmoid(gate)?.reshape(mixed.shape())?.multiply(mixed)?;
+            let inputs = [&gate, &mixed.reshape(gate.shape())?];
+            mixed = fused((), inputs, |(), [gate, x]| ops::sigmoid(gate)?.multiply(x))?
+                .reshape(mixed.shape())?;
         }
         self.output.apply(&mixed)
     }
 
-    /// The queries and any keys and values, each `[tokens, heads, head_dim]`, and the gate.
-    fn project(
+    /// For tokens whose output nothing reads: their keys and values, without any queries.
+    pub fn keys_and_values(&self, x: &Array, rotation: Option<&Rotation>) -> Result<Vec<Array>> {
+        let projected = self.inputs.only(1..self.inputs.count())?.parts(x)?;
+        self.finish_keys_and_values(&projected, rotation)?.iter().map(Heads::by_head).collect()
+    }
+
+    fn by_token(&self, x: &Array) -> Result<Array> {
+        x.reshape(&[x.dim(0), -1, self.spec.head_dim])
+    }
+
+    fn finish_keys_and_values(
         &self,
-        x: &Array,
+        projected: &[Array],
         rotation: Option<&Rotation>,
-    ) -> Result<(Vec<Array>, Option<Array>)> {
-        let AttentionSpec { heads, kv_heads, head_dim, projections, gated, .. } = self.spec;
-        let by_token = |x: &Array| x.reshape(&[x.dim(0), -1, head_dim]);
-        let turn =
-            |x: Array| rotation.map_or(Ok(x.clone()), |rotation| backend(&x).rope(&x, rotation));
+    ) -> Result<Vec<Array>> {
+        let Some((keys, values)) = projected.first().zip(projected.last()) else {
+            return Ok(Vec::new());
+        };
+        Ok(vec![
+            apply_rope(Norm::apply_if(&self.key_norm, self.by_token(keys)?)?, rotation)?,
+            Norm::apply_if(&self.value_norm, self.by_token(values)?)?,
+        ])
+    }
+
+    fn project(&self, x: &Array, rotation: Option<&Rotation>) -> Result<Projected> {
+        let AttentionSpec { heads, kv_heads, projections, gated, .. } = self.spec;
+        if let Some(factors) = rotation.and_then(|rotation| rotation.whole_heads.as_ref()) {
+            return self.joint.apply(&self.inputs.whole(x)?, factors);
+        }
         let is_bare = !gated && self.query_norm.is_none() && self.value_norm.is_none();
         // With nothing between the projection and rope, queries and keys turn as one array.
         if is_bare
@@ -256,10 +254,9 @@ impl Attention {
             && matches!(projections, Projections::Separate | Projections::Fused)
         {
             let halves =
-                by_token(&self.inputs.whole(x)?)?.split_at_indices(&[heads + kv_heads], 1)?;
-            let mut parts = turn(halves[0].clone())?.split_at_indices(&[heads], 1)?;
-            parts.push(halves[1].clone());
-            return Ok((parts, None));
+                self.by_token(&self.inputs.whole(x)?)?.split_at_indices(&[heads + kv_heads], 1)?;
+            let parts = apply_rope(halves[0].clone(), rotation)?.split_at_indices(&[heads], 1)?;
+            return Ok((parts[0].clone(), vec![parts[1].clone(), halves[1].clone()], None));
         }
         let projected = self.inputs.parts(x)?;
         let (queries, gate) = match gated {
@@ -267,13 +264,13 @@ impl Attention {
                 .reshape(&[x.dim(0), heads, -1])?
                 .halves(-1)
                 .map(|(queries, gate)| (queries, Some(gate)))?,
-            false => (by_token(&projected[0])?, None),
+            false => (self.by_token(&projected[0])?, None),
         };
-        let mut parts = vec![turn(Norm::apply_if(&self.query_norm, queries)?)?];
-        if let Some((keys, values)) = projected.get(1).zip(projected.last()) {
-            parts.push(turn(Norm::apply_if(&self.key_norm, by_token(keys)?)?)?);
-            parts.push(Norm::apply_if(&self.value_norm, by_token(values)?)?);
-        }
-        Ok((parts, gate))
+        let queries = apply_rope(Norm::apply_if(&self.query_norm, queries)?, rotation)?;
+        Ok((queries, self.finish_keys_and_values(&projected[1..], rotation)?, gate))
     }
+}
+
+fn apply_rope(x: Array, rotation: Option<&Rotation>) -> Result<Array> {
+    rotation.map_or(Ok(x.clone()), |rotation| backend(&x).rope(&x, rotation))
 }

@@ -1,6 +1,8 @@
 //! Linear layers that read the same input. Where their weights are stored alike, they load as one
 //! matrix and take one product.
 
+use std::ops::Range;
+
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
@@ -12,8 +14,8 @@ use crate::weights::Scope;
 pub(crate) struct Bundle {
     /// One, if they are joined.
     linears: Vec<Linear>,
-    /// Where each part but the first starts.
-    starts: Vec<i32>,
+    /// Where each part starts, and where the last ends.
+    bounds: Vec<i32>,
 }
 
 impl Bundle {
@@ -29,7 +31,7 @@ impl Bundle {
             .map(|&(name, outputs)| linear(name, inputs, outputs))
             .collect::<Declared<_>>()?;
         let widths: Vec<_> = parts.iter().map(|part| part.1).collect();
-        Ok(Self { linears: Linear::join(scope, apart), starts: starts(&widths) })
+        Ok(Self { linears: Linear::join(scope, apart), bounds: bounds(&widths) })
     }
 
     /// The same, unless a converter has joined them under the name `joined`.
@@ -49,20 +51,37 @@ impl Bundle {
 
     /// Of a layer that is stored joined.
     pub fn stored(linear: Linear, widths: &[i32]) -> Self {
-        Self { linears: vec![linear], starts: starts(widths) }
+        Self { linears: vec![linear], bounds: bounds(widths) }
     }
 
-    fn products(&self, x: &Array) -> Result<Vec<Array>> {
+    /// The layers that give only these parts.
+    pub fn only(&self, parts: Range<usize>) -> Result<Self> {
+        let bounds = &self.bounds[parts.start..=parts.end];
+        let linears = match &self.linears[..] {
+            [joined] => vec![joined.narrow(bounds[0]..bounds[parts.len()])?],
+            apart => apart[parts].to_vec(),
+        };
+        Ok(Self { linears, bounds: bounds.iter().map(|bound| bound - bounds[0]).collect() })
+    }
+
+    pub fn count(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// One for all the parts, or one for each.
+    pub fn products(&self, x: &Array) -> Result<Vec<Array>> {
         self.linears.iter().map(|linear| linear.apply(x)).collect()
     }
 
-    pub fn parts(&self, x: &Array) -> Result<Vec<Array>> {
-        match self.products(x)? {
-            whole if whole.len() <= self.starts.len() => {
-                whole[0].split_at_indices(&self.starts, -1)
-            }
-            parts => Ok(parts),
+    pub fn split(&self, products: Vec<Array>) -> Result<Vec<Array>> {
+        match products.len() < self.count() {
+            true => products[0].split_at_indices(&self.bounds[1..self.count()], -1),
+            false => Ok(products),
         }
+    }
+
+    pub fn parts(&self, x: &Array) -> Result<Vec<Array>> {
+        self.split(self.products(x)?)
     }
 
     /// The parts side by side.
@@ -75,6 +94,6 @@ impl Bundle {
     }
 }
 
-fn starts(widths: &[i32]) -> Vec<i32> {
-    (1..widths.len()).map(|part| widths[..part].iter().sum()).collect()
+fn bounds(widths: &[i32]) -> Vec<i32> {
+    (0..=widths.len()).map(|part| widths[..part].iter().sum()).collect()
 }

@@ -40,12 +40,16 @@ impl Convolution {
         Ok(Self { weights, dilation })
     }
 
+    /// `[channels, kernel]`
+    pub fn taps(&self) -> Result<Array> {
+        let weights: Vec<_> = self.weights.iter().map(|weight| &**weight).collect();
+        let joined = ops::concatenate(&weights, 0)?;
+        joined.reshape(&[joined.dim(0), -1])
+    }
+
     /// `window` is `[tokens, channels]`, after the earlier rows that the first token looks at.
     pub fn apply(&self, window: &Array) -> Result<Array> {
-        let channels = window.dim(1);
-        let weight =
-            ops::concatenate(&self.weights.iter().map(|weight| &**weight).collect::<Vec<_>>(), 0)?;
-        backend(window).convolution(window, &weight.reshape(&[channels, -1])?, self.dilation)
+        backend(window).convolution(window, &self.taps()?, self.dilation)
     }
 }
 

@@ -5,11 +5,14 @@ use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
 use super::{Gating, Matrix};
+use crate::DeviceKind;
 use crate::ops::ArrayExt;
 use crate::weights::Scope;
 
 /// From this many rows on, grouping them by expert saves more reading than the sort costs.
 const SORT_FROM: i32 = 64;
+/// Metal's kernel for sorted rows needs several for each expert, which a decode step never has.
+const METAL_SORTS_FROM_TOKENS: i32 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ExpertsSpec {
@@ -43,7 +46,7 @@ impl Scoring {
         Self { sum_to_one, sigmoid_gain: None }
     }
 
-    /// The best `active` experts for each token, and their weights in float32: `[tokens, active]`.
+    /// The best `active` experts for each token, and their weights: `[tokens, active]`.
     /// `favour` counts in the choice, and not in the weights.
     pub fn route(
         self,
@@ -51,15 +54,24 @@ impl Scoring {
         active: i32,
         favour: Option<&Array>,
     ) -> Result<(Array, Array)> {
-        let (count, scores) = (scores.dim(-1), scores.as_dtype(Dtype::Float32)?);
+        let count = scores.dim(-1);
+        let best = |ranked: &Array| {
+            ops::argpartition_axis(ranked, count - active, -1)?.narrow(-1, count - active..count)
+        };
+        // A softmax that is scaled to sum to one over the chosen is the softmax of those alone.
+        if self.sum_to_one && self.sigmoid_gain.is_none() && favour.is_none() {
+            let chosen = best(scores)?;
+            let weights = ops::softmax_axis(scores.take_along_axis(&chosen, -1)?, -1, true)?;
+            return Ok((chosen, weights));
+        }
+        let scores = scores.as_dtype(Dtype::Float32)?;
         let shares = if self.sigmoid_gain.is_some() {
             ops::sigmoid(scores)?
         } else {
             ops::softmax_axis(scores, -1, true)?
         };
         let ranked = favour.map_or(Ok(shares.clone()), |favour| shares.add(favour))?;
-        let chosen = ops::argpartition_axis(ranked, count - active, -1)?
-            .narrow(-1, count - active..count)?;
+        let chosen = best(&ranked)?;
         let mut weights = shares.take_along_axis(&chosen, -1)?;
         if self.sum_to_one {
             weights = weights.divide(weights.sum_axis(-1, true)?)?;
@@ -123,7 +135,10 @@ impl Experts {
             let apart = |name| Matrix::declare(&scope.at(name), &[count, inner, hidden]);
             let inward = match scope.has("gate_up_proj.weight") {
                 true => Inward::Fused(Matrix::declare(&scope.at("gate_up_proj"), &fused_shape)?),
-                false => Inward::Apart { gate: apart("gate_proj")?, up: apart("up_proj")? },
+                false => match (apart("gate_proj")?, apart("up_proj")?) {
+                    (gate, up) if Matrix::join_stacks(&scope, &gate, &up) => Inward::Fused(gate),
+                    (gate, up) => Inward::Apart { gate, up },
+                },
             };
             (inward, Matrix::declare(&scope.at("down_proj"), &down_shape)?)
         };
@@ -133,7 +148,8 @@ impl Experts {
     /// `chosen` and `weights` are `[tokens, active]`.
     pub fn apply(&self, x: &Array, chosen: &Array, weights: &Array) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
-        let outputs = if tokens * active < SORT_FROM {
+        let is_few = DeviceKind::current().is_metal() && tokens < METAL_SORTS_FROM_TOKENS;
+        let outputs = if is_few || tokens * active < SORT_FROM {
             self.through(x, chosen, false)?
         } else {
             let chosen = chosen.reshape(&[-1])?;

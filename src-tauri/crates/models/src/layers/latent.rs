@@ -109,10 +109,7 @@ impl LatentAttention {
                 keys.apply_by_head(&queries, 0..latent.dim(3), true)?
             }
         };
-        let heads = Heads {
-            queries: queries.expand_dims(0)?,
-            keys_and_values: Some([latent.clone(), latent]),
-        };
+        let heads = Heads { queries: queries.expand_dims(0)?, keys_and_values: vec![latent] };
         let mixed = by_head(mix(heads, &narrow)?)?;
         let values = match &self.expansion {
             Expansion::Stacked(both) => {

@@ -1,10 +1,12 @@
 //! One linear layer for dense and quantized weights.
 
+use std::ops::Range;
+
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use crate::backend::{Weights, backend};
+use crate::backend::{Weights, backend, fused};
 use crate::ops::{ArrayExt, Packed, Scheme};
 use crate::weights::{Param, Scope};
 
@@ -103,6 +105,21 @@ impl Matrix {
         backend(x).product(x, self.weights(), bias)
     }
 
+    /// A view of the rows that give these outputs.
+    fn narrow(&self, outputs: &Range<i32>) -> Result<Self> {
+        let own = |param: &Param| param.narrow(0, outputs.clone()).map(Param::from);
+        Ok(match self {
+            Self::Dense(weight) => Self::Dense(own(weight)?),
+            Self::Quantized { weight, scales, biases, scheme, dtype } => Self::Quantized {
+                weight: own(weight)?,
+                scales: own(scales)?,
+                biases: biases.as_ref().map(own).transpose()?,
+                scheme: *scheme,
+                dtype: *dtype,
+            },
+        })
+    }
+
     /// `x` times the transpose of an array that is no weight.
     pub fn product(x: &Array, matrix: &Array) -> Result<Array> {
         backend(x).product(x, Weights::Dense(matrix), None)
@@ -110,12 +127,7 @@ impl Matrix {
 
     /// `x` is `[heads, tokens, width]`, and each head has an equal share of the matrix's rows. It
     /// meets those of them that `rows` names.
-    pub fn apply_by_head(
-        &self,
-        x: &Array,
-        rows: std::ops::Range<i32>,
-        transposed: bool,
-    ) -> Result<Array> {
+    pub fn apply_by_head(&self, x: &Array, rows: Range<i32>, transposed: bool) -> Result<Array> {
         let own =
             |param: &Param| param.reshape(&[x.dim(0), -1, param.dim(-1)])?.narrow(1, rows.clone());
         match self {
@@ -139,6 +151,13 @@ impl Matrix {
         backend(x).chosen_product(x, self.weights(), chosen, is_sorted)
     }
 
+    /// Of two stacks that are stored alike, one whose matrices give the outputs of both.
+    pub fn join_stacks(scope: &Scope, first: &Self, second: &Self) -> bool {
+        let (firsts, seconds) = (first.params(), second.params());
+        let groups: Vec<_> = firsts.iter().zip(&seconds).map(|(a, b)| vec![*a, *b]).collect();
+        firsts.len() == seconds.len() && scope.manifest().join_stacks(&groups)
+    }
+
     /// The matrix as an embedding table.
     pub fn rows(&self, ids: &Array) -> Result<Array> {
         let pick = |table: &Param| table.take_axis(ids, 0);
@@ -158,7 +177,7 @@ impl Matrix {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Linear {
     matrix: Matrix,
     bias: Option<Param>,
@@ -193,12 +212,24 @@ impl Linear {
 
     pub fn apply(&self, x: &Array) -> Result<Array> {
         let clip = |x: &Array, [least, most]: &[Param; 2]| {
-            ops::minimum(ops::maximum(x, &**least)?, &**most)
+            fused((), [x, least, most], |(), [x, least, most]| {
+                ops::minimum(ops::maximum(x, least)?, most)
+            })
         };
         match &self.clips {
             Some([input, output]) => clip(&self.unclipped(&clip(x, input)?)?, output),
             None => self.unclipped(x),
         }
+    }
+
+    /// The layer that gives only these outputs. Its weights are views.
+    pub(super) fn narrow(&self, outputs: Range<i32>) -> Result<Self> {
+        let bias = self.bias.as_ref().map(|bias| bias.narrow(0, outputs.clone()).map(Param::from));
+        Ok(Self {
+            matrix: self.matrix.narrow(&outputs)?,
+            bias: bias.transpose()?,
+            clips: self.clips.clone(),
+        })
     }
 
     fn unclipped(&self, x: &Array) -> Result<Array> {

@@ -8,7 +8,7 @@ use perch_checkpoint::{Error, Result as Declared, Section};
 
 use super::{Bundle, Linear};
 use crate::backend::backend;
-use crate::ops::ArrayExt;
+use crate::ops::{ArrayExt, scalar};
 use crate::weights::Scope;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -72,10 +72,9 @@ pub(crate) struct Gating {
 impl Gating {
     pub fn apply(self, x: &Array, up: Option<&Array>) -> Result<Array> {
         let Some((limit, up)) = self.limit.zip(up) else { return self.activation.apply(x, up) };
-        let [least, most] = [-limit, limit].map(|bound| Array::from_f32(bound).as_dtype(x.dtype()));
-        let most = most?;
+        let [least, most] = [-limit, limit].map(|bound| scalar(bound, x.dtype()));
         self.activation
-            .apply(&ops::minimum(x, &most)?, Some(&ops::maximum(ops::minimum(up, &most)?, least?)?))
+            .apply(&ops::minimum(x, &most)?, Some(&ops::maximum(ops::minimum(up, &most)?, least)?))
     }
 
     /// How many arrays of the inner width a gated layer makes.

@@ -7,6 +7,7 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared, Section};
 
+use crate::DeviceKind;
 use crate::ops::ArrayExt;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -17,6 +18,7 @@ pub(crate) struct RopeSpec {
     axes: Vec<usize>,
     /// The channels form this many runs, each pairing its first half with its second.
     runs: i32,
+    head_dim: i32,
     gain: f32,
     /// Queries grow by this much, times the logarithm of how many such spans of positions lie behind.
     query_growth: Option<(f32, u32)>,
@@ -113,6 +115,7 @@ impl RopeSpec {
             axes: vec![0; speeds.len()],
             speeds: speeds.iter().map(|&speed| speed as f32).collect(),
             runs: 1,
+            head_dim,
             gain: gain as f32,
             query_growth: parameters
                 .optional_number("llama_4_scaling_beta")?
@@ -165,6 +168,7 @@ impl RopeSpec {
             speeds: half.clone().chain(half).collect(),
             axes,
             runs,
+            head_dim,
             gain: 1.0,
             query_growth: None,
         }
@@ -184,6 +188,9 @@ impl RopeSpec {
                 (turns[first], turns[first + per_run]) = (cos * self.gain, sin * self.gain);
             }
         }
+        let fills_heads = (self.head_dim as usize).is_multiple_of(2 * per_run);
+        let whole_heads = (DeviceKind::current().is_metal() && fills_heads)
+            .then(|| self.factors_of_whole_heads(&turns, per_run));
         let turns = Array::from_slice(&turns, &[positions.len() as i32, 2 * pairs as i32]);
         let growth = self
             .query_growth
@@ -193,7 +200,24 @@ impl RopeSpec {
                 positions.iter().map(|position| 1.0 + rate * ((position[0] / span) as f32).ln_1p());
             Array::from_iter(gains, &[positions.len() as i32, 1, 1])
         });
-        Rotation { query_gains, ..Rotation::new(turns, self.runs) }
+        Rotation { query_gains, whole_heads, ..Rotation::new(turns, self.runs) }
+    }
+
+    /// Channels that rope leaves alone become runs with an angle of zero.
+    fn factors_of_whole_heads(&self, turns: &[f32], per_run: usize) -> [Array; 2] {
+        let (runs, turned) = (self.head_dim as usize / (2 * per_run), self.turned() as usize);
+        let unturned = [vec![1.0; per_run], vec![0.0; per_run]].concat();
+        let [mut by_first, mut by_second] = [Vec::<f32>::new(), Vec::new()];
+        for token in turns.chunks(turned) {
+            for run in token.chunks(2 * per_run).chain(std::iter::repeat(&unturned[..])).take(runs)
+            {
+                let (cos, sin) = run.split_at(per_run);
+                by_first.extend(run);
+                by_second.extend(sin.iter().map(|sin| -sin).chain(cos.iter().copied()));
+            }
+        }
+        let shape = [turns.len() / turned, 1, runs, 2, per_run].map(|size| size as i32);
+        [by_first, by_second].map(|factors| Array::from_slice(&factors, &shape))
     }
 }
 
@@ -205,17 +229,21 @@ pub(crate) struct Rotation {
     pub runs: i32,
     /// `[tokens, 1, 1]`
     pub query_gains: Option<Array>,
+    /// On Metal, [`Self::factors`] for all the channels of a head, which cost no launch.
+    pub whole_heads: Option<[Array; 2]>,
     factors: OnceCell<[Array; 2]>,
 }
 
 impl Rotation {
     pub fn new(turns: Array, runs: i32) -> Self {
-        Self { turns, runs, query_gains: None, factors: OnceCell::new() }
+        Self { turns, runs, query_gains: None, whole_heads: None, factors: OnceCell::new() }
     }
 
     /// What a run's first half and its second give to both: each `[tokens, 1, runs, 2, pairs]`.
-    pub fn factors(&self) -> Result<&[Array; 2]> {
-        if let Some(factors) = self.factors.get() {
+    pub fn factors(&self, width: i32) -> Result<&[Array; 2]> {
+        let is_whole =
+            |[first, _]: &&[Array; 2]| first.shape()[2..].iter().product::<i32>() == width;
+        if let Some(factors) = self.whole_heads.as_ref().filter(is_whole).or(self.factors.get()) {
             return Ok(factors);
         }
         let by_first = self.turns.reshape(&[self.turns.dim(0), 1, self.runs, 2, -1])?;
@@ -223,4 +251,9 @@ impl Rotation {
         let by_second = ops::concatenate(&[sin.negative()?, cos], 3)?;
         Ok(self.factors.get_or_init(|| [by_first, by_second]))
     }
+}
+
+/// The halves of each run of channels, times their [`Rotation::factors`].
+pub(crate) fn rotate([first, by_first, second, by_second]: [&Array; 4]) -> Result<Array> {
+    first.multiply(by_first)?.add(second.multiply(by_second)?)?.as_dtype(first.dtype())
 }

@@ -5,19 +5,19 @@ use mlx_rs::{Array, Dtype};
 
 use crate::weights::element_bytes;
 
-/// Calls `visit` with the bytes of each array, in row order. An evaluated, dense array is not copied.
-pub(crate) fn with_bytes<'a>(
-    arrays: impl Iterator<Item = &'a Array>,
-    mut visit: impl FnMut(&Array, &[u8]),
-) -> Result<()> {
-    let views = arrays
-        .map(|array| Ok((array, array.contiguous()?.view_dtype(Dtype::Uint8)?)))
-        .collect::<Result<Vec<_>>>()?;
-    crate::wait(views.iter().map(|(_, view)| view))?;
-    for (array, view) in &views {
-        visit(array, view.try_as_slice().map_err(|error| Exception::custom(error.to_string()))?);
+/// The bytes of a dense array that has been handed to the device. This gives the device no work,
+/// so any thread may call it.
+pub(crate) fn bytes_of(array: &Array) -> Result<&[u8]> {
+    array.eval()?;
+    let mut is_dense = false;
+    // SAFETY: the array is live and evaluated, and while it is borrowed nothing can write to it in
+    // place. A dense one has `nbytes` bytes at its pointer.
+    unsafe {
+        mlx_sys::_mlx_array_is_row_contiguous(&raw mut is_dense, array.as_ptr());
+        let data = mlx_sys::mlx_array_data_uint8(array.as_ptr());
+        (is_dense && !data.is_null()).then(|| std::slice::from_raw_parts(data, array.nbytes()))
     }
-    Ok(())
+    .ok_or_else(|| Exception::custom("an array is not dense"))
 }
 
 /// Makes an array of the first bytes, and steps past them.

@@ -2,19 +2,21 @@
 
 mod bytes;
 mod recurrent;
+mod rewind;
 mod snapshot;
 mod track;
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-pub(crate) use bytes::{take_array, with_bytes};
+pub(crate) use bytes::{bytes_of, take_array};
+pub use rewind::Bookmark;
 pub(crate) use track::TrackSpec;
 
 use self::recurrent::{Memory, Recent};
 use self::track::Track;
+use crate::TextCosts;
 use crate::pacer::Pacer;
-use crate::{TextCosts, wait};
 
 /// The state that some layers keep. Prices, snapshots and roll-backs know these three kinds, and
 /// nothing of the layers.
@@ -39,7 +41,7 @@ impl Layout {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct SequenceState {
     pub(crate) tracks: Vec<Track>,
     pub(crate) recents: Vec<Recent>,
@@ -112,7 +114,7 @@ impl SequenceState {
             }
         }
         if rejected > 0 && self.recurrent().next().is_some() {
-            wait(self.recurrent())
+            pacer.finish(self.recurrent())
         } else {
             Ok(())
         }

@@ -22,14 +22,21 @@ impl Recent {
         Self { shape, rows: None, undo: None }
     }
 
+    pub fn take(&mut self, dtype: Dtype) -> Result<Array> {
+        self.rows.take().map_or_else(|| ops::zeros_dtype(&self.shape, dtype), Ok)
+    }
+
+    /// `window` is what it held, followed by the tentative rows.
+    pub fn keep_for_undo(&mut self, window: Array) {
+        self.undo.get_or_insert(window);
+    }
+
     /// Gives what it held, followed by `rows`.
     pub fn extend(&mut self, rows: &Array, is_tentative: bool) -> Result<Array> {
-        let held =
-            self.rows.take().map_or_else(|| ops::zeros_dtype(&self.shape, rows.dtype()), Ok)?;
-        let window = ops::concatenate(&[&held, rows], 0)?;
+        let window = ops::concatenate(&[&self.take(rows.dtype())?, rows], 0)?;
         self.keep(&window, rows.dim(0))?;
         if is_tentative {
-            self.undo.get_or_insert(window.clone());
+            self.keep_for_undo(window.clone());
         }
         Ok(window)
     }
@@ -45,7 +52,7 @@ impl Recent {
     }
 }
 
-/// What the delta rule has learned.
+/// The gated delta rule's recurrent state.
 #[derive(Debug)]
 pub(crate) struct Memory {
     /// `[heads, value_dim, key_dim]`
@@ -60,14 +67,21 @@ impl Memory {
         Self { shape, cells: None, undo: None }
     }
 
+    pub fn take(&mut self) -> Result<Array> {
+        self.cells.take().map_or_else(|| ops::zeros_dtype(&self.shape, Dtype::Float32), Ok)
+    }
+
+    pub fn keep_for_undo(&mut self, before: Array, inputs: DeltaInputs) {
+        self.undo.get_or_insert((before, inputs));
+    }
+
     /// Gives what each token reads.
     pub fn run(&mut self, inputs: DeltaInputs, is_tentative: bool) -> Result<Array> {
-        let before =
-            self.cells.take().map_or_else(|| ops::zeros_dtype(&self.shape, Dtype::Float32), Ok)?;
+        let before = self.take()?;
         let (read, after) = backend(&before).delta_rule(&inputs, &before)?;
         self.cells = Some(after);
         if is_tentative {
-            self.undo.get_or_insert((before, inputs));
+            self.keep_for_undo(before, inputs);
         }
         Ok(read)
     }

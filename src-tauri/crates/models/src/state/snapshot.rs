@@ -9,36 +9,37 @@ use perch_ledger::Reservation;
 use perch_prompt::Size;
 
 use super::SequenceState;
-use super::bytes::{take_array, with_bytes};
+use super::bytes::{bytes_of, take_array};
 use crate::ops::ArrayExt;
 use crate::pacer::Pacer;
-use crate::{Decoder, wait};
+use crate::{Decoder, work};
 
 impl SequenceState {
-    pub fn write_block(&self, tokens: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let tracks = self.tracks.iter().filter(|track| track.spec.window.is_none());
-        with_bytes(tracks.flat_map(|track| &track.buffer), |buffer, bytes| {
-            copy_slots(buffer, bytes, tokens.clone(), out)
-        })
+    /// The bytes of a block, in pieces that point into the state.
+    pub fn block(&self, tokens: Range<usize>) -> Result<Vec<&[u8]>> {
+        let mut pieces = Vec::new();
+        for track in self.tracks.iter().filter(|track| track.spec.window.is_none()) {
+            pieces.extend(slots_of(&track.buffer, tokens.clone())?);
+        }
+        Ok(pieces)
     }
 
-    pub fn write_checkpoint(&self, out: &mut Vec<u8>) -> Result<()> {
-        with_bytes(self.recurrent(), |_, bytes| out.extend_from_slice(bytes))?;
+    /// The same for a checkpoint.
+    pub fn checkpoint(&self) -> Result<Vec<&[u8]>> {
+        let mut pieces = self.recurrent().map(bytes_of).collect::<Result<Vec<_>>>()?;
         for track in self.tracks.iter().filter(|track| track.spec.window.is_some()) {
-            with_bytes(track.buffer.iter(), |buffer, bytes| {
-                copy_slots(buffer, bytes, track.visible(), out)
-            })?;
+            pieces.extend(slots_of(&track.buffer, track.visible())?);
         }
-        Ok(())
+        Ok(pieces)
     }
 }
 
-/// From the bytes of a `[1, heads, slots, width]` buffer.
-fn copy_slots(buffer: &Array, bytes: &[u8], slots: Range<usize>, out: &mut Vec<u8>) {
+/// A piece for each head of a `[1, heads, slots, width]` buffer.
+fn slots_of(buffer: &Option<Array>, slots: Range<usize>) -> Result<Vec<&[u8]>> {
+    let Some(buffer) = buffer else { return Ok(Vec::new()) };
     let slot = buffer.dim(3) as usize * buffer.item_size();
-    for head in bytes.chunks(buffer.dim(2) as usize * slot) {
-        out.extend_from_slice(&head[slots.start * slot..slots.end * slot]);
-    }
+    let heads = bytes_of(buffer)?.chunks(buffer.dim(2) as usize * slot);
+    Ok(heads.map(|head| &head[slots.start * slot..slots.end * slot]).collect())
 }
 
 impl Decoder {
@@ -86,15 +87,17 @@ impl Decoder {
         for track in &mut state.tracks {
             let Some((stored @ 1.., used)) = extent(track.spec.window) else { continue };
             pacer.begin(stored as u64 * track.spec.elements_per_token() * pacer.device.element)?;
+            // These rows take their memory now, and not when they are submitted.
+            work::catch_up()?;
             let rows = take_array(
                 bytes,
                 &[1, track.spec.heads, stored as i32, track.spec.width],
                 self.dtype(),
             )?;
-            track.append(&rows.narrow(2, 0..used as i32)?, &mut pacer)?;
+            track.append(&[rows.narrow(2, 0..used as i32)?], &mut pacer)?;
             track.buffer.iter().for_each(|buffer| drop(pacer.note(buffer.clone())));
         }
-        wait(state.arrays())
+        pacer.finish(state.arrays())
     }
 
     /// Completes a restore. `images` gives the positions and the grid of each view of the prompt.

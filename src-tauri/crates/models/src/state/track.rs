@@ -1,4 +1,4 @@
-//! Something that a layer keeps for each token, such as its keys, in a buffer that grows in steps
+//! Something that a layer keeps for each token, such as its keys and values, in a buffer that grows in steps
 //! and is written in place.
 
 use std::ops::Range;
@@ -6,11 +6,14 @@ use std::ops::Range;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 
-use crate::ops::ArrayExt;
+use crate::ops::{ArrayExt, scalar};
 use crate::pacer::Pacer;
 
 const STEP: usize = 256;
+const HEAD_AXIS: i32 = 1;
 const TOKEN_AXIS: i32 = 2;
+/// A buffer of this size is not left to pile up with others when it is outgrown.
+const LARGE_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TrackSpec {
@@ -40,13 +43,15 @@ pub(crate) struct Track {
     /// `[1, heads, capacity, width]`
     pub buffer: Option<Array>,
     filled: usize,
+    /// Like `filled`, but it counts the tokens that a window has left behind too.
+    pub appended: usize,
     /// The length that the sequence is known to reach, so that prefill allocates once.
     expected: usize,
 }
 
 impl Track {
     pub fn new(spec: TrackSpec, expected: usize) -> Self {
-        Self { spec, buffer: None, filled: 0, expected }
+        Self { spec, buffer: None, filled: 0, appended: 0, expected }
     }
 
     /// The slots that the next token may see.
@@ -54,41 +59,79 @@ impl Track {
         self.spec.window.map_or(0, |window| self.filled.saturating_sub(window - 1))..self.filled
     }
 
-    /// Stores `[1, heads, tokens, width]`, and gives all that any of those tokens may see.
-    pub fn append(&mut self, rows: &Array, pacer: &mut Pacer) -> Result<Array> {
-        let (added, visible) = (rows.dim(TOKEN_AXIS) as usize, self.visible());
-        let needed = visible.len() + added;
+    /// Stores `parts`, each `[1, some of the heads, tokens, width]`, and gives all that any of those
+    /// tokens may see.
+    pub fn append(&mut self, parts: &[Array], pacer: &mut Pacer) -> Result<Array> {
+        let added = parts[0].dim(TOKEN_AXIS) as usize;
+        let needed = self.visible().len() + added;
         let capacity = self.spec.capacity(
             if self.spec.window.is_some() { needed } else { needed.max(self.expected) },
             added,
         );
-        let shape = |slots: usize| [1, self.spec.heads, slots as i32, self.spec.width];
-        let buffer = match self.buffer.take() {
-            None => {
-                ops::zeros_dtype(&shape(capacity), rows.dtype())?.overwrite(TOKEN_AXIS, 0, rows)?
-            }
-            Some(buffer) if self.filled + added <= buffer.dim(TOKEN_AXIS) as usize => {
-                buffer.overwrite(TOKEN_AXIS, self.filled as i32, rows)?
-            }
-            Some(outgrown) => {
-                pacer.spend(outgrown.nbytes() as u64)?;
-                let kept = outgrown.narrow(TOKEN_AXIS, visible.start as i32..visible.end as i32)?;
-                let room = ops::broadcast_to(
-                    ops::zeros_dtype(&[], rows.dtype())?,
-                    &shape(capacity - needed),
-                )?;
-                self.filled = visible.len();
-                pacer.note(ops::concatenate(&[&kept, rows, &room], TOKEN_AXIS)?)
-            }
+        let mut buffer = match self.buffer.take() {
+            None => ops::zeros_dtype(&self.shape(capacity), parts[0].dtype())?,
+            Some(buffer) if self.filled + added <= buffer.dim(TOKEN_AXIS) as usize => buffer,
+            Some(outgrown) => self.moved(outgrown, capacity, pacer)?,
         };
-        self.filled += added;
+        let mut head = 0;
+        for part in parts {
+            buffer = buffer.overwrite_at(&[0, head, self.filled as i32, 0], part)?;
+            head += part.dim(HEAD_AXIS);
+        }
+        (self.filled, self.appended) = (self.filled + added, self.appended + added);
         self.buffer
             .insert(buffer)
             .narrow(TOKEN_AXIS, (self.filled - needed) as i32..self.filled as i32)
     }
 
+    fn shape(&self, slots: usize) -> [i32; 4] {
+        [1, self.spec.heads, slots as i32, self.spec.width]
+    }
+
+    /// A new buffer that starts with the visible tokens.
+    fn moved(&mut self, old: Array, capacity: usize, pacer: &mut Pacer) -> Result<Array> {
+        let (visible, bytes) = (self.visible(), old.nbytes());
+        let kept = old.narrow(TOKEN_AXIS, visible.start as i32..visible.end as i32)?;
+        let room =
+            ops::broadcast_to(scalar(0.0, old.dtype()), &self.shape(capacity - visible.len()))?;
+        let new = ops::concatenate(&[kept, room], TOKEN_AXIS)?;
+        drop(old);
+        self.filled = visible.len();
+        match self.spec.window.is_none() && bytes >= LARGE_BYTES {
+            true => pacer.copy_alone(&new)?,
+            false => pacer.spend(bytes as u64)?,
+        }
+        Ok(new)
+    }
+
+    /// Makes room for `tokens` in all, unless it has a window.
+    pub fn expect(&mut self, tokens: usize, pacer: &mut Pacer) -> Result<()> {
+        self.expected = tokens;
+        let is_short = |buffer: &mut Array| (buffer.dim(TOKEN_AXIS) as usize) < tokens;
+        if self.spec.window.is_none()
+            && let Some(outgrown) = self.buffer.take_if(is_short)
+        {
+            self.buffer = Some(self.moved(outgrown, self.spec.capacity(tokens, 1), pacer)?);
+        }
+        Ok(())
+    }
+
+    /// The least length and chunk for which [`TrackSpec::capacity`] is that of its buffer.
+    pub fn extent(&self) -> (usize, usize) {
+        let slots = self.buffer.as_ref().map_or(0, |buffer| buffer.dim(TOKEN_AXIS) as usize);
+        let length = (slots + 1).saturating_sub(STEP);
+        match self.spec.window {
+            Some(window) => {
+                let length = length.saturating_sub(STEP / 2);
+                (length, (length + 1).saturating_sub(window))
+            }
+            None => (length, 0),
+        }
+    }
+
     /// Forgets the last tokens, and copies nothing.
     pub fn retract(&mut self, tokens: usize) {
         self.filled = self.filled.saturating_sub(tokens);
+        self.appended = self.appended.saturating_sub(tokens);
     }
 }

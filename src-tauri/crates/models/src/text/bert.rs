@@ -50,7 +50,7 @@ impl BertCosts {
 
     /// For a batch of `tokens` in all, none of its passages longer than `longest`.
     pub fn step_bytes(&self, tokens: usize, longest: usize) -> u64 {
-        self.piece_bytes(tokens)
+        self.device.peak_of([self.piece_bytes(tokens); 2])
             + self
                 .spec
                 .attention
@@ -66,7 +66,7 @@ impl BertCosts {
             * spec.hidden as u64
             * (spec.attention.width() + 2 * spec.inner as u64);
         (self.device.flops_per_step() / per_token)
-            .min(2 * self.device.run_ahead_bytes() / self.piece_bytes(1)) as usize
+            .min(2 * self.device.working_room() / self.piece_bytes(1)) as usize
     }
 }
 

@@ -11,6 +11,7 @@ use super::feed_forward::FeedForward;
 use super::mixer::Mixer;
 use super::per_layer::PerLayerGate;
 use crate::layers::{Ngrams, RmsStyle};
+use crate::ops::ArrayExt;
 use crate::state::Slots;
 use crate::weights::{Param, Scope};
 
@@ -57,33 +58,48 @@ impl Block {
         })
     }
 
+    /// Adds what the n-gram layer gives, if there is one.
+    fn with_ngrams(&self, x: &Array, batch: &mut Batch) -> Result<Array> {
+        let Some((ngrams, slot)) = &self.ngrams else { return Ok(x.clone()) };
+        let costs = batch.costs;
+        batch.begin(|tokens| costs.ngram_bytes(&costs.spec().layers[self.index], tokens))?;
+        let rows = batch.sequences.iter().flat_map(|own| {
+            let all = ngrams.rows(own.segment.earlier, own.segment.tokens);
+            let each = all.len() / own.segment.tokens.len();
+            all[own.span.start * each..own.span.end * each].to_vec()
+        });
+        let x = ngrams.apply(x, &rows.collect::<Vec<_>>(), |normed| {
+            batch.convolve(&normed, *slot, &ngrams.convolution)
+        })?;
+        Ok(batch.pacer.note(x))
+    }
+
+    /// Adds tokens to the block's state, and gives no output.
+    pub fn store(&self, x: &Array, batch: &mut Batch) -> Result<()> {
+        let (costs, x) = (batch.costs, self.with_ngrams(x, batch)?);
+        batch.begin(|tokens| costs.mixing_bytes(&costs.spec().layers[self.index], tokens))?;
+        self.mixer.store(&self.connections[0].input(&x)?, (self.index, self.slots), batch)
+    }
+
+    /// `per_layer_inputs` has those of all the layers, side by side.
     pub fn apply(
         &self,
         x: &Array,
-        per_layer_input: Option<&Array>,
+        per_layer_inputs: Option<&Array>,
         batch: &mut Batch,
     ) -> Result<Array> {
         let (costs, spec) = (batch.costs, &batch.costs.spec().layers[self.index]);
-        let mut x = x.clone();
-        if let Some((ngrams, slot)) = &self.ngrams {
-            batch.begin(|tokens| costs.ngram_bytes(spec, tokens))?;
-            let rows: Vec<_> = batch
-                .sequences
-                .iter()
-                .flat_map(|own| ngrams.rows(own.segment.earlier, own.segment.tokens))
-                .collect();
-            x = ngrams
-                .apply(&x, &rows, |normed| batch.convolve(&normed, *slot, &ngrams.convolution))?;
-            x = batch.pacer.note(x);
-        }
+        let x = self.with_ngrams(x, batch)?;
         batch.begin(|tokens| costs.mixing_bytes(spec, tokens))?;
         let x = self.connections[0]
             .around(&x, |normed| self.mixer.apply(normed, (self.index, self.slots), batch))?;
         let x = batch.pacer.note(x);
         batch.begin(|tokens| costs.feeding_bytes(spec, tokens))?;
         let mut x = self.connections[1].around(&x, |normed| self.feed_forward.apply(normed, &x))?;
-        if let Some((gate, input)) = self.per_layer.as_ref().zip(per_layer_input) {
-            x = gate.apply(&x, input)?;
+        if let Some((gate, inputs)) = self.per_layer.as_ref().zip(per_layer_inputs) {
+            let (index, width) =
+                (self.index as i32, inputs.dim(1) / costs.spec().layers.len() as i32);
+            x = gate.apply(&x, &inputs.narrow(1, index * width..(index + 1) * width)?)?;
         }
         if let Some(scalar) = &self.scalar {
             x = x.multiply(&**scalar)?;

@@ -4,8 +4,10 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
-use super::DecoderSpec;
+use super::batch::Batch;
+use super::{DecoderSpec, Output};
 use crate::layers::{GatedStreams, MixedStreams, Norm, Residual, RmsStyle, StreamsSpec};
+use crate::ops::ArrayExt;
 use crate::weights::Scope;
 
 #[derive(Debug)]
@@ -43,6 +45,16 @@ impl Connection {
                 [own("attn", "input_layernorm")?, own("ffn", "post_attention_layernorm")?]
             }
         })
+    }
+
+    /// What the layer would be given.
+    pub fn input(&self, x: &Array) -> Result<Array> {
+        let mut given = x.clone();
+        self.around(x, |input| {
+            given = input.clone();
+            Ok(input.clone())
+        })?;
+        Ok(given)
     }
 
     pub fn around(&self, x: &Array, layer: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
@@ -93,8 +105,19 @@ impl Exit {
         }
     }
 
-    /// What a draft head reads: gated streams as they are, and otherwise what the output head does.
-    pub fn for_drafting(&self, x: Array) -> Result<Array> {
-        if matches!(self, Self::Gated(_)) { Ok(x) } else { self.apply(&x) }
+    /// Ends a step whose last block gave `x`. In place of the logits it gives the output head's input.
+    pub fn finish(&self, x: &Array, batch: Batch) -> Result<Output> {
+        let drafted = batch.sequences.iter().filter(|sequence| sequence.segment.wants_hidden);
+        let hidden = drafted.map(|sequence| {
+            let own = x.narrow(0, sequence.rows.clone())?;
+            // A draft head reads gated streams as they are, and otherwise what the output head does.
+            if matches!(self, Self::Gated(_)) { Ok(own) } else { self.apply(&own) }
+        });
+        let output = Output {
+            hidden: hidden.collect::<Result<_>>()?,
+            logits: batch.outputs(x)?.map(|wanted| self.apply(&wanted)).transpose()?,
+        };
+        batch.finish();
+        Ok(output)
     }
 }

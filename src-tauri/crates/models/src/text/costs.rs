@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
-use crate::device::{AttentionShape, Device};
+use crate::device::{AttentionShape, Device, DeviceKind};
 use crate::layers::{NgramSpec, StreamsSpec};
 use crate::state::{Layout, TrackSpec};
 
@@ -48,6 +48,11 @@ impl TextCosts {
     /// What the model costs on a Mac in half precision, whatever this machine is.
     pub fn on_metal(spec: Arc<DecoderSpec>) -> Self {
         Self::new(spec, Device::METAL)
+    }
+
+    /// Whether a step is left running on the device while the next is built.
+    pub fn overlaps_steps(&self) -> bool {
+        self.device.is_metal()
     }
 
     pub fn spec(&self) -> &DecoderSpec {
@@ -95,11 +100,12 @@ impl TextCosts {
     }
 
     /// What is held beside the state while it goes from room for `from` tokens to room for `to`:
-    /// one track's old buffer. A window may move at any step.
+    /// one track's old buffer. A window may move at any step, in each submission.
     pub fn growth_bytes(&self, from: usize, to: usize, chunk: usize) -> u64 {
         let slots = |track: &TrackSpec| {
             let (old, new) = (track.capacity(from, chunk), track.capacity(to, chunk));
-            (track.window.is_some() || new > old).then_some(new)
+            let at_once = if track.window.is_some() { self.device.submissions() } else { 1 };
+            (track.window.is_some() || new > old).then_some(new * at_once as usize)
         };
         self.track_bytes(slots).max().unwrap_or(0)
     }
@@ -132,7 +138,7 @@ impl TextCosts {
     pub(crate) fn rule_bytes(&self, tokens: usize) -> u64 {
         self.spec
             .delta_layers()
-            .map(|delta| delta.rule_bytes(tokens as u64, self.device))
+            .map(|delta| delta.run_bytes(tokens as u64, self.device))
             .max()
             .unwrap_or(0)
     }
@@ -190,15 +196,31 @@ impl TextCosts {
     pub(crate) fn feeding_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
         let (hidden, (inner, routed)) = (self.spec.hidden as u64, layer.feed_forward.widths());
         let gate = self.spec.per_layer_inputs.map_or(0, |inputs| 2 * inputs.width as u64 + hidden);
-        tokens as u64
-            * ((self.spec.gating().copies() * inner + 3 * routed * hidden + gate)
-                * self.device.element
-                + self.residual_bytes())
+        self.widening_bytes(layer)
+            + tokens as u64
+                * ((self.spec.gating().copies() * inner + 3 * routed * hidden + gate)
+                    * self.device.element
+                    + self.residual_bytes())
+    }
+
+    /// Standing in for Metal, the CPU back end widens a half-precision stack of experts to gather from it.
+    fn widening_bytes(&self, layer: &LayerSpec) -> u64 {
+        let (FeedForwardSpec::Routed { experts, .. } | FeedForwardSpec::Both { experts, .. }) =
+            layer.feed_forward
+        else {
+            return 0;
+        };
+        let is_widened = self.device.kind == DeviceKind::MetalOnCpu && self.device.element == 2;
+        u64::from(is_widened)
+            * 12
+            * experts.count as u64
+            * experts.inner as u64
+            * self.spec.hidden as u64
     }
 
     /// What one step holds beside the state and the logits, to run `tokens` after `past` earlier ones.
     pub fn step_bytes(&self, tokens: usize, past: usize) -> u64 {
-        let layers = self.spec.layers.iter().map(|layer| {
+        let mixing = |layer: &LayerSpec| {
             let scores = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
                     let choosing = |index: crate::layers::IndexSpec| {
@@ -211,15 +233,23 @@ impl TextCosts {
                     attention.shape(tokens, past).excess_score_bytes(self.device)
                         + attention.index.map_or(0, choosing)
                 }
-                MixerSpec::Delta(delta) => delta
-                    .rule_bytes(tokens as u64, self.device)
-                    .saturating_sub(self.device.run_ahead_bytes()),
+                MixerSpec::Delta(delta) => {
+                    let run = delta.tokens_at_once(self.device).min(tokens as u64);
+                    self.device.excess(delta.run_bytes(run, self.device))
+                }
                 MixerSpec::Convolution { .. } => 0,
             };
-            self.feeding_bytes(layer, tokens)
-                .max(self.ngram_bytes(layer, tokens))
-                .max(self.mixing_bytes(layer, tokens) + scores)
-        });
+            self.mixing_bytes(layer, tokens) + scores
+        };
+        let most = |bytes: &dyn Fn(&LayerSpec) -> u64| {
+            self.spec.layers.iter().map(bytes).max().unwrap_or(0)
+        };
+        let pieces = self.device.peak_of([
+            most(&mixing),
+            most(&|layer| self.feeding_bytes(layer, tokens)),
+            most(&|layer| self.ngram_bytes(layer, tokens)),
+            self.embedding_bytes(tokens),
+        ]);
         let mask = |is_windowed: bool| {
             let mut masked = self.spec.attention_layers().filter(|layer| {
                 layer.window.is_some() == is_windowed && (is_windowed || layer.two_way_images)
@@ -230,7 +260,10 @@ impl TextCosts {
                 .map_or(0, |shape| shape.queries * shape.keys)
         };
         let per_token = self.streams_width() + self.per_layer_width();
-        layers.max().unwrap_or(0).max(self.embedding_bytes(tokens))
+        // On Metal any step can be taken back, so the recurrent state before it stays alive.
+        let bookmark = if self.device.is_metal() { self.recurrent_bytes() } else { 0 };
+        pieces
+            + bookmark
             + mask(true)
             + mask(false)
             + tokens as u64 * per_token * self.device.element
@@ -259,7 +292,7 @@ impl TextCosts {
     pub fn most_guesses(&self) -> usize {
         let keeps_kernel = |guesses: &usize| {
             let is_fused = |layer: &SelfAttention, tokens| {
-                layer.shape(tokens, 0).is_fused(self.device.is_metal)
+                layer.shape(tokens, 0).is_fused(self.device.is_metal())
             };
             self.spec
                 .attention_layers()
@@ -273,9 +306,13 @@ impl TextCosts {
         4 * self.spec.vocabulary as u64
     }
 
-    /// How many tokens take about a second after `past` earlier ones, with temporaries of at most
-    /// twice the device's run-ahead.
+    /// The largest prefill chunk after `past` earlier tokens. Metal can stop between layers, so it
+    /// takes the most. On a CPU it is about a second of work, with temporaries of at most twice the
+    /// working room.
     pub fn chunk_tokens(&self, past: usize) -> usize {
+        if self.device.is_metal() {
+            return Self::MAX_CHUNK;
+        }
         let hidden = self.spec.hidden as u64;
         let layers = self.spec.layers.iter().map(|layer| {
             let mixing = match &layer.mixer {
@@ -295,8 +332,8 @@ impl TextCosts {
         });
         let per_token = (pieces.max().unwrap_or(0) + self.rule_bytes(Self::MAX_CHUNK))
             .div_ceil(Self::MAX_CHUNK as u64);
-        let tokens = tokens.min((2 * self.device.run_ahead_bytes() / per_token.max(1)) as usize);
+        let tokens = tokens.min((2 * self.device.working_room() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.
-        1 << tokens.clamp(self.device.efficient_chunk(), Self::MAX_CHUNK).ilog2()
+        1 << tokens.clamp(4, Self::MAX_CHUNK).ilog2()
     }
 }

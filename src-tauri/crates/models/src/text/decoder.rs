@@ -6,14 +6,16 @@ use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::Result as Declared;
 
-use super::batch::Batch;
+use super::batch::{Batch, pick_rows};
 use super::block::Block;
 use super::connection::{Exit, spread};
 use super::per_layer::PerLayerInputs;
 use super::{DecoderSpec, MixerSpec, NormOffset, Segment, TextCosts};
+use crate::backend::fused;
 use crate::layers::{Convolution, Matrix, RmsStyle};
 use crate::ops::{ArrayExt, list};
 use crate::weights::{Manifest, Scope};
+use crate::work;
 
 /// Where transformers, old and new, and the MLX converters put a language model.
 const ROOTS: [&str; 6] = [
@@ -38,11 +40,12 @@ pub struct Decoder {
 }
 
 /// What a step gives, lazily.
+#[derive(Default)]
 pub struct Output {
-    /// A row for each token that wanted one.
-    pub logits: Vec<Array>,
-    /// What a draft head reads: `[tokens, width]`, for all the tokens of the batch.
-    pub hidden: Array,
+    /// `[rows, vocabulary]`, with a row for each token that wanted one.
+    pub logits: Option<Array>,
+    /// What a draft head reads: `[tokens, width]`, for each segment that wanted it.
+    pub hidden: Vec<Array>,
 }
 
 /// The language model's place in the checkpoint, and how its norms are stored there.
@@ -96,25 +99,41 @@ impl Decoder {
         self.dtype
     }
 
+    /// Checks Metal's kernels for its layers now, so that no request has to wait for that.
+    pub fn prepare_kernels(&self) {
+        self.spec().delta_layers().for_each(|delta| drop(delta.kernels(self.dtype)));
+    }
+
     /// Runs the segments as one ragged batch. After an error the states are unusable.
     pub fn forward(&self, segments: &mut [Segment]) -> Result<Output> {
-        let (all, wanted) = self.run(segments)?;
-        let logits =
-            wanted.map_or(Ok(Vec::new()), |wanted| self.logits(&self.exit.apply(&wanted)?))?;
-        Ok(Output { logits, hidden: self.exit.for_drafting(all)? })
+        Ok(self.step(segments, None, &|| false)?.unwrap_or_default())
     }
 
-    /// The same, but gives what the output head would have been given.
-    pub fn last_states(&self, segments: &mut [Segment]) -> Result<Vec<Array>> {
-        self.run(segments)?.1.map_or(Ok(Vec::new()), |wanted| rows(&self.exit.apply(&wanted)?))
+    /// The same, with the tokens that are still on the device, and a question that is asked between
+    /// layers. If it gives `None`, each state has to go back to a bookmark.
+    pub fn step(
+        &self,
+        segments: &mut [Segment],
+        sampled: Option<&Array>,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Output>> {
+        let Some(mut output) = self.run(segments, sampled, is_cancelled)? else { return Ok(None) };
+        output.logits = output.logits.map(|states| self.logits(&states)).transpose()?;
+        Ok(Some(output))
     }
 
-    pub(super) fn logits(&self, states: &Array) -> Result<Vec<Array>> {
-        let mut logits = self.head.apply(states, None)?;
-        if let Some(cap) = self.spec().logit_cap {
-            logits = ops::tanh(logits.times(cap.recip())?)?.times(cap)?;
-        }
-        rows(&logits)
+    /// Like [`Self::forward`], but gives what the output head would have been given.
+    pub fn last_states(&self, segments: &mut [Segment]) -> Result<Option<Array>> {
+        Ok(self.run(segments, None, &|| false)?.and_then(|output| output.logits))
+    }
+
+    pub(super) fn logits(&self, states: &Array) -> Result<Array> {
+        let logits = self.head.apply(states, None)?;
+        let Some(cap) = self.spec().logit_cap else { return Ok(logits) };
+        fused(cap.to_bits(), [&logits], |cap, [logits]| {
+            let cap = f32::from_bits(cap);
+            ops::tanh(logits.times(cap.recip())?)?.times(cap)
+        })
     }
 
     pub(super) fn embed(&self, ids: &Array) -> Result<Array> {
@@ -122,55 +141,80 @@ impl Decoder {
         self.spec().embedding_scale.map_or(Ok(rows.clone()), |scale| rows.times(scale))
     }
 
-    /// The last block's output: all its rows, and those that want logits.
-    fn run(&self, segments: &mut [Segment]) -> Result<(Array, Option<Array>)> {
-        let ids = self.lookup_ids(segments)?;
+    /// Gives the output head's input in place of the logits.
+    fn run(
+        &self,
+        segments: &mut [Segment],
+        sampled: Option<&Array>,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Output>> {
+        let (spec, ids) = (self.spec(), self.lookup_ids(segments, sampled)?);
+        let skips = spec.skips_unwanted_outputs()
+            && segments.iter().any(|segment| segment.wanted().start > 0);
+        let (last_stateful, second_half) = (spec.last_stateful_layer(), spec.second_half());
+        let was_idle = !work::is_running();
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
-        let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, self.spec())?;
-        let per_layer = self
-            .per_layer
-            .as_ref()
-            .map(|inputs| inputs.apply(&ids, &x))
-            .transpose()?
-            .unwrap_or_default();
-        per_layer
-            .first()
-            .into_iter()
-            .chain([&x])
-            .for_each(|input| drop(batch.pacer.note(input.clone())));
+        let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
+        let mut per_layer =
+            self.per_layer.as_ref().map(|inputs| inputs.apply(&ids, &x)).transpose()?;
+        per_layer.iter().chain([&x]).for_each(|input| drop(batch.pacer.note(input.clone())));
         for (index, block) in self.blocks.iter().enumerate() {
-            // Building a block takes less time than running it, so the device never waits for one.
-            if index.is_power_of_two() {
+            // An idle device is started early. Building a block takes less time than running it.
+            if was_idle && index.is_power_of_two()
+                || self.costs.device.is_metal() && index == second_half
+            {
                 batch.pacer.submit()?;
             }
-            x = block.apply(&x, per_layer.get(index), &mut batch)?;
+            if index <= last_stateful && is_cancelled() {
+                return Ok(None);
+            }
+            if index == last_stateful && skips {
+                let earlier = batch.select(|segment| 0..segment.wanted().start);
+                block.store(&pick_rows(&x, &earlier)?, &mut batch)?;
+                let wanted = batch.select(|segment| segment.wanted());
+                if wanted.is_empty() {
+                    break;
+                }
+                x = pick_rows(&x, &wanted)?;
+                per_layer = per_layer.map(|inputs| pick_rows(&inputs, &wanted)).transpose()?;
+            }
+            x = block.apply(&x, per_layer.as_ref(), &mut batch)?;
             x = batch.insert_features(x, index + 1)?;
         }
-        let wanted = batch.finish(&x)?;
-        Ok((x, wanted))
+        self.exit.finish(&x, batch).map(Some)
     }
 
     /// MLX does not check indices, so a token beyond the table must be stopped here.
-    pub(super) fn lookup_ids(&self, segments: &[Segment]) -> Result<Array> {
-        let (spec, mut ids) = (self.spec(), Vec::new());
+    pub(super) fn lookup_ids(
+        &self,
+        segments: &[Segment],
+        sampled: Option<&Array>,
+    ) -> Result<Array> {
+        let (spec, mut ids, mut on_device) = (self.spec(), Vec::new(), Vec::new());
         for segment in segments {
             let start = ids.len();
             ids.extend(segment.tokens);
+            on_device.extend(segment.sampled.map(|index| (start, index as u32)));
             for (at, run) in segment.images.iter().flat_map(|image| image.runs()) {
                 ids[start + at..][..run.len()].fill(spec.padding_token);
             }
         }
         let rows = spec.known_tokens();
-        match ids.iter().find(|&&id| id >= rows) {
-            Some(id) => Err(Exception::custom(format!(
+        if let Some(id) = ids.iter().find(|&&id| id >= rows) {
+            return Err(Exception::custom(format!(
                 "token {id} is beyond the model's {rows} embeddings"
-            ))),
-            None => Ok(list(&ids)),
+            )));
         }
+        let Some(sampled) = sampled.filter(|_| !on_device.is_empty()) else {
+            return Ok(list(&ids));
+        };
+        if ids.len() == sampled.size() && on_device.iter().map(|own| own.1).eq(0..ids.len() as u32)
+        {
+            return Ok(sampled.clone());
+        }
+        let mut picks: Vec<u32> = (0..ids.len() as u32).collect();
+        on_device.into_iter().for_each(|(row, index)| picks[row] = ids.len() as u32 + index);
+        ops::concatenate(&[&list(&ids), sampled], 0)?.take(list(&picks))
     }
-}
-
-fn rows(matrix: &Array) -> Result<Vec<Array>> {
-    (0..matrix.dim(0)).map(|row| matrix.narrow(0, row..row + 1)?.reshape(&[-1])).collect()
 }

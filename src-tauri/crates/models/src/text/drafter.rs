@@ -146,7 +146,7 @@ impl DraftHead {
         hidden: &Array,
     ) -> Result<Output> {
         let (spec, mut embedded) =
-            (self.costs.spec(), target.embed(&target.lookup_ids(segments)?)?);
+            (self.costs.spec(), target.embed(&target.lookup_ids(segments, None)?)?);
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
         for first in batch
@@ -173,9 +173,7 @@ impl DraftHead {
         for block in &self.blocks {
             x = block.apply(&x, None, &mut batch)?;
         }
-        let logits = batch
-            .finish(&x)?
-            .map_or(Ok(Vec::new()), |wanted| target.logits(&self.exit.apply(&wanted)?))?;
-        Ok(Output { logits, hidden: self.exit.for_drafting(x)? })
+        let Output { logits, hidden } = self.exit.finish(&x, batch)?;
+        Ok(Output { logits: logits.map(|states| target.logits(&states)).transpose()?, hidden })
     }
 }

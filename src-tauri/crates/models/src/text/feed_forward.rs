@@ -5,6 +5,7 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
 use super::{DecoderSpec, FeedForwardSpec};
+use crate::backend::fused;
 use crate::layers::{Experts, Linear, Mlp, Norm, RmsStyle, Scoring};
 use crate::weights::{Param, Scope};
 
@@ -109,8 +110,12 @@ impl FeedForward {
                 let routed = layer.experts.apply(normed, &chosen, &weights)?;
                 match layer.shared.as_deref() {
                     Some((expert, None)) => routed.add(expert.apply(normed)?),
-                    Some((expert, Some(gate))) => routed
-                        .add(expert.apply(normed)?.multiply(ops::sigmoid(gate.apply(normed)?)?)?),
+                    Some((expert, Some(gate))) => {
+                        let inputs = [&routed, &expert.apply(normed)?, &gate.apply(normed)?];
+                        fused((), inputs, |(), [routed, shared, gate]| {
+                            routed.add(shared.multiply(ops::sigmoid(gate)?)?)
+                        })
+                    }
                     None => Ok(routed),
                 }
             }

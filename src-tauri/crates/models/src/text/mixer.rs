@@ -9,6 +9,7 @@ use super::{DecoderSpec, MixerSpec, SelfAttention};
 use crate::layers::{
     Attention, DeltaNet, GatedConvolution, Heads, Indexer, LatentAttention, Linear, RmsStyle,
 };
+use crate::ops::ArrayExt;
 use crate::state::Slots;
 use crate::weights::Scope;
 
@@ -96,19 +97,28 @@ impl Mixer {
             Self::Convolution(layer) => {
                 layer.apply(x, |gated| batch.convolve(&gated, slots.recent, &layer.convolution))
             }
-            Self::Delta(delta) => delta.apply(x, |projected| {
-                let (costs, pacer) = (batch.costs, &mut batch.pacer);
-                each_sequence(&mut batch.sequences, |sequence| {
-                    let own = projected.rows(sequence.rows.clone())?;
-                    let window = sequence.extend_recent(slots.recent, &own.qkv, pacer)?;
-                    pacer.spend(costs.rule_bytes(sequence.rows.len()))?;
-                    let memory = &mut sequence.segment.state.memories[slots.memory];
-                    let read = memory
-                        .run(delta.rule_inputs(&window, own)?, sequence.segment.is_tentative)?;
-                    memory.cells.iter().for_each(|cells| drop(pacer.note(cells.clone())));
-                    Ok(pacer.note(read))
+            Self::Delta(delta) => delta.apply(x, |projected| batch.recur(delta, projected, slots)),
+        }
+    }
+
+    /// Adds tokens to the state, and spares the work that only their outputs need.
+    pub fn store(
+        &self,
+        x: &Array,
+        place @ (_, slots): (usize, Slots),
+        batch: &mut Batch,
+    ) -> Result<()> {
+        match self {
+            Self::Attention(attention, Lookback { spec, indexer: None }) => {
+                let parts = attention.keys_and_values(x, batch.rotations.get(spec.rope))?;
+                batch.sequences.iter_mut().try_for_each(|sequence| {
+                    let own = parts.iter().map(|part| part.narrow(2, sequence.rows.clone()));
+                    sequence.store(slots.track, &own.collect::<Result<Vec<_>>>()?, &mut batch.pacer)
                 })
-            }),
+            }
+            Self::Delta(delta) => batch.recur(delta, &delta.project(x, false)?.0, slots).map(drop),
+            // MLX never computes an output that is dropped.
+            _ => self.apply(x, place, batch).map(drop),
         }
     }
 }
@@ -130,16 +140,16 @@ impl Lookback {
             .transpose()?;
         let shares = heads.split(batch.sequences.iter().map(|sequence| &sequence.rows))?;
         each_sequence(batch.sequences.iter_mut().zip(shares), |(sequence, own)| {
-            let [keys, values] = sequence.remember(spec, (layer, slots.track), &own, pacer)?;
+            let [keys, values] =
+                sequence.remember(spec, (layer, slots.track), &own.keys_and_values, pacer)?;
             let inputs = [&own.queries, &keys, &values];
             let Some((indexer, probes)) = self.indexer.as_ref().zip(probes.as_ref()) else {
-                return spec.heads.attend(inputs, sequence.mask(spec, keys.dim(2) as usize), pacer);
+                return sequence.attend(spec, inputs, pacer);
             };
             let probes = probes.rows(sequence.rows.clone())?;
             let fresh =
                 indexer.pool(&sequence.extend_recent(slots.recent, &probes.raw_keys, pacer)?)?;
-            let pooled =
-                sequence.segment.state.tracks[slots.track + spec.tracks()].append(&fresh, pacer)?;
+            let pooled = sequence.segment.state.tracks[slots.track + 1].append(&[fresh], pacer)?;
             // While there is nothing to choose, no output depends on the keys.
             indexer.attend(&spec.heads, inputs, (&probes, &pacer.note(pooled)), pacer)
         })

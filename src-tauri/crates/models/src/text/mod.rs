@@ -10,6 +10,8 @@ mod drafter;
 mod feed_forward;
 mod mixer;
 mod per_layer;
+mod recurrence;
+mod running;
 mod segment;
 mod spec;
 

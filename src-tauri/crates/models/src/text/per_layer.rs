@@ -7,6 +7,7 @@ use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
 use super::{DecoderSpec, PerLayerSpec};
+use crate::backend::fused;
 use crate::layers::{Activation, Linear, Matrix, Norm, RmsStyle};
 use crate::ops::ArrayExt;
 use crate::weights::Scope;
@@ -41,16 +42,17 @@ impl PerLayerInputs {
         })
     }
 
-    /// One `[tokens, width]` for each layer.
-    pub fn apply(&self, ids: &Array, embeddings: &Array) -> Result<Vec<Array>> {
+    /// `[tokens, layers * width]`
+    pub fn apply(&self, ids: &Array, embeddings: &Array) -> Result<Array> {
         let (tokens, hidden) = (embeddings.dim(0), embeddings.dim(1));
         let shape = [tokens, self.layers, -1];
         let looked_up = self.table.rows(ids)?.reshape(&shape)?;
-        let looked_up = looked_up.times((looked_up.dim(2) as f32).sqrt())?;
         let projected = self.projection.apply(embeddings)?.times((hidden as f32).sqrt().recip())?;
-        let inputs =
-            self.norm.apply(&projected.reshape(&shape)?)?.add(looked_up)?.times(FRAC_1_SQRT_2)?;
-        inputs.reshape(&[tokens, -1])?.split_equal(self.layers, -1)
+        let inputs = [&self.norm.apply(&projected.reshape(&shape)?)?, &looked_up];
+        let sum = fused(looked_up.dim(2), inputs, |width, [projected, looked_up]| {
+            projected.add(looked_up.times((width as f32).sqrt())?)?.times(FRAC_1_SQRT_2)
+        });
+        sum?.reshape(&[tokens, -1])
     }
 }
 

@@ -57,6 +57,13 @@ pub(crate) struct LayerSpec {
     pub ngrams: Option<NgramSpec>,
 }
 
+impl LayerSpec {
+    /// The earlier layer whose KV cache it reads.
+    fn lender(&self) -> Option<usize> {
+        if let MixerSpec::Attention(attention) = self.mixer { attention.borrows_from } else { None }
+    }
+}
+
 /// What carries information between tokens.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum MixerSpec {
@@ -92,9 +99,15 @@ impl SelfAttention {
         }
     }
 
-    /// For its keys and values.
-    pub fn tracks(&self) -> usize {
-        if self.borrows_from.is_some() { 0 } else { 2 - usize::from(self.latent.is_some()) }
+    /// Its KV cache: the keys' heads, and then the values' unless a latent vector is both.
+    pub fn track(&self) -> Option<TrackSpec> {
+        let AttentionSpec { kv_heads, head_dim, .. } = self.heads;
+        let heads = if self.latent.is_some() { kv_heads } else { 2 * kv_heads };
+        self.borrows_from.is_none().then_some(TrackSpec {
+            heads,
+            width: head_dim,
+            window: self.window,
+        })
     }
 }
 
@@ -161,15 +174,8 @@ impl DecoderSpec {
         let mut layout = Layout::default();
         for layer in &self.layers[..layers] {
             match layer.mixer {
-                MixerSpec::Attention(attention @ SelfAttention { heads, window, index, .. }) => {
-                    layout.tracks.extend(vec![
-                        TrackSpec {
-                            heads: heads.kv_heads,
-                            width: heads.head_dim,
-                            window
-                        };
-                        attention.tracks()
-                    ]);
+                MixerSpec::Attention(attention @ SelfAttention { index, .. }) => {
+                    layout.tracks.extend(attention.track());
                     layout.tracks.extend(index.map(|index| TrackSpec {
                         heads: 1,
                         width: index.width,
@@ -190,6 +196,33 @@ impl DecoderSpec {
             );
         }
         layout
+    }
+
+    /// The last layer that keeps any state. From there on, only outputs that are wanted matter.
+    pub(crate) fn last_stateful_layer(&self) -> usize {
+        self.layers.iter().rposition(|layer| layer.lender().is_none()).unwrap_or(0)
+    }
+
+    /// That layer then runs twice. Sparse and latent attention would read their cache in between,
+    /// and the second write would have to copy it.
+    pub(crate) fn skips_unwanted_outputs(&self) -> bool {
+        match self.layers[self.last_stateful_layer()].mixer {
+            MixerSpec::Attention(attention) => {
+                attention.index.is_none() && attention.latent.is_none()
+            }
+            _ => true,
+        }
+    }
+
+    /// Where a decode step's second submission starts. The next step's first one runs beside it, and
+    /// could not write in place to a KV cache that it borrows.
+    pub(crate) fn second_half(&self) -> usize {
+        self.layers.iter().filter_map(LayerSpec::lender).fold(self.layers.len() / 2, usize::min)
+    }
+
+    /// Whether a token has to reach the host before the model can take it in.
+    pub fn reads_tokens_on_host(&self) -> bool {
+        self.layers.iter().any(|layer| layer.ngrams.is_some())
     }
 
     pub(crate) fn attention_layers(&self) -> impl Iterator<Item = &SelfAttention> {

@@ -57,7 +57,7 @@ impl TowerCosts {
         // The hidden state, and rope's cosines and sines, twice.
         let kept = patches
             * (self.spec.hidden as u64 * self.device.element + 10 * attention.head_dim as u64);
-        kept + self.embedding_bytes(view).max(attending + scores).max(feeding)
+        kept + self.embedding_bytes(view).max(self.device.peak_of([attending + scores, feeding]))
     }
 
     pub(super) fn blocks_per_step(&self, view: Size) -> usize {

@@ -35,7 +35,7 @@ use self::encoder::EncoderBlock;
 use self::patches::PatchGrid;
 use crate::layers::Rotation;
 use crate::pacer::Pacer;
-use crate::state::{take_array, with_bytes};
+use crate::state::{bytes_of, take_array};
 use crate::weights::Manifest;
 
 #[derive(Debug, Clone)]
@@ -83,7 +83,10 @@ pub struct Features {
 
 impl Features {
     pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
-        with_bytes(self.depths.iter(), |_, bytes| out.extend_from_slice(bytes))
+        for depth in &self.depths {
+            out.extend_from_slice(bytes_of(&depth.contiguous()?)?);
+        }
+        Ok(())
     }
 }
 

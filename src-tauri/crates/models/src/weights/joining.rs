@@ -2,12 +2,23 @@
 
 use std::rc::Rc;
 
+use perch_checkpoint::Tensor;
+
 use super::{Manifest, Param};
 
 impl Manifest {
     /// Lays the tensors of each group end to end along their first axis, into its first parameter.
     /// The others are never filled. If any group's are not stored alike, nothing changes.
     pub fn join(&self, groups: &[Vec<&Param>]) -> bool {
+        self.join_along(0, groups)
+    }
+
+    /// The same for pairs of equal stacks, matrix by matrix.
+    pub fn join_stacks(&self, pairs: &[Vec<&Param>]) -> bool {
+        self.join_along(1, pairs)
+    }
+
+    fn join_along(&self, axis: usize, groups: &[Vec<&Param>]) -> bool {
         let mut wanted = self.wanted.borrow_mut();
         let place = |wanted: &[super::Wanted], param: &Param| {
             wanted.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0))
@@ -28,10 +39,22 @@ impl Manifest {
                     continue;
                 };
                 let Some(whole) = place(&wanted, group[0]) else { continue };
-                wanted[whole].shape[0] += part.shape[0];
-                wanted[whole].sources.extend(part.sources);
+                let whole = &mut wanted[whole];
+                whole.shape[axis] += part.shape[axis];
+                if axis == 0 {
+                    whole.sources.extend(part.sources);
+                } else {
+                    let count = whole.shape[0] as usize;
+                    let pairs = matrices(&whole.sources, count).zip(matrices(&part.sources, count));
+                    whole.sources = pairs.flat_map(<[_; 2]>::from).collect();
+                }
             }
         }
         true
     }
+}
+
+/// The `count` matrices of a stack, which is stored whole or as one tensor for each.
+fn matrices(sources: &[Tensor], count: usize) -> impl Iterator<Item = Tensor> {
+    sources.iter().flat_map(move |tensor| tensor.pieces(tensor.bytes * sources.len() / count))
 }

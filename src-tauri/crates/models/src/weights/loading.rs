@@ -1,13 +1,19 @@
-//! Fills declared tensors from disk, one at a time.
+//! Fills declared tensors from disk: several threads read straight into the arrays.
 
-use mlx_rs::Array;
+use std::sync::Mutex;
+
 use mlx_rs::error::Exception;
+use mlx_rs::{Array, ops};
+use perch_checkpoint::Tensor;
 use perch_ledger::{MIB, Reservation};
 
 use super::{Manifest, Wanted, element_bytes};
 
 /// About a second of reading.
 const BYTES_PER_STEP: u64 = 256 * MIB;
+/// An SSD reaches its speed only with several reads in flight.
+const READERS: usize = 8;
+const BYTES_PER_READ: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -37,26 +43,17 @@ impl Wanted {
         self.stored_bytes() / element_bytes(self.stored) * element_bytes(self.target)
     }
 
-    /// The file's bytes are copied into an array and freed; that is converted, then rearranged.
-    fn peak_bytes(&self) -> u64 {
-        let rearranged = if self.prepare.is_some() { self.converted_bytes() } else { 0 };
-        self.stored_bytes() + self.stored_bytes().max(self.converted_bytes()) + rearranged
+    fn is_used_as_stored(&self) -> bool {
+        self.stored == self.target && self.prepare.is_none()
     }
 
-    fn fill(self) -> Result<(), LoadError> {
-        // A recycled buffer may be larger than asked for, and would stay so for the model's life.
-        mlx_rs::memory::clear_cache()?;
-        let mut bytes = vec![0; self.stored_bytes() as usize];
-        let mut filled = 0;
-        for tensor in &self.sources {
-            tensor.read_into(&mut bytes[filled..][..tensor.bytes])?;
-            filled += tensor.bytes;
-        }
-        // SAFETY: the header was checked to give each tensor the bytes of its shape and type,
-        // `declare` checked both against these, and MLX copies the data.
-        let stored =
-            unsafe { Array::from_raw_data(bytes.as_ptr().cast(), &self.shape, self.stored) };
-        drop(bytes);
+    /// The file's bytes are read into an array; that may be converted, and then rearranged.
+    fn peak_bytes(&self) -> u64 {
+        let copies = u64::from(self.stored != self.target) + u64::from(self.prepare.is_some());
+        self.stored_bytes() + copies * self.converted_bytes()
+    }
+
+    fn finish(self, stored: Array) -> Result<(), LoadError> {
         let mut array = stored.as_dtype(self.target)?;
         drop(stored);
         if let Some(prepare) = self.prepare {
@@ -66,6 +63,47 @@ impl Wanted {
         self.param.0.get_or_init(|| array);
         Ok(())
     }
+}
+
+fn fill(batch: Vec<Wanted>) -> Result<(), LoadError> {
+    // A recycled buffer may be larger than asked for, and would stay so for the model's life.
+    mlx_rs::memory::clear_cache()?;
+    let arrays = batch.iter().map(|wanted| ops::zeros_dtype(&wanted.shape, wanted.stored));
+    let arrays = arrays.collect::<Result<Vec<_>, _>>()?;
+    crate::wait(&arrays)?;
+    let mut reads = Vec::new();
+    for (wanted, array) in batch.iter().zip(&arrays) {
+        // SAFETY: the array is evaluated, dense and known to nobody else, and the host can write
+        // to any of MLX's buffers.
+        let mut rest = unsafe {
+            let data = mlx_sys::mlx_array_data_uint8(array.as_ptr());
+            std::slice::from_raw_parts_mut(data.cast_mut(), array.nbytes())
+        };
+        for piece in wanted.sources.iter().flat_map(|tensor| tensor.pieces(BYTES_PER_READ)) {
+            let buffer = rest.split_off_mut(..piece.bytes).expect("`declare` checked the shapes");
+            reads.push((piece, buffer));
+        }
+    }
+    read_in_parallel(reads)?;
+    batch.into_iter().zip(arrays).try_for_each(|(wanted, array)| wanted.finish(array))
+}
+
+fn read_in_parallel(reads: Vec<(Tensor, &mut [u8])>) -> perch_checkpoint::Result<()> {
+    let bytes: usize = reads.iter().map(|(piece, _)| piece.bytes).sum();
+    let queue = Mutex::new(reads.into_iter());
+    let read = || {
+        std::iter::from_fn(|| queue.lock().ok()?.next())
+            .try_for_each(|(piece, buffer)| piece.read_into(buffer))
+    };
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> =
+            (1..READERS.min(bytes / BYTES_PER_READ)).map(|_| scope.spawn(read)).collect();
+        let own = read();
+        helpers
+            .into_iter()
+            .try_for_each(|helper| helper.join().expect("a read does not panic"))
+            .and(own)
+    })
 }
 
 impl Manifest {
@@ -107,9 +145,18 @@ impl<T> Loading<T> {
     pub fn step(&mut self) -> Result<f32, LoadError> {
         let limit = self.done_bytes + BYTES_PER_STEP;
         while self.done_bytes < limit {
-            let Some(wanted) = self.remaining.pop() else { return Ok(1.0) };
-            self.done_bytes += wanted.resident_bytes();
-            wanted.fill()?;
+            // What is used as it is stored takes no room beyond its own, so many are read at once.
+            let mut batch: Vec<Wanted> = Vec::new();
+            while self.done_bytes < limit && batch.last().is_none_or(Wanted::is_used_as_stored) {
+                let joins = |next: &mut Wanted| batch.is_empty() || next.is_used_as_stored();
+                let Some(wanted) = self.remaining.pop_if(joins) else { break };
+                self.done_bytes += wanted.resident_bytes();
+                batch.push(wanted);
+            }
+            if batch.is_empty() {
+                return Ok(1.0);
+            }
+            fill(batch)?;
         }
         Ok((self.done_bytes as f32 / self.total_bytes as f32).min(0.99))
     }

@@ -27,6 +27,12 @@ use crate::ops::Scheme;
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Param(Rc<OnceCell<Array>>);
 
+impl From<Array> for Param {
+    fn from(array: Array) -> Self {
+        Self(Rc::new(array.into()))
+    }
+}
+
 impl Deref for Param {
     type Target = Array;
 

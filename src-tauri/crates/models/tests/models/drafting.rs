@@ -15,7 +15,9 @@ fn heads_give_the_logits_of_mlx_vlm_in_their_model_and_split_from_it() {
             Blueprint::new(Checkpoint::open(&dir).unwrap(), Precision::Float32).unwrap();
         let target = blueprint.load_text(&plenty).unwrap().finish().unwrap();
         let mut state = SequenceState::new(target.costs(), 0, &plenty);
-        let read = target.forward(&mut [Segment::new(&mut state, &tokens, 0, &plenty)]).unwrap();
+        let prompt =
+            Segment { wants_hidden: true, ..Segment::new(&mut state, &tokens, 0, &plenty) };
+        let read = target.forward(&mut [prompt]).unwrap();
         tokens.push(from_value(case["output_ids"][0].clone()).unwrap());
 
         let lone = Checkpoint::open(format!("{}-mtp", dir.display()).as_ref()).unwrap();
@@ -26,21 +28,25 @@ fn heads_give_the_logits_of_mlx_vlm_in_their_model_and_split_from_it() {
                 .unwrap()
                 .finish()
                 .unwrap();
-            let (mut hidden, mut unread) = (read.hidden.clone(), tokens[1..].to_vec());
+            let (mut hidden, mut unread) = (read.hidden[0].clone(), tokens[1..].to_vec());
             let mut state = SequenceState::new(head.costs(), 0, &plenty);
             for step in case["guesses"][0].as_array().unwrap() {
-                let segment =
-                    Segment { outputs: 1, ..Segment::new(&mut state, &unread, 0, &plenty) };
+                let segment = Segment {
+                    outputs: 1,
+                    wants_hidden: true,
+                    ..Segment::new(&mut state, &unread, 0, &plenty)
+                };
                 let output = head.forward(&target, &mut [segment], Some(&hidden)).unwrap();
                 let ids: Vec<u32> = from_value(step["ids"].clone()).unwrap();
                 let logits: Vec<f32> = from_value(step["logits"].clone()).unwrap();
-                let found = output.logits[0].take(Array::from_slice(&ids, &[5])).unwrap();
+                let found = output.logits.unwrap().take(Array::from_slice(&ids, &[5])).unwrap();
                 assert!(
                     found.all_close(Array::from_slice(&logits, &[5]), 0.0, 1e-3, None).unwrap(),
                     "{dir:?}: {found:?}, not {logits:?}"
                 );
-                hidden =
-                    output.hidden.narrow(0, unread.len() as i32 - 1..unread.len() as i32).unwrap();
+                hidden = output.hidden[0]
+                    .narrow(0, unread.len() as i32 - 1..unread.len() as i32)
+                    .unwrap();
                 unread = vec![ids[0]];
             }
         }

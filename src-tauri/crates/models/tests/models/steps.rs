@@ -76,7 +76,7 @@ impl Bench {
                 outputs: (end == total).into(),
                 ..Segment::new(&mut state, &self.prompt.tokens[..end], start, &self.plenty)
             };
-            let logits = self.decoder.forward(&mut [segment]).unwrap().logits.pop();
+            let logits = self.decoder.forward(&mut [segment]).unwrap().logits;
             mlx_rs::transforms::eval(state.arrays()).unwrap();
             if let Some(logits) = logits {
                 return (logits, state, cut_an_image);

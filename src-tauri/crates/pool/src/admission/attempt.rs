@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use perch_cache::Claim;
 use perch_engine::Source;
 use perch_ledger::Reservation;
 use perch_models::{Blueprint, LoadPrice};
@@ -43,7 +44,7 @@ impl Missing {
 impl Purpose {
     pub(super) fn work_bytes(&self) -> u64 {
         match self {
-            Self::Request { price, pixel_bytes } => price.admission() + pixel_bytes,
+            Self::Request { price, pixel_bytes, .. } => price.admission() + pixel_bytes,
             Self::Reading(bytes) => *bytes,
             Self::Load | Self::Attach => 0,
         }
@@ -111,16 +112,28 @@ impl Place {
             return Ok(Next::Enter(None));
         }
 
-        let work = demand.purpose.work_bytes();
-        let verdict = match self
-            .with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work)))
-        {
+        let judge = |work| {
+            self.with_scene(state, |scene| scene.judge(&self.waiter(), missing.with_work(work)))
+        };
+        let (mut work, mut claim) = (demand.purpose.work_bytes(), None);
+        let mut verdict = match judge(work) {
             Verdict::Refuse(most) => {
                 return Err(self.excuse(self.pool.refuse(state, demand, missing, most)));
             }
             _ if must_wait => Verdict::WaitForTurn,
             verdict => verdict,
         };
+        if let Purpose::Request { price, tokens, .. } = &demand.purpose
+            && is_complete
+            && !must_wait
+            && let Some(finished) = self.pool.0.cache.claim(demand.model.key, tokens)
+        {
+            // Unless the request goes in now, the claim is dropped, and the state is cache again.
+            let rest = work - price.credit_for(finished.bytes());
+            if let with_claim @ (Verdict::Go | Verdict::ShedCaches(_)) = judge(rest) {
+                (work, verdict, claim) = (rest, with_claim, Some(finished));
+            }
+        }
         let reservation =
             match self.follow(state, verdict, if is_complete { work } else { missing.peak() }) {
                 Next::Enter(reservation) => reservation,
@@ -130,7 +143,7 @@ impl Place {
             };
         let slot = slot_of(state, demand)?;
         if is_complete {
-            let lease = slot.residence.as_mut().and_then(|residence| self.lease(residence));
+            let lease = slot.residence.as_mut().and_then(|residence| self.lease(residence, claim));
             state.sparing += usize::from(self.spares_models && lease.is_some());
             return Ok(lease.map_or(Next::Wait, |lease| Next::Enter(Some((lease, reservation)))));
         }
@@ -198,7 +211,7 @@ impl Place {
         residence.parts().cloned().collect()
     }
 
-    fn lease(&self, residence: &mut Residence) -> Option<Lease> {
+    fn lease(&self, residence: &mut Residence, claim: Option<Claim>) -> Option<Lease> {
         let text = residence.text.weights()?.clone();
         residence.users += 1;
         Some(Lease {
@@ -209,6 +222,7 @@ impl Place {
             text,
             tower: residence.tower.as_ref().and_then(|tower| tower.weights().cloned()),
             drafter: residence.drafter.as_ref().and_then(|drafter| drafter.0.weights().cloned()),
+            claim,
             _parts: residence.parts().skip(1).cloned().collect(),
         })
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use perch_cache::Claim;
 use perch_engine::{RequestPrice, Weights};
 use perch_ledger::{Bytes, Reservation};
 use perch_prompt::Prompter;
@@ -53,6 +54,8 @@ pub(crate) enum Purpose {
     Request {
         price: RequestPrice,
         pixel_bytes: u64,
+        /// The prompt, by which a finished state is found for it.
+        tokens: Vec<u32>,
     },
 }
 
@@ -65,6 +68,8 @@ pub(crate) struct Lease {
     pub text: Weights,
     pub tower: Option<Weights>,
     pub drafter: Option<Weights>,
+    /// A finished state, which stands in for a part of the request's reservation.
+    pub claim: Option<Claim>,
     _parts: Vec<Arc<Part>>,
 }
 

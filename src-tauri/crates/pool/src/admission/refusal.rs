@@ -19,7 +19,7 @@ impl Pool {
         let id = &demand.model.id;
         let mut advice = Vec::new();
         let (code, what, needed, free) = match &demand.purpose {
-            Purpose::Request { price, pixel_bytes } if missing.peak() <= most => {
+            Purpose::Request { price, pixel_bytes, .. } if missing.peak() <= most => {
                 let free = most - missing.resident();
                 advice.push(match price.most_tokens(free.saturating_sub(*pixel_bytes)) {
                     Some(tokens) => format!(

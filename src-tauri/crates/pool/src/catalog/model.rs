@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use perch_cache::Key;
 use perch_checkpoint::{Checkpoint, Detection, Stamp, is_classifier, read_config, read_json};
-use perch_models::{Blueprint, Costs, Precision};
+use perch_models::{Blueprint, Costs, DeviceKind, Precision};
 use perch_prompt::Prompter;
 use serde_json::{Map, Value};
 
@@ -63,7 +63,7 @@ impl Model {
             (detected_kind, detection.reason) = (kind, reason.into());
         }
         let arithmetic =
-            format!("{} {precision:?} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS);
+            format!("{} {precision:?} {:?}", env!("CARGO_PKG_VERSION"), DeviceKind::current());
         Self {
             key: Key::of(&[
                 &stamp.hash,

@@ -44,9 +44,9 @@ impl Pool {
         let price = RequestPrice::new(&prompt, &sampling, costs, tower_costs);
         let pixel_bytes = PixelSource::price(&prompt.images);
         let drafter = self.drafter(&model, &self.0.settings.get().model(&model.id)).await?;
-        let demand =
-            Demand { model, prompter, drafter, purpose: Purpose::Request { price, pixel_bytes } };
-        let (lease, mut reservation) =
+        let purpose = Purpose::Request { price, pixel_bytes, tokens: prompt.tokens.clone() };
+        let demand = Demand { model, prompter, drafter, purpose };
+        let (mut lease, mut reservation) =
             place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
         let queue_seconds = arrived.elapsed().as_secs_f64();
         let (pixels, image_keys) =
@@ -54,7 +54,9 @@ impl Pool {
                 .await?;
 
         let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
-        let format = prompt.reply_format;
+        let (model, ignores_end, vocabulary_size) =
+            (request.model.clone(), request.ignores_end, vocabulary.size());
+        let text = ReplyText::new(vocabulary, prompt.reply_format, request, is_continuation);
         let ticket = self.0.engine.submit(Job {
             text: lease.text.clone(),
             tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
@@ -63,6 +65,7 @@ impl Pool {
             model_key: demand.model.key,
             prompt,
             image_keys,
+            claim: lease.claim.take(),
             reservation,
             sampling,
             constraint,
@@ -70,15 +73,14 @@ impl Pool {
                 .max_tokens
                 .map_or(usize::MAX, |most| most as usize)
                 .min(window - prompt_tokens),
-            end_tokens: if request.ignores_end {
+            end_tokens: if ignores_end {
                 Vec::new()
             } else {
                 demand.prompter.end_tokens().to_vec()
             },
-            vocabulary_size: vocabulary.size(),
+            may_be_cut: text.may_stop,
+            vocabulary_size,
         });
-        let model = request.model.clone();
-        let text = ReplyText::new(vocabulary, format, request, is_continuation);
         Ok(Pump {
             pool: self.clone(),
             images,

@@ -162,7 +162,7 @@ impl Pump {
                 event = self.ticket.next() => event,
                 () = reader.closed(), if failure.is_none() => {
                     failure = Some(Code::Cancelled.because("The client left."));
-                    self.ticket.stop();
+                    self.ticket.stop(self.text.tokens);
                     continue;
                 }
             };
@@ -179,6 +179,7 @@ impl Pump {
                     }
                 }
                 Event::Token(sampled) => send(self.text.push(&sampled)),
+                Event::Ending(receipt) => drop(receipt),
                 Event::Failed(error) => return Err(failure.unwrap_or(error.into())),
                 Event::Finished(finish, stats) => {
                     send(self.text.flush());
@@ -186,7 +187,7 @@ impl Pump {
                 }
             }
             if failure.is_some() || self.text.has_stopped() {
-                self.ticket.stop();
+                self.ticket.stop(self.text.tokens);
             }
         }
     }

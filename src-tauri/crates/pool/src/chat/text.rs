@@ -29,6 +29,8 @@ pub(super) struct ReplyText {
     pub stops: StopStrings,
     pub splitter: Splitter,
     is_single_call: bool,
+    /// Whether [`Self::has_stopped`] can ever hold.
+    pub may_stop: bool,
     wants_logprobs: bool,
     /// Each token with where its text starts. It waits until that text is shown, so that nothing
     /// of a stop string leaks by way of the log-probabilities.
@@ -49,6 +51,7 @@ impl ReplyText {
         Self {
             detokenizer: Detokenizer::new(vocabulary.clone(), &format.markers(), is_continuation),
             vocabulary,
+            may_stop: !request.stop.is_empty() || request.demands.is_single_call,
             stops: StopStrings::new(request.stop),
             splitter: Splitter::new(format, request.conversation.tools),
             is_single_call: request.demands.is_single_call,

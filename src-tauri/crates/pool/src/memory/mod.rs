@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use perch_engine::MlxMemory;
+use perch_models::DeviceKind;
 use serde::Serialize;
 use tokio::sync::watch;
 
@@ -51,6 +52,7 @@ pub struct MemoryReading {
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Status {
+    pub device: DeviceKind,
     pub memory: MemoryReading,
     pub tier: Tier,
     pub running: usize,
@@ -116,7 +118,7 @@ impl Pool {
             probe.trim();
         }
         // A buffer may be freed while the system is read, and must not pass for overhead.
-        let accounted = |mlx: MlxMemory| mlx.active + mlx.cache + self.0.cache.ram_bytes();
+        let accounted = |mlx: MlxMemory| mlx.active + mlx.cache + self.0.cache.entry_bytes();
         let (before, system, mlx) = (accounted(MlxMemory::read()), probe.read(), MlxMemory::read());
         let overhead = system.footprint.saturating_sub(before.max(accounted(mlx)));
         meter.overhead.store(overhead, Ordering::Relaxed);
@@ -173,6 +175,7 @@ impl Pool {
         let memory = self.read_memory();
         let state = self.state();
         Status {
+            device: DeviceKind::current(),
             memory,
             tier: self.tier(),
             running: state.running(),

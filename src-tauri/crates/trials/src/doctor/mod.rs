@@ -7,7 +7,7 @@ mod reference;
 
 use std::process::Stdio;
 
-use perch_pool::{Bytes, Result};
+use perch_pool::{Bytes, DeviceKind, Result};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
@@ -87,13 +87,16 @@ async fn output_of(program: &str, arguments: &[&str]) -> String {
 }
 
 async fn describe(Subject { pool, info, .. }: &Subject) -> Vec<String> {
-    let machine = match cfg!(target_os = "macos") {
-        true => format!(
+    let machine = match DeviceKind::current() {
+        DeviceKind::Metal => format!(
             "macOS {}, {}, on Metal",
             output_of("/usr/bin/sw_vers", &["-productVersion"]).await,
             output_of("/usr/sbin/sysctl", &["-n", "machdep.cpu.brand_string"]).await
         ),
-        false => format!("{}, on the CPU", output_of("uname", &["-srm"]).await),
+        DeviceKind::Cpu => format!("{}, on the CPU", output_of("uname", &["-srm"]).await),
+        DeviceKind::MetalOnCpu => {
+            format!("{}, on the CPU as if on Metal", output_of("uname", &["-srm"]).await)
+        }
     };
     let memory = pool.read_memory();
     vec![

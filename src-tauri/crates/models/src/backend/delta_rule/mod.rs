@@ -5,17 +5,15 @@
 //! ```
 
 mod chunked;
-#[cfg(target_os = "macos")]
-mod metal;
 
 use mlx_rs::error::Result;
-use mlx_rs::{Array, ops, random};
+use mlx_rs::{Array, Dtype, ops, random};
 
-use super::guarded::Guarded;
+use super::metal::DeltaRule;
 use crate::layers::DeltaSpec;
 use crate::ops::ArrayExt;
 
-/// All in float32.
+/// The arrays are in float32.
 #[derive(Debug)]
 pub(crate) struct DeltaInputs {
     /// `[tokens, key_heads, key_dim]`, as are the keys
@@ -27,11 +25,18 @@ pub(crate) struct DeltaInputs {
     pub log_decay: Array,
     /// `[tokens, value_heads]`
     pub strength: Array,
+    /// The model's type, which a Metal kernel writes its outputs in.
+    pub dtype: Dtype,
 }
 
 impl DeltaInputs {
     pub fn arrays(&self) -> [&Array; 5] {
         [&self.queries, &self.keys, &self.values, &self.log_decay, &self.strength]
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        let Self { keys, values, log_decay, .. } = self;
+        [keys.dim(1), values.dim(1), values.dim(2), keys.dim(2), log_decay.dim(2)]
     }
 
     pub fn rows(&self, rows: std::ops::Range<i32>) -> Result<Self> {
@@ -43,19 +48,15 @@ impl DeltaInputs {
             values: values?,
             log_decay: log_decay?,
             strength: strength?,
+            dtype: self.dtype,
         })
     }
 }
 
 /// Key heads, value heads, the width of a value and of a key, and decays for each head.
-type Sizes = [i32; 5];
+pub(crate) type Sizes = [i32; 5];
 /// The outputs, `[tokens, value_heads, value_dim]`, and the new memory.
 type Outcome = (Array, Array);
-type Kernel = Box<dyn Fn(&DeltaInputs, &Array) -> Result<Outcome>>;
-
-thread_local! {
-    static KERNEL: Guarded<Sizes, Kernel> = Guarded::new("gated delta rule");
-}
 
 /// By MLX's own operations, which hold more than the kernel does.
 pub(crate) fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
@@ -69,28 +70,14 @@ pub(crate) fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
 }
 
 pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-    let sizes =
-        [inputs.keys.dim(1), memory.dim(0), memory.dim(1), memory.dim(2), inputs.log_decay.dim(2)];
-    // The kernel walks the tokens in order, which suits decoding. It suits a long prefill only where
-    // each channel has its own decay, which makes chunks dear.
-    if (inputs.keys.dim(0) < chunked::chunk(1) || sizes[4] > 1)
-        && let Some(kernel) = KERNEL
-            .with(|guarded| guarded.get(sizes, || compile(sizes), |kernel| trial(kernel, sizes)))
-    {
-        return kernel(inputs, memory);
-    }
-    with_operations(inputs, memory)
+    let Some(kernel) = DeltaRule::checked(inputs.sizes(), inputs.dtype) else {
+        return with_operations(inputs, memory);
+    };
+    let (outputs, mut states) = kernel.run(inputs, &[(memory.clone(), inputs.keys.dim(0))])?;
+    Ok((outputs, states.remove(0)))
 }
 
-#[cfg(target_os = "macos")]
-use metal::compile;
-
-#[cfg(not(target_os = "macos"))]
-fn compile(_: Sizes) -> Result<Option<Kernel>> {
-    Ok(None)
-}
-
-fn with_operations(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
+pub(super) fn with_operations(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     if inputs.keys.dim(0) == 1 { one_token(inputs, memory) } else { chunked::run(inputs, memory) }
 }
 
@@ -128,21 +115,9 @@ pub(super) fn sample(
         values: draw(3, -1.0, 1.0, &[tokens, heads, value_dim])?,
         log_decay: draw(4, -0.5, 0.0, &[tokens, heads, decays])?,
         strength: draw(5, 0.0, 1.0, &[tokens, heads])?,
+        dtype: Dtype::Float32,
     };
     Ok((inputs, draw(6, -1.0, 1.0, &[heads, value_dim, key_dim])?))
-}
-
-/// `None` where there is no such kernel.
-pub(super) fn try_metal_kernel() -> Result<Option<Vec<[Array; 2]>>> {
-    let sizes = [2, 4, 32, 64, 1];
-    compile(sizes)?.map(|kernel| trial(&kernel, sizes)).transpose()
-}
-
-/// What the kernel and its twin make of the same small input.
-fn trial(kernel: &Kernel, sizes: Sizes) -> Result<Vec<[Array; 2]>> {
-    let (inputs, memory) = sample(9, sizes)?;
-    let (theirs, ours) = (kernel(&inputs, &memory)?, with_operations(&inputs, &memory)?);
-    Ok(vec![[theirs.0, ours.0], [theirs.1, ours.1]])
 }
 
 #[cfg(test)]
@@ -185,22 +160,5 @@ mod tests {
         inputs.log_decay = inputs.log_decay.times(0.0).unwrap();
         inputs.strength = inputs.strength.times(0.0).unwrap().plus(1.0).unwrap();
         assert_chunks_agree(&inputs, &memory);
-    }
-
-    #[test]
-    fn a_kernel_is_used_only_if_it_agrees_with_its_twin() {
-        let accepts = |kernel: Kernel| {
-            Guarded::new("test")
-                .get((), || Ok(Some(kernel)), |kernel| trial(kernel, SIZES))
-                .is_some()
-        };
-        assert_eq!(accepts(Box::new(token_by_token)), crate::kernels_enabled());
-        assert!(!accepts(Box::new(|inputs, memory| Ok((
-            token_by_token(inputs, memory)?.0,
-            memory.clone()
-        )))));
-        assert!(!accepts(Box::new(|_, _| Err(mlx_rs::error::Exception::custom(
-            "does not compile"
-        )))));
     }
 }

@@ -1,0 +1,69 @@
+//! Compiles C++ to a shared library and loads it. Libraries are kept in the temporary folder, as
+//! MLX keeps its own.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::fs::DirBuilder;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex};
+
+const PRELUDE: &str = include_str!("metal.h");
+
+/// The address of the program's function `launch`, which stays loaded.
+pub(crate) fn entry(program: &str) -> io::Result<*const c_void> {
+    static LOADED: LazyLock<Mutex<HashMap<String, usize>>> = LazyLock::new(Mutex::default);
+    let mut loaded = LOADED.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    if !loaded.contains_key(program) {
+        loaded.insert(program.to_owned(), load(&compile(&[PRELUDE, program].concat())?)?);
+    }
+    Ok(loaded[program] as *const c_void)
+}
+
+/// Its contents are run, so it has to be this user's alone.
+fn folder() -> io::Result<PathBuf> {
+    // SAFETY: it takes no arguments and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    let folder = std::env::temp_dir().join(format!("perch-kernels-{user}"));
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    match folder.symlink_metadata()? {
+        found if found.uid() == user && found.mode() & 0o077 == 0 => Ok(folder),
+        _ => Err(io::Error::other(format!("others can write to {}", folder.display()))),
+    }
+}
+
+fn compile(source: &str) -> io::Result<PathBuf> {
+    let folder = folder()?;
+    let library = folder.join(format!("{}.so", blake3::hash(source.as_bytes()).to_hex()));
+    if library.exists() {
+        return Ok(library);
+    }
+    let scratch = tempfile::tempdir_in(folder)?;
+    std::fs::File::create(scratch.path().join("kernel.cpp"))?.write_all(source.as_bytes())?;
+    let compiled = Command::new("g++")
+        .args(["-std=c++20", "-O2", "-shared", "-fPIC", "kernel.cpp", "-o", "kernel.so"])
+        .current_dir(&scratch)
+        .output()
+        .map_err(|error| io::Error::other(format!("g++ cannot be run: {error}")))?;
+    if !compiled.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&compiled.stderr)));
+    }
+    std::fs::rename(scratch.path().join("kernel.so"), &library)?;
+    Ok(library)
+}
+
+fn load(library: &Path) -> io::Result<usize> {
+    let path = CString::new(library.as_os_str().as_bytes())?;
+    // SAFETY: both are C strings, and the library is one that `compile` made.
+    let entry = unsafe {
+        let handle = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
+        if handle.is_null() { handle } else { libc::dlsym(handle, c"launch".as_ptr()) }
+    };
+    match entry as usize {
+        0 => Err(io::Error::other(format!("{} cannot be loaded", library.display()))),
+        address => Ok(address),
+    }
+}

@@ -1,0 +1,141 @@
+//! Perch's Metal kernels. A Mac compiles them through MLX, and Linux through `perch-emulator`.
+
+mod convolution;
+mod delta_rule;
+#[cfg_attr(target_os = "macos", path = "launch_macos.rs")]
+mod launch;
+mod sinkhorn;
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype};
+
+pub(crate) use convolution::DeltaConvolution;
+pub(crate) use delta_rule::DeltaRule;
+pub(super) use sinkhorn::Sinkhorn;
+
+use self::launch::Kernel;
+use crate::ops::list;
+
+/// Threads in a SIMD group on Apple GPUs.
+const LANES: i32 = 32;
+/// Sequences in one launch. Each takes two of the 31 buffers that a Metal kernel can have.
+pub(crate) const MAX_SEQUENCES: usize = 8;
+/// MLX puts a smaller array in another address space, which a `device` pointer cannot point to.
+const MIN_STATE_ELEMENTS: i32 = 8;
+
+/// A kernel's body, and what MLX writes its signature from.
+#[derive(Clone)]
+struct Source {
+    name: String,
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+    header: String,
+    body: &'static str,
+    /// The template arguments: `T`, and whole numbers.
+    dtype: Dtype,
+    constants: Vec<(&'static str, i32)>,
+}
+
+impl Source {
+    fn new(name: &str, [inputs, outputs]: [&[&str]; 2], body: &'static str) -> Self {
+        let owned = |names: &[&str]| names.iter().map(ToString::to_string).collect();
+        Self {
+            name: format!("perch_{name}"),
+            inputs: owned(inputs),
+            outputs: owned(outputs),
+            header: String::new(),
+            body,
+            dtype: Dtype::Float32,
+            constants: Vec::new(),
+        }
+    }
+}
+
+/// A kernel over a ragged batch, in which each sequence has a state array of its own. The body
+/// reads it as `STATE(slot)` and writes `NEW_STATE(slot)`; `ends[slot]` is where its tokens end.
+///
+/// Stacking the states would cost a copy whenever a sequence joins or leaves, so they are separate
+/// arguments, and there is a variant of the kernel for 1, 2, 4 and 8 of them.
+struct Ragged(Vec<Kernel>);
+
+impl Ragged {
+    fn new(source: &Source) -> Result<Self> {
+        let variant = |slots: usize| {
+            let mut source = source.clone();
+            source.name += &slots.to_string();
+            source.inputs.push("ends".into());
+            for (name, list) in [("state", &mut source.inputs), ("new_state", &mut source.outputs)]
+            {
+                list.extend((0..slots).map(|slot| format!("{name}{slot}")));
+                let choices: String =
+                    (1..slots).map(|slot| format!("slot == {slot} ? {name}{slot} : ")).collect();
+                source.header +=
+                    &format!("#define {}(slot) ({choices}{name}0)\n", name.to_uppercase());
+            }
+            Kernel::new(source)
+        };
+        (0..=MAX_SEQUENCES.ilog2())
+            .map(|power| variant(1 << power))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// `sequences` has each one's state and count of tokens. Gives `outputs`, and the new states.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must stay within its arrays, and touch no slot beyond `sequences`.
+    unsafe fn launch(
+        &self,
+        inputs: &[&Array],
+        sequences: &[(Array, i32)],
+        outputs: &[(Vec<i32>, Dtype)],
+        threads: [[i32; 3]; 2],
+    ) -> Result<(Vec<Array>, Vec<Array>)> {
+        let (slots, first) = (sequences.len().next_power_of_two(), &sequences[0].0);
+        let ends = sequences.iter().scan(0, |end, (_, tokens)| {
+            *end += tokens;
+            Some(*end)
+        });
+        let ends = list(&ends.collect::<Vec<i32>>());
+        let (mut inputs, mut all) = ([inputs, &[&ends]].concat(), outputs.to_vec());
+        for slot in 0..slots {
+            let own = sequences.get(slot).map(|(state, _)| state);
+            inputs.push(own.unwrap_or(first));
+            all.push((own.map_or(vec![1], |state| state.shape().to_vec()), first.dtype()));
+        }
+        // SAFETY: the caller's promise.
+        let mut results = unsafe { self.0[slots.ilog2() as usize].launch(&inputs, &all, threads) }?;
+        results.truncate(outputs.len() + sequences.len());
+        let states = results.split_off(outputs.len());
+        Ok((results, states))
+    }
+}
+
+/// Each kernel's results beside its reference implementation's, at the sizes of Qwen3.5's heads.
+pub(super) fn compare_all() -> Result<[(&'static str, Vec<[Array; 2]>); 3]> {
+    let spec = crate::layers::DeltaSpec {
+        key_heads: 1,
+        value_heads: 2,
+        key_dim: 128,
+        value_dim: 128,
+        kernel: 4,
+        decay: crate::layers::Decay::ByHead,
+        sigmoid_gate: false,
+    };
+    let counts = &TRIAL_COUNTS;
+    Ok([
+        (
+            "gated delta rule on Metal",
+            DeltaRule::new(spec.sizes(), Dtype::Float32)?.compare(counts)?,
+        ),
+        ("convolution on Metal", DeltaConvolution::new(spec, Dtype::Float32)?.compare(counts)?),
+        ("balancing on Metal", Sinkhorn::new((4, 20, 1e-6f32.to_bits()))?.compare()?),
+    ])
+}
+
+/// The tokens of each sequence, when a kernel is checked before its first use.
+const TRIAL_COUNTS: [i32; 3] = [1, 5, 2];
+
+#[cfg(test)]
+mod tests;
