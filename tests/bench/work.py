@@ -33,7 +33,8 @@ HEADER = (
     "Ratio",
     "A further stream, per attention layer",
     "Drains a step, greedy",
-    "Sampled",
+    "Drains, sampled",
+    "Drains, eight streams",
     "Prompt tokens",
     "Prompt GFLOP",
 )
@@ -42,8 +43,7 @@ NOTES = (
     f"{HYBRID} On Linux mlx-lm runs the delta rule as plain operations: it takes more launches than"
     " on a Mac.\n"
     "float32: mlx-lm cannot run bfloat16 experts on a CPU, so both engines get a float32 copy.\n"
-    "Rows named after a model have its depth and heads, with narrow random weights.\n"
-    "Drains are those of one stream or of eight, whichever are more."
+    "Rows named after a model have its depth and heads, with narrow random weights."
 )
 Counts = dict[str, Counter]
 
@@ -79,20 +79,17 @@ def count(meter: Meter) -> Counts:
     return {
         "alone": meter.step(),
         "batched": meter.step(STREAMS),
-        "sampled alone": meter.step(**SAMPLED),
-        "sampled batched": meter.step(STREAMS, **SAMPLED),
+        "sampled": meter.step(**SAMPLED),
         "prompt": meter.prompt(),
     }
 
 
 def figures(folder: Path, counts: Counts) -> list[float]:
-    drains = {work: counted["drains"] for work, counted in counts.items()}
     return [
         counts["alone"]["launches"],
         counts["batched"]["launches"],
         added_per_stream(folder, counts["alone"], counts["batched"]),
-        max(drains["alone"], drains["batched"]),
-        max(drains["sampled alone"], drains["sampled batched"]),
+        *(counts[work]["drains"] for work in ("alone", "sampled", "batched")),
         counts["prompt"]["flops"] / 1e9,
     ]
 
@@ -102,13 +99,13 @@ def row(folder: Path, ours: Counts, theirs: Counts) -> list[str]:
     if "linear_attention" in layer_types(folder):
         label += f" {HYBRID}"
     pairs = list(zip(figures(folder, ours), figures(folder, theirs), strict=True))
-    alone, batched, added, greedy, sampled, flops = (
+    alone, batched, added, *drains, flops = (
         " : ".join(f"{round(figure, digits):g}" for figure in pair)
-        for pair, digits in zip(pairs, (1, 1, 2, 2, 2, 3), strict=True)
+        for pair, digits in zip(pairs, (1, 1, 2, 2, 2, 2, 3), strict=True)
     )
     ratios = [f"{perch / peer:.2f}" for perch, peer in pairs[:2]]
     tokens = f"{gpu_checkpoints.lengths(folder.name).long_prompt:,}"
-    return [label, alone, ratios[0], batched, ratios[1], added, greedy, sampled, tokens, flops]
+    return [label, alone, ratios[0], batched, ratios[1], added, *drains, tokens, flops]
 
 
 def print_primitives(name: str, ours: Counts, theirs: Counts) -> None:

@@ -21,7 +21,7 @@ IN_FLOAT32 = ["qwen3_5_moe", "gemma4_moe"]
 def lengths(name: str) -> Lengths:
     """A token at real depth takes a CPU up to a second."""
     return (
-        Lengths(prompt=4, stagger=1, reply=12, long_prompt=64) if name in REAL_DEPTH else Lengths()
+        Lengths(prompt=4, stagger=1, reply=10, long_prompt=64) if name in REAL_DEPTH else Lengths()
     )
 
 

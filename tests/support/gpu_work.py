@@ -80,9 +80,11 @@ class Meter:
         """The mean of the steps in which all streams decode."""
         prompts = [self.lengths.prompt + self.lengths.stagger * n for n in range(streams)]
         flops = streams * self.token_flops
-        for _ in range(5):
+        # Streams that join one by one need longer replies to overlap.
+        for extra in range(3):
+            events = self.run(prompts, self.lengths.reply + extra * streams, **options)
             # The steps at either end also start and finish requests.
-            steps = full_steps(self.run(prompts, self.lengths.reply, **options), flops)[2:-1]
+            steps = full_steps(events, flops)[2:-1]
             if len(steps) >= self.lengths.reply // 4:
                 return Counter({name: count / len(steps) for name, count in total(steps).items()})
         raise AssertionError(f"too few steps took {streams} times the flops of one token")
