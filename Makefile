@@ -10,6 +10,8 @@ PROFILE ?= release
 PROFILE_FLAG := $(if $(filter release,$(PROFILE)),--release)
 BUILT := $(TARGET)/$(PROFILE)
 PREFIX ?= $(HOME)/.local
+# The Rust tests that are run again on the path of a Mac.
+ON_METAL_TOO := backend:: sampler:: steps:: cancelling:: failures::
 UI_SOURCES := $(shell find ui/src ui/index.html ui/vite.config.ts)
 
 export PATH := $(NODE_BIN):$(PATH):$(HOME)/.cargo/bin
@@ -51,6 +53,7 @@ bench: setup-test ui/dist/index.html
 test: setup-test ui/dist/index.html
 	cd ui && npm test
 	cargo test --locked --workspace
+	PERCH_DEVICE=metal PERCH_PRECISION=float32 cargo test --locked --workspace -- $(ON_METAL_TOO)
 	cargo build --locked --workspace --bins --examples
 	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests
 

@@ -5,15 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.perch import Server, run
+from support.perch import AS_A_MAC_IN_FLOAT32, Server, run
 from support.places import CORPUS, REAL_EMBEDDER, REAL_LLM, REAL_RERANKER, REAL_VLM, TINY
 
-# The answers of the reference are in float32, which a Mac runs only if the checkpoint is.
-MODES = {
-    "kernels": {},
-    "plain": {"PERCH_KERNELS": "off"},
-    "metal": {"PERCH_DEVICE": "metal", "PERCH_PRECISION": "float32"},
-}
+MODES = {"kernels": {}, "plain": {"PERCH_KERNELS": "off"}, "metal": AS_A_MAC_IN_FLOAT32}
 
 
 @pytest.fixture(params=MODES)

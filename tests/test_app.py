@@ -9,11 +9,24 @@ import pytest
 from support.checkpoints import copy, editing
 from support.desktop import DONE, free_port, is_listening, launch
 from support.hub import Hub
-from support.perch import wait_for
+from support.perch import AS_A_MAC_IN_FLOAT32, wait_for
 from support.places import BIN, REAL, REAL_VLM, TINY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
 NAME = REAL_VLM.split("/")[1]
+
+
+def test_on_a_macs_path_the_real_vlm_answers_a_dropped_photo(real_models, tmp_path):
+    with launch(tmp_path, env=real_models | AS_A_MAC_IN_FLOAT32) as app:
+        model = REAL_VLM.replace("/", "--")
+        app.api.patch(model, max_image_side=512).raise_for_status()
+        app.click_tray(f"{NAME} (VLM) · * MB · off")
+        wait_for(lambda: app.api.state(model) == "loaded")
+        app.drop(REAL / "images/hello.png")
+        app.wait("image-cost")
+        app.send("What does the text say?")
+        assert app.wait("reply", DONE) == ["Hello World"]
+        assert app.api.status()["device"] == "metal-on-cpu"
 
 
 def test_click_on_drop_a_picture_read_the_answer_and_toggle(real_models, tmp_path):

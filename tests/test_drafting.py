@@ -83,7 +83,7 @@ def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, ba
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
-def test_drafts_obey_a_grammar_and_the_limits_of_a_reply(serve, models, tiny, family):
+def test_drafts_obey_a_grammar_and_the_limits_of_a_reply(serve, models, tiny, backend, family):
     server = with_drafter(serve, models, family, "--draft-depth", "5")
     schema = {
         "type": "array",
@@ -134,7 +134,7 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
 
 @pytest.mark.parametrize("family", HEADED)
 @pytest.mark.parametrize("is_split", [False, True])
-def test_a_head_guesses_what_mlx_vlms_does(serve, family, is_split):
+def test_a_head_guesses_what_mlx_vlms_does(serve, backend, family, is_split):
     server = serve("--draft-depth", "3", models=DRAFTING, env=COUNTING)
     settings = {"draft_model": f"{family}-mtp"} if is_split else {"mtp_enabled": True}
     server.patch(family, **settings).raise_for_status()

@@ -1,4 +1,4 @@
-"""MLX's peak is never above the price, and the price is at most 1.25 times the peak plus 32 MB."""
+"""MLX's peak is never above the estimate, which is at most 1.25 times the peak plus 32 MB."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +10,11 @@ from support.places import FAMILIES, VISION_FAMILIES
 
 pytestmark = pytest.mark.usefixtures("backend")
 SLACK = 32 << 20
+# On Metal an estimate also holds two submissions, which the device may or may not be slow enough to
+# have alive at once, and their larger working room.
+METAL_FACTOR, METAL_SLACK = 2, SLACK + (240 << 20)
+# One of each kind of layer. Metal's kernels are slow on a CPU.
+LARGE_ON_METAL = ("qwen3_vl", "qwen3_5_moe", "gemma4")
 WARM = {"temperature": 1, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1}
 
 
@@ -37,22 +42,27 @@ def measure(server, family, batches=None):
     return [(entry["peak_bytes"], entry["predicted_bytes"]) for entry in stats]
 
 
-def assert_tight(pairs):
+def assert_tight(pairs, backend):
+    factor, slack = (METAL_FACTOR, METAL_SLACK) if backend == "metal" else (1.25, SLACK)
     wrong = [
         (peak >> 20, price >> 20)
         for peak, price in pairs
-        if not peak <= price <= 1.25 * peak + SLACK
+        if not peak <= price <= factor * peak + slack
     ]
     assert not wrong, "megabytes of peak and price"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_shapes(serve, family):
-    assert_tight(measure(serve(), family))
+def test_tiny_shapes(serve, backend, family):
+    assert_tight(measure(serve(), family), backend)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if "4bit" not in name])
-def test_shapes_that_the_slack_does_not_decide(serve, models, family):
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [(path, name) for path in ("kernels", "plain") for name in FAMILIES if "4bit" not in name]
+    + [("metal", name) for name in LARGE_ON_METAL],
+)
+def test_shapes_that_the_slack_does_not_decide(serve, models, backend, family):
     inflate(family, models, 18 if family == "lfm2_vl" else 12)
     server = serve(models=models)
     pairs = measure(server, family)
@@ -60,11 +70,11 @@ def test_shapes_that_the_slack_does_not_decide(serve, models, family):
     if max(peak for peak, _ in pairs) <= 2 * SLACK:
         pairs += measure(server, family, [[user(words(1050, seed)) for seed in range(20, 28)]])
     assert max(peak for peak, _ in pairs) > 2 * SLACK
-    assert_tight(pairs)
+    assert_tight(pairs, backend)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
-def test_growth_while_decoding(serve, models, family):
+def test_growth_while_decoding(serve, models, backend, family):
     inflate(family, models, 8)
     stats = serve(models=models).chat(family, words(90), max_tokens=330, **endless(family))["stats"]
-    assert_tight([(stats["peak_bytes"], stats["predicted_bytes"])])
+    assert_tight([(stats["peak_bytes"], stats["predicted_bytes"])], backend)

@@ -7,16 +7,11 @@ import pytest
 
 from support.chats import assert_equal, picture, user, words
 from support.checkpoints import copy, editing, editing_tensors
+from support.packing import as_converted_experts, pack
 from support.places import VISION_FAMILIES
 
 GROUP = 32
 FP4 = np.array([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-
-
-def pack(codes, bits):
-    stream = (codes[..., None] >> np.arange(bits)) & 1
-    flat = stream.reshape(*codes.shape[:-2], -1).astype(np.uint8)
-    return np.packbits(flat, axis=-1, bitorder="little").view(np.uint32)
 
 
 def quantize(weight, scheme):
@@ -35,15 +30,6 @@ def quantize(weight, scheme):
         values = codes * step + low
     contiguous = {part: np.ascontiguousarray(array) for part, array in stored.items()}
     return contiguous, values.astype(np.float32).reshape(weight.shape)
-
-
-def as_converted_experts(tensors):
-    for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
-        parent = name.removesuffix("experts.gate_up_proj")
-        stack = parent + ("switch_mlp" if parent.endswith("mlp.") else "experts.switch_glu")
-        gate, up = np.split(tensors.pop(name), 2, axis=1)
-        parts = {"gate": gate, "up": up, "down": tensors.pop(f"{parent}experts.down_proj")}
-        tensors |= {f"{stack}.{part}_proj.weight": array.copy() for part, array in parts.items()}
 
 
 @pytest.mark.parametrize("family", ["llama", "idefics3", "qwen3_5_moe", "gemma4", "gemma4_moe"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.gpu_counter import Log
-from support.perch import Server
+from support.perch import AS_A_MAC, Server
 from support.places import BIN
 
 STREAMS = 8
@@ -99,7 +99,7 @@ class CountedServer(Server):
 
     def __init__(self, home: Path, models: Path):
         self.log = Log(home / "gpu-work.log")
-        env = self.log.environment(BIN / "perch") | {"PERCH_DEVICE": "metal"}
+        env = self.log.environment(BIN / "perch") | AS_A_MAC
         super().__init__(home, "--model-dir", models, env=env)
 
     def meter(self, model: str, lengths: Lengths) -> Meter:

@@ -6,10 +6,15 @@ import re
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 
 from support.places import BIN
+
+AS_A_MAC = {"PERCH_DEVICE": "metal"}
+# The reference answers are in float32, which a Mac runs only if the checkpoint is.
+AS_A_MAC_IN_FLOAT32 = AS_A_MAC | {"PERCH_PRECISION": "float32"}
 
 
 def environment(home, extra=None):
@@ -19,7 +24,7 @@ def environment(home, extra=None):
         # MLX compiles chains into this folder, and one process can load what another is writing.
         worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
         inherited["TMPDIR"] = f"{tempfile.gettempdir()}/perch-tests-{os.getuid()}-{worker}"
-        os.makedirs(inherited["TMPDIR"], mode=0o700, exist_ok=True)
+        Path(inherited["TMPDIR"]).mkdir(mode=0o700, exist_ok=True)
     return inherited | {"PERCH_HOME": str(home), "HF_HOME": str(home / "hf")} | (extra or {})
 
 

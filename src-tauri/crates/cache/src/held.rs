@@ -106,6 +106,7 @@ impl Claim {
         let shared = held.finished.chain.shared_with(chain);
         if shared < held.finished.chain.tokens() {
             self.1.cut(&held, shared, &*state);
+            self.1.send_to_disk(&held.finished.chain, shared);
         }
         let restored = held.sound().min(shared);
         let state = (state as Box<dyn Any>).downcast().ok()?;
@@ -179,6 +180,18 @@ impl Cache {
         for held in states {
             let contents = held.contents.lock().take();
             contents.into_iter().for_each(|(state, _reservation)| self.cut(&held, 0, &*state));
+        }
+    }
+
+    /// A chat seldom goes back to an ending that it has left, so that needs no RAM if there is a disk.
+    fn send_to_disk(&self, chain: &Chain, start: usize) {
+        let (mut index, end) = (self.0.index.lock(), chain.tokens());
+        let blocks = (start / BLOCK_TOKENS + 1..=end.div_ceil(BLOCK_TOKENS))
+            .map(|count| chain.label(Kind::Block, end.min(count * BLOCK_TOKENS)));
+        if index.has_disk() {
+            let labels = blocks.chain([chain.label(Kind::Checkpoint, end)]);
+            labels.for_each(|label| index.evict_from_ram(label.key()));
+            self.send(Task::Wake);
         }
     }
 

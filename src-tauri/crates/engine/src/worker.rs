@@ -262,6 +262,8 @@ impl Worker {
             self.options.saving(|| sequence.save());
         }
         if self.running.is_empty() {
+            // A step that was left running has buffers to give back.
+            drop(self.options.contained(|| Ok(perch_models::wait([])?)));
             self.headroom.set_buffers(0);
             self.headroom.cache.set_busy(false);
         }

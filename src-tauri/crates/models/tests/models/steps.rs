@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
@@ -119,5 +120,34 @@ fn bfloat16_stays_bfloat16() {
             }
             assert!(logits.is_finite().unwrap().all(None).unwrap().item_exact::<bool>(), "{dir:?}");
         }
+    }
+}
+
+#[test]
+fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
+    for dir in fixtures("wide") {
+        let Bench { decoder, plenty, .. } = &Bench::new(&dir, Precision::Float32);
+        let tokens: Vec<u32> = (0..400).map(|place| 40 + place % 97).collect();
+        let step = |state: &mut SequenceState, end: usize, layers: usize| {
+            let (start, begun) = (state.tokens(), Cell::new(0));
+            let segment =
+                Segment { outputs: 1, ..Segment::new(state, &tokens[..end], start, plenty) };
+            let is_cancelled = || begun.replace(begun.get() + 1) == layers;
+            decoder.step(&mut [segment], None, &is_cancelled).unwrap().and_then(|own| own.logits)
+        };
+        let mut state = SequenceState::new(decoder.costs(), 0, plenty);
+        step(&mut state, 100, usize::MAX);
+        // The buffers have to grow for the second step, and windows have to move.
+        let mut attempts = (0..).map(|layers| {
+            let bookmark = state.bookmark();
+            step(&mut state, 400, layers).or_else(|| {
+                state.rewind(bookmark);
+                None
+            })
+        });
+        assert!(attempts.next().unwrap().is_none());
+        let found = attempts.flatten().next().unwrap();
+        let whole = step(&mut SequenceState::new(decoder.costs(), 0, plenty), 400, usize::MAX);
+        assert!(found.all_close(whole.unwrap(), 0.0, 1e-3, None).unwrap(), "{dir:?}");
     }
 }

@@ -49,29 +49,73 @@ fn row(name: &str, spec: &ModelSpec) -> String {
     format!("| {name} | {length} | {chunk} | {} |", megabytes.join(" | "))
 }
 
-#[test]
-fn the_prices_for_metal_are_those_in_the_docs() {
+/// The models that mlx-community publishes, by name. `None` if this machine lacks their configs.
+fn published() -> Option<Vec<(String, ModelSpec)>> {
     let root = fixtures().join("../../..");
     let corpus = std::env::var_os("PERCH_CORPUS").map_or(root.join("../shared/corpus"), Into::into);
     let Ok(configs) = corpus.join("configs").read_dir() else {
         // Not through `eprintln!`, which the test runner would swallow.
-        return writeln!(
-            std::io::stderr(),
-            "skipped: no corpus of published configs; set PERCH_CORPUS"
-        )
-        .unwrap();
+        let reason = "skipped: no corpus of published configs; set PERCH_CORPUS";
+        writeln!(std::io::stderr(), "{reason}").unwrap();
+        return None;
     };
-    let mut rows = Vec::new();
+    let mut models = Vec::new();
     for dir in configs.map(|entry| entry.unwrap().path()) {
         let name = dir.file_name().unwrap().to_str().unwrap().strip_prefix("mlx-community--");
         let spec = ModelSpec::read(&read_config(&dir).unwrap(), || read_processor_config(&dir));
-        rows.extend(name.zip(spec.ok()).map(|(name, spec)| row(name, &spec)));
+        models.extend(name.map(String::from).zip(spec.ok()));
     }
-    rows.sort();
-    let page = std::fs::read_to_string(root.join("docs/memory.md")).unwrap();
-    assert!(
-        !rows.is_empty() && page.contains(&rows.join("\n")),
-        "the table should be:\n{}",
-        rows.join("\n")
-    );
+    models.sort_by(|a, b| a.0.cmp(&b.0));
+    Some(models)
+}
+
+fn assert_in_docs(rows: &[String]) {
+    let page = std::fs::read_to_string(fixtures().join("../../../docs/memory.md")).unwrap();
+    let table = rows.join("\n");
+    assert!(!rows.is_empty() && page.contains(&table), "the table should be:\n{table}");
+}
+
+#[test]
+fn the_prices_for_metal_are_those_in_the_docs() {
+    let Some(models) = published() else { return };
+    assert_in_docs(&models.iter().map(|(name, spec)| row(name, spec)).collect::<Vec<_>>());
+}
+
+/// Billions of parameters, a vision encoder's included.
+const PARAMETERS: [(&str, f64); 8] = [
+    ("Qwen3-0.6B-4bit", 0.6),
+    ("Qwen3-30B-A3B-4bit", 30.5),
+    ("Qwen3.6-27B-4bit", 28.0),
+    ("Qwen3.6-35B-A3B-4bit", 36.0),
+    ("gemma-3-4b-it-4bit", 4.3),
+    ("gemma-4-26b-a4b-it-4bit", 26.0),
+    ("gemma-4-31b-it-4bit", 31.0),
+    ("gemma-4-e4b-it-4bit", 8.0),
+];
+/// Metal's recommended working set on Macs of 16, 32 and 128 GB, in GB.
+const WORKING_SETS: [f64; 3] = [16.0 * 2.0 / 3.0, 32.0 * 2.0 / 3.0, 96.0];
+/// The process itself, and a step's working room.
+const OVERHEAD_BYTES: f64 = 600e6;
+
+#[test]
+fn published_models_prefill_in_whole_chunks_unless_memory_forbids_it() {
+    let Some(models) = published() else { return };
+    let mut rows = Vec::new();
+    for (name, billions) in PARAMETERS {
+        let spec = &models.iter().find(|model| model.0 == name).unwrap().1;
+        let chunk = |working_set: f64, length: usize| {
+            let ceiling = working_set * 0.92 * f64::from(1 << 30);
+            let free = (ceiling - OVERHEAD_BYTES - billions * 1e9 * 4.5 / 8.0) as u64;
+            let price = RequestPrice::of_text(length, &TextCosts::on_metal(spec.text.clone()));
+            price.chunk_within(length - 2048, free)
+        };
+        assert_eq!([8192, 32_768].map(|length| chunk(96.0, length)), [Some(2048); 2], "{name}");
+        let cells = WORKING_SETS.map(|working_set| {
+            let cell =
+                |length| chunk(working_set, length).map_or("-".into(), |own| own.to_string());
+            [8192, 32_768].map(cell).join(", ")
+        });
+        rows.push(format!("| {name} | {} |", cells.join(" | ")));
+    }
+    assert_in_docs(&rows);
 }
