@@ -5,13 +5,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.perch import AS_A_MAC_IN_FLOAT32, Server, run
+from support.perch import AS_A_MAC_IN_FLOAT32, ON_METAL, Server, run
 from support.places import CORPUS, REAL_EMBEDDER, REAL_LLM, REAL_RERANKER, REAL_VLM, TINY
 
+# The reference answers are exact float32, which a Mac computes only if it is told to.
+os.environ |= {"PERCH_PRECISION": "float32", "MLX_ENABLE_TF32": "0"}
 MODES = {"kernels": {}, "plain": {"PERCH_KERNELS": "off"}, "metal": AS_A_MAC_IN_FLOAT32}
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(params=["metal", "plain"] if ON_METAL else MODES)
 def backend(request):
     """A test that uses this runs on the CPU's kernels, on MLX's operations, and as on a Mac."""
     return request.param

@@ -23,7 +23,7 @@ from support.chats import (
 )
 from support.checkpoints import copy, editing, editing_tensors
 from support.inflate import inflate
-from support.perch import refusal
+from support.perch import EXTRA_ROOM, ON_METAL, refusal
 from support.places import DRAFTING, FAMILIES, VISION_FAMILIES, checkpoints
 
 HEADED = [name for name in checkpoints(DRAFTING) if not name.endswith("-mtp")]
@@ -178,7 +178,7 @@ def test_a_drafter_that_cannot_be_used_says_why(serve, models):
         vocabulary = tokenizer["model"]["vocab"]
         vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     inflate("qwen3", models, 48, "huge")
-    server = serve("--memory-limit", "300MB", models=models)
+    server = serve("--memory-limit", str((300 << 20) + EXTRA_ROOM), models=models)
     for name, cause in {
         "foreign": "tokenizers differ",
         "qwen3": "itself",
@@ -250,7 +250,7 @@ def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_a_vlm_decodes_text_with_the_operations_of_an_llm_and_one_wait(serve, family):
+def test_a_vlm_decodes_text_with_the_operations_of_an_llm_and_at_most_one_wait(serve, family):
     server = serve("--no-cache", env=COUNTING | {"PERCH_KERNELS": "off"})
 
     def work():
@@ -260,4 +260,5 @@ def test_a_vlm_decodes_text_with_the_operations_of_an_llm_and_one_wait(serve, fa
     as_vlm = work()
     server.patch(family, model_type_override="llm").raise_for_status()
     assert work() == as_vlm
-    assert {waits for _, waits in as_vlm} == {1}
+    # On Metal a step is left running, unless the next one has to look its token up on disk.
+    assert {waits for _, waits in as_vlm} == {int(not ON_METAL or family == "qwen4_exp")}

@@ -12,9 +12,11 @@ import pytest
 
 from support.chats import encoded, endless, picture, user, words
 from support.inflate import inflate
-from support.perch import refusal, wait_for
+from support.perch import EXTRA_ROOM, refusal, wait_for
 
 MB = 1 << 20
+# What Perch keeps free beside its own footprint, and a little more.
+MARGIN = 50 * MB + EXTRA_ROOM
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def tight(serve, large):
 
     def start(models, spare=50 * MB):
         return serve(
-            "--memory-limit", str(int(base + 50 * MB + models * each + spare)), models=large
+            "--memory-limit", str(int(base + MARGIN + models * each + spare)), models=large
         )
 
     return start
@@ -105,7 +107,7 @@ def test_a_refusal_says_what_would_fit_and_evicts_nothing(tight):
 def test_a_vlm_that_fits_only_as_an_llm_says_so_and_keeps_its_kind(serve, large):
     probe = serve(models=large)
     model, base = probe.models()["idefics3"], probe.status()["memory"]["process_bytes"]
-    limit = base + 50 * MB + model["memory_bytes"] - model["tower_bytes"] // 3
+    limit = base + MARGIN + model["memory_bytes"] - model["tower_bytes"] // 3
     server = serve("--memory-limit", str(limit), models=large)
     assert "fits as an LLM" in refusal(server.load("idefics3"), 507, "insufficient_memory")
     assert (server.state("idefics3"), server.models()["idefics3"]["kind"]) == ("unloaded", "vlm")
@@ -119,7 +121,7 @@ def test_a_huge_max_tokens_is_admitted_and_a_reply_that_outgrows_memory_fails_al
     inflate("llama", models, 12)
     probe = serve(models=models)
     probe.chat("llama")
-    limit = probe.status()["memory"]["process_bytes"] + 56 * MB
+    limit = probe.status()["memory"]["process_bytes"] + MARGIN + 6 * MB
     probe.stop()
     server = serve("--memory-limit", str(limit), models=models)
     chunks = list(server.stream("llama", max_tokens=10**9, **endless("llama")))
@@ -135,7 +137,8 @@ def peak_resident_bytes(server):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("seed", "limit"), [(1, 330), (2, 480)])
 def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
-    server = serve("--memory-limit", f"{limit}MB", models=large)
+    limit = limit * MB + EXTRA_ROOM
+    server = serve("--memory-limit", str(limit), models=large)
     sizes = [(300, 200), (1200, 900), (3000, 2000), (6000, 4000)]
     photos = [encoded(picture(index, size), "JPEG") for index, size in enumerate(sizes)]
 
@@ -170,7 +173,7 @@ def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
     typed = {"prefill_memory_exceeded", "insufficient_memory", "vision_unavailable", "cancelled"}
     assert codes <= typed | {"context_length_exceeded"}
     assert sum(r.status_code == 200 and "choices" in r.json() for r in responses) >= 10
-    assert peak_resident_bytes(server) <= limit * MB
+    assert peak_resident_bytes(server) <= limit
 
     for model in server.models():
         server.unload(model)

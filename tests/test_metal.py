@@ -1,8 +1,7 @@
-"""What a Mac's path does differently, run on the CPU. test_gpu_work.py counts its launches."""
+"""What a Mac's path does differently. test_gpu_work.py counts its launches."""
 
 import contextlib
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,12 +9,13 @@ import pytest
 
 from support.chats import assert_equal, cached, endless, ids_of, picture, user, words
 from support.inflate import inflate
-from support.perch import AS_A_MAC, AS_A_MAC_IN_FLOAT32, run, wait_for
+from support.perch import AS_A_MAC, AS_A_MAC_IN_FLOAT32, ON_METAL, run, wait_for
 from support.places import FAMILIES, VISION_FAMILIES
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a Mac has no other path")
+needs_the_cpu = pytest.mark.skipif(ON_METAL, reason="it compares Metal with the CPU")
 
 
+@needs_the_cpu
 def test_the_device_is_chosen_at_run_time_and_decides_the_types(shared_server, tmp_path):
     cpu, mac = shared_server(), shared_server(**AS_A_MAC)
     assert [server.status()["device"] for server in (cpu, mac)] == ["cpu", "metal-on-cpu"]
@@ -35,6 +35,7 @@ def test_bfloat16_stays_within_its_estimate(shared_server, family):
     assert answer["stats"]["peak_bytes"] <= answer["stats"]["predicted_bytes"]
 
 
+@needs_the_cpu
 def test_what_the_cpu_cached_is_not_read_as_a_macs(serve):
     server = serve()
     server.chat("llama", words(300))
@@ -56,6 +57,9 @@ def test_more_streams_than_one_launch_takes_equal_solo_replies(serve, shared_ser
         assert_equal(answer, ask(shared_server("--no-cache"), seed))
 
 
+@pytest.mark.skipif(
+    "sys.platform != 'linux'", reason="a GPU ends the chunk before the cancel comes"
+)
 def test_a_cancel_ends_a_chunk_between_layers(serve, models):
     inflate("qwen3_5", models, 8)
     server = serve(models=models, env=AS_A_MAC_IN_FLOAT32)

@@ -6,13 +6,14 @@ import pytest
 
 from support.chats import endless, picture, user, words
 from support.inflate import inflate
+from support.perch import METAL_ROOM, ON_METAL
 from support.places import FAMILIES, VISION_FAMILIES
 
 pytestmark = pytest.mark.usefixtures("backend")
 SLACK = 32 << 20
 # On Metal an estimate also holds two submissions, which the device may or may not be slow enough to
 # have alive at once, and their larger working room.
-METAL_FACTOR, METAL_SLACK = 2, SLACK + (240 << 20)
+METAL_FACTOR, METAL_SLACK = 2, SLACK + METAL_ROOM
 # One of each kind of layer. Metal's kernels are slow on a CPU.
 LARGE_ON_METAL = ("qwen3_vl", "qwen3_5_moe", "gemma4")
 WARM = {"temperature": 1, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1}
@@ -43,7 +44,7 @@ def measure(server, family, batches=None):
 
 
 def assert_tight(pairs, backend):
-    factor, slack = (METAL_FACTOR, METAL_SLACK) if backend == "metal" else (1.25, SLACK)
+    factor, slack = (METAL_FACTOR, METAL_SLACK) if ON_METAL or backend == "metal" else (1.25, SLACK)
     wrong = [
         (peak >> 20, price >> 20)
         for peak, price in pairs

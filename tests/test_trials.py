@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import copy, editing_tensors
 from support.inflate import inflate
 from support.parrot import parrot
-from support.perch import environment, run, wait_for
+from support.perch import EXTRA_ROOM, environment, run, wait_for
 from support.places import BIN, REAL_VLM, TINY
 
 
@@ -49,7 +49,7 @@ def test_a_benchmark_is_refused_before_it_evicts(serve, models):
     probe = serve(models=models)
     limit = probe.status()["memory"]["process_bytes"] + 1.8 * probe.models()["a"]["memory_bytes"]
     probe.stop()
-    server = serve("--memory-limit", str(int(limit)), models=models)
+    server = serve("--memory-limit", str(int(limit) + EXTRA_ROOM), models=models)
     server.load("a").raise_for_status()
     fit = server.http.get("/v1/models/b").json()["fit"]
     assert fit["room"] == {"verdict": "evicts", "models": ["a"]}

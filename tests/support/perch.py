@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,15 +13,20 @@ import httpx
 
 from support.places import BIN
 
-AS_A_MAC = {"PERCH_DEVICE": "metal"}
-# The reference answers are in float32, which a Mac runs only if the checkpoint is.
+# On Linux, `PERCH_DEVICE=metal make test` runs the whole suite as a Mac does.
+ON_METAL = sys.platform == "darwin" or os.environ.get("PERCH_DEVICE") == "metal"
+# How much more working room Metal sets aside than the CPU, and that for the device at hand.
+METAL_ROOM = 240 << 20
+EXTRA_ROOM = METAL_ROOM if ON_METAL else 0
+AS_A_MAC = {"PERCH_DEVICE": "metal", "PERCH_PRECISION": ""}
 AS_A_MAC_IN_FLOAT32 = AS_A_MAC | {"PERCH_PRECISION": "float32"}
 
 
 def environment(home, extra=None):
-    """Nothing of the developer's own Perch or Hugging Face set-up gets through."""
+    """Nothing of the developer's own Perch or Hugging Face set-up gets through, but the device."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "PERCH_"))}
-    if "PERCH_DEVICE" in (extra or {}):
+    inherited |= {k: v for k, v in os.environ.items() if k in AS_A_MAC}
+    if "PERCH_DEVICE" in inherited | (extra or {}):
         # MLX compiles chains into this folder, and one process can load what another is writing.
         worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
         inherited["TMPDIR"] = f"{tempfile.gettempdir()}/perch-tests-{os.getuid()}-{worker}"

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mlx_rs::Dtype;
 use perch_checkpoint::{
     Checkpoint, Error, Result, SIDE_TABLE, Section, check_weight_format, read_processor_config,
 };
@@ -42,7 +43,11 @@ impl ModelSpec {
 
     /// What the tower costs on a Mac in half precision, whatever this machine is.
     pub fn tower_costs_on_metal(&self) -> Option<TowerCosts> {
-        Some(TowerCosts::new(self.vision.as_ref()?.as_ref().ok()?.encoder, Device::METAL))
+        Some(TowerCosts::new(
+            self.vision.as_ref()?.as_ref().ok()?.encoder,
+            Device::METAL,
+            Dtype::Bfloat16,
+        ))
     }
 
     pub fn image_processor(&self) -> Option<Result<Arc<dyn ImageProcessor>>> {
@@ -102,6 +107,8 @@ pub struct Blueprint {
     pub tower: Result<(LoadPrice, TowerCosts)>,
     network: Network,
     pub(crate) precision: Precision,
+    /// Of the language model, or the encoder.
+    pub(crate) dtype: Dtype,
 }
 
 impl Blueprint {
@@ -110,20 +117,22 @@ impl Blueprint {
         let mut network =
             Network::read(&checkpoint.config, || read_processor_config(&checkpoint.dir))?;
         let checkpoint = Arc::new(checkpoint);
-        let manifest = || Manifest::new(checkpoint.clone(), precision);
-        let (for_text, for_tower) = (manifest(), manifest());
-        let costs = match &mut network {
-            Network::Encoder(spec) => Costs::Encoder(Bert::declare(&for_text, spec)?.costs()),
+        if let Network::Decoder(spec) = &mut network {
+            // sentence-transformers saves a language model without its head.
+            Arc::make_mut(&mut spec.text).tied_if_headless |=
+                checkpoint.dir.join("modules.json").exists();
+        }
+        let (text, costs) = Manifest::of(&checkpoint, precision, |manifest| match &network {
+            Network::Encoder(spec) => Ok(Costs::Encoder(Bert::declare(manifest, spec)?.costs())),
             Network::Decoder(spec) => {
-                // sentence-transformers saves a language model without its head.
-                Arc::make_mut(&mut spec.text).tied_if_headless |=
-                    checkpoint.dir.join("modules.json").exists();
-                Costs::Decoder(Decoder::declare(&for_text, &spec.text)?.costs().clone())
+                Ok(Costs::Decoder(Decoder::declare(manifest, &spec.text)?.costs().clone()))
             }
-        };
-        let tower = declare_tower(&for_tower, &checkpoint, network.vision())
-            .map(|tower| (for_tower.price(), tower.costs().clone()));
-        Ok(Self { text_price: for_text.price(), costs, tower, checkpoint, network, precision })
+        })?;
+        let dtype = text.dtype;
+        let declare = |manifest: &_| declare_tower(manifest, &checkpoint, network.vision(), dtype);
+        let tower = Manifest::of(&checkpoint, precision, declare)
+            .map(|(manifest, tower)| (manifest.price(), tower.costs().clone()));
+        Ok(Self { text_price: text.price(), costs, tower, checkpoint, network, precision, dtype })
     }
 
     pub fn context_window(&self) -> usize {
@@ -140,10 +149,9 @@ impl Blueprint {
     fn load<T>(
         &self,
         reservation: &Reservation,
-        declare: impl FnOnce(&Manifest) -> Result<T>,
+        declare: impl Fn(&Manifest) -> Result<T>,
     ) -> Result<Loading<T>> {
-        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
-        let model = declare(&manifest)?;
+        let (manifest, model) = Manifest::of(&self.checkpoint, self.precision, declare)?;
         Ok(manifest.load(model, reservation))
     }
 
@@ -163,7 +171,7 @@ impl Blueprint {
 
     pub fn load_tower(&self, reservation: &Reservation) -> Result<Loading<Tower>> {
         self.load(reservation, |manifest| {
-            declare_tower(manifest, &self.checkpoint, self.network.vision())
+            declare_tower(manifest, &self.checkpoint, self.network.vision(), self.dtype)
         })
     }
 }
@@ -172,11 +180,14 @@ fn declare_tower(
     manifest: &Manifest,
     checkpoint: &Checkpoint,
     vision: Option<&Result<VisionSpec>>,
+    text_dtype: Dtype,
 ) -> Result<Tower> {
     let detection = checkpoint.detect();
     match vision {
         _ if !detection.has_tower => Err(Error::Unsupported(detection.reason)),
-        Some(vision) => Tower::declare(manifest, vision.as_ref().map_err(Error::clone)?),
+        Some(vision) => {
+            Tower::declare(manifest, vision.as_ref().map_err(Error::clone)?, text_dtype)
+        }
         None => Err(Error::Unsupported("this family's vision tower is not supported".into())),
     }
 }

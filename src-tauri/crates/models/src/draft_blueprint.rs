@@ -50,9 +50,7 @@ impl DraftBlueprint {
             }
         };
         let precision = match form {
-            Form::Head { .. } => {
-                Precision::Like(Manifest::new(target.checkpoint.clone(), precision).dtype)
-            }
+            Form::Head { .. } => Precision::Like(target.dtype),
             Form::Model(_) => precision,
         };
         let mut blueprint = Self { price: LoadPrice::default(), checkpoint, form, precision };
@@ -66,14 +64,12 @@ impl DraftBlueprint {
     }
 
     fn declare(&self) -> Result<(Manifest, Drafter)> {
-        let manifest = Manifest::new(self.checkpoint.clone(), self.precision);
-        let drafter = match &self.form {
+        Manifest::of(&self.checkpoint, self.precision, |manifest| match &self.form {
             Form::Head { target, stands_alone } => {
-                Drafter::Head(Box::new(DraftHead::declare(&manifest, target, *stands_alone)?))
+                Ok(Drafter::Head(Box::new(DraftHead::declare(manifest, target, *stands_alone)?)))
             }
-            Form::Model(spec) => Drafter::Model(Box::new(Decoder::declare(&manifest, spec)?)),
-        };
-        Ok((manifest, drafter))
+            Form::Model(spec) => Ok(Drafter::Model(Box::new(Decoder::declare(manifest, spec)?))),
+        })
     }
 
     pub fn load(&self, reservation: &Reservation) -> Result<Loading<Drafter>> {

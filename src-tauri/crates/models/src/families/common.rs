@@ -88,6 +88,7 @@ pub(super) fn decoder(
         streams: None,
         aliases: &[],
         sandwich_norms: false,
+        has_large_residual: false,
         layer_scalars: false,
         embedding_scale: None,
         logit_cap: None,

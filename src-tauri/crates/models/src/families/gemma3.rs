@@ -51,7 +51,11 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
         text.number("rope_local_base_freq", 10_000.0)?,
         1.0,
     )?);
-    Ok(DecoderSpec { norm_offset: NormOffset::Always, ..gemma4::styled(text, spec)? })
+    Ok(DecoderSpec {
+        norm_offset: NormOffset::Always,
+        has_large_residual: true,
+        ..gemma4::styled(text, spec)?
+    })
 }
 
 pub(super) fn vision(

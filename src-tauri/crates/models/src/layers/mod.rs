@@ -28,6 +28,6 @@ pub(crate) use latent::{LatentAttention, LatentSpec};
 pub(crate) use linear::{Linear, Matrix, packing};
 pub(crate) use mlp::{Activation, Gating, Mlp};
 pub(crate) use ngrams::{NgramSpec, Ngrams};
-pub(crate) use norm::{Norm, Residual, RmsStyle};
+pub(crate) use norm::{Norm, RESIDUAL_SHRINKAGE, Residual, RmsStyle};
 pub(crate) use rope::{RopeSpec, Rotation, rotate};
 pub(crate) use streams::{GatedStreams, MixedStreams, StreamNorm, StreamsSpec};

@@ -1,12 +1,16 @@
 //! Normalisation, and the residual connection that it frames.
 
-use mlx_rs::Array;
 use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
-use crate::backend::backend;
-use crate::ops::ArrayExt;
+use crate::backend::{backend, fused};
+use crate::ops::{ArrayExt, scalar};
 use crate::weights::{Param, Scope};
+
+/// What a residual stream is multiplied by, if it would not fit float16. Only RMS norms read it, and
+/// they take the factor out again. A power of two changes no rounding.
+pub(crate) const RESIDUAL_SHRINKAGE: f32 = 1.0 / 64.0;
 
 #[derive(Debug)]
 pub(crate) enum Norm {
@@ -36,6 +40,24 @@ impl RmsStyle {
 
     pub fn declare(self, scope: &Scope, width: i32) -> Declared<Norm> {
         Ok(Norm::Rms { weight: Some(self.weight(scope, width)?), eps: self.eps })
+    }
+
+    /// For a norm that reads a shrunk residual stream.
+    pub fn of_shrunk(self) -> Self {
+        Self { eps: self.eps * RESIDUAL_SHRINKAGE.powi(2), ..self }
+    }
+
+    /// A norm that writes to one.
+    fn declare_shrinking(self, scope: &Scope, width: i32) -> Declared<Norm> {
+        let weight = scope.prepared(
+            "weight",
+            &[width],
+            match self.zero_centred {
+                true => |weight| weight.plus(1.0)?.times(RESIDUAL_SHRINKAGE),
+                false => |weight| weight.times(RESIDUAL_SHRINKAGE),
+            },
+        )?;
+        Ok(Norm::Rms { weight: Some(weight), eps: self.eps })
     }
 
     pub fn weightless(self) -> Norm {
@@ -70,30 +92,60 @@ impl Norm {
     }
 }
 
+const SANDWICH: [[&str; 2]; 2] =
+    [["input", "post_attention"], ["pre_feedforward", "post_feedforward"]];
+
 /// `x + after(layer(before(x)))`.
 #[derive(Debug)]
 pub(crate) struct Residual {
     before: Norm,
     after: Option<Norm>,
+    is_shrunk: bool,
 }
 
 impl Residual {
     pub fn new(before: Norm) -> Self {
-        Self { before, after: None }
+        Self { before, after: None, is_shrunk: false }
     }
 
     /// The two of a block: around its attention, and around its feed-forward layer. A sandwich
     /// also has a norm after each.
     pub fn pair(block: &Scope, width: i32, style: RmsStyle, sandwich: bool) -> Declared<[Self; 2]> {
-        let norm = |name| style.declare(&block.at(format_args!("{name}_layernorm")), width);
+        let norm = |name: &str| style.declare(&block.at(format_args!("{name}_layernorm")), width);
         if !sandwich {
             return Ok([Self::new(norm("input")?), Self::new(norm("post_attention")?)]);
         }
-        let framed = |before, after| Ok(Self { before: norm(before)?, after: Some(norm(after)?) });
-        Ok([framed("input", "post_attention")?, framed("pre_feedforward", "post_feedforward")?])
+        let framed = |[before, after]: [&str; 2]| {
+            Ok(Self { before: norm(before)?, after: Some(norm(after)?), is_shrunk: false })
+        };
+        Ok([framed(SANDWICH[0])?, framed(SANDWICH[1])?])
+    }
+
+    /// A sandwich on a stream that is multiplied by [`RESIDUAL_SHRINKAGE`].
+    pub fn shrunk_pair(block: &Scope, width: i32, style: RmsStyle) -> Declared<[Self; 2]> {
+        let scope = |name: &str| block.at(format_args!("{name}_layernorm"));
+        let framed = |[before, after]: [&str; 2]| {
+            Ok(Self {
+                before: style.of_shrunk().declare(&scope(before), width)?,
+                after: Some(style.declare_shrinking(&scope(after), width)?),
+                is_shrunk: true,
+            })
+        };
+        Ok([framed(SANDWICH[0])?, framed(SANDWICH[1])?])
     }
 
     pub fn around(&self, x: &Array, layer: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
-        x.add(Norm::apply_if(&self.after, layer(&self.before.apply(x)?)?)?)
+        let change = Norm::apply_if(&self.after, layer(&self.before.apply(x)?)?)?;
+        if !self.is_shrunk {
+            return x.add(change);
+        }
+        // Whatever still overflows is clipped, so that the next norm gives no NaN.
+        fused((), [x, &change], |(), [x, change]| {
+            let most = half::f16::MAX.to_f32();
+            ops::minimum(
+                ops::maximum(x.add(change)?, scalar(-most, x.dtype()))?,
+                scalar(most, x.dtype()),
+            )
+        })
     }
 }

@@ -22,6 +22,9 @@ impl Connection {
     pub fn pair(block: &Scope, model: &DecoderSpec, norms: RmsStyle) -> Declared<[Self; 2]> {
         let hidden = model.hidden;
         Ok(match model.streams {
+            None if model.shrinks_residual(block.dtype()) => {
+                Residual::shrunk_pair(block, hidden, norms)?.map(Self::Plain)
+            }
             None => Residual::pair(block, hidden, norms, model.sandwich_norms)?.map(Self::Plain),
             Some(StreamsSpec::Gated { count, rank }) => {
                 let own = |name| {
@@ -90,6 +93,8 @@ impl Exit {
             )
             .map(Self::Gated),
             _ => {
+                let norms =
+                    if model.shrinks_residual(root.dtype()) { norms.of_shrunk() } else { norms };
                 Ok(Self::Norm(norms.declare(&root.at("norm"), model.hidden)?, model.stream_count()))
             }
         }

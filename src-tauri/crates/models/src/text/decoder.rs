@@ -12,7 +12,7 @@ use super::connection::{Exit, spread};
 use super::per_layer::PerLayerInputs;
 use super::{DecoderSpec, MixerSpec, NormOffset, Segment, TextCosts};
 use crate::backend::fused;
-use crate::layers::{Convolution, Matrix, RmsStyle};
+use crate::layers::{Convolution, Matrix, RESIDUAL_SHRINKAGE, RmsStyle};
 use crate::ops::{ArrayExt, list};
 use crate::weights::{Manifest, Scope};
 use crate::work;
@@ -156,6 +156,9 @@ impl Decoder {
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
         let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
+        if spec.shrinks_residual(self.dtype) {
+            x = x.times(RESIDUAL_SHRINKAGE)?;
+        }
         let mut per_layer =
             self.per_layer.as_ref().map(|inputs| inputs.apply(&ids, &x)).transpose()?;
         per_layer.iter().chain([&x]).for_each(|input| drop(batch.pacer.note(input.clone())));

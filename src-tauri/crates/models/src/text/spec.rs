@@ -1,5 +1,7 @@
 //! A language model as plain numbers. Families fill this in from their configs.
 
+use mlx_rs::Dtype;
+
 use crate::layers::{
     Activation, AttentionSpec, DeltaSpec, ExpertsSpec, Gating, IndexSpec, LatentSpec, NgramSpec,
     RopeSpec, Scoring, StreamsSpec,
@@ -28,6 +30,8 @@ pub struct DecoderSpec {
     pub(crate) streams: Option<StreamsSpec>,
     pub(crate) aliases: Aliases,
     pub(crate) sandwich_norms: bool,
+    /// Its residual stream outgrows float16. Only the norms of a sandwich may read and write it.
+    pub(crate) has_large_residual: bool,
     /// Each layer's output is multiplied by a stored number.
     pub(crate) layer_scalars: bool,
     pub(crate) embedding_scale: Option<f32>,
@@ -153,6 +157,11 @@ impl DecoderSpec {
             streams,
             ..self.clone()
         })
+    }
+
+    /// Whether the residual stream is multiplied by [`crate::layers::RESIDUAL_SHRINKAGE`].
+    pub(crate) fn shrinks_residual(&self, dtype: Dtype) -> bool {
+        self.has_large_residual && dtype == Dtype::Float16
     }
 
     pub(crate) fn gating(&self) -> Gating {

@@ -1,19 +1,23 @@
 //! What encoding a view costs in memory and time, from its size alone.
 
+use mlx_rs::Dtype;
 use perch_prompt::Size;
 
 use super::EncoderSpec;
 use crate::device::Device;
+use crate::weights::element_bytes;
 
 #[derive(Debug, Clone)]
 pub struct TowerCosts {
     spec: EncoderSpec,
     pub(super) device: Device,
+    /// Features are handed over, and cached, in the language model's type.
+    pub(super) features_dtype: Dtype,
 }
 
 impl TowerCosts {
-    pub(crate) fn new(spec: EncoderSpec, device: Device) -> Self {
-        Self { spec, device }
+    pub(crate) fn new(spec: EncoderSpec, device: Device, features_dtype: Dtype) -> Self {
+        Self { spec, device, features_dtype }
     }
 
     fn patches(&self, view: Size) -> u64 {
@@ -25,7 +29,9 @@ impl TowerCosts {
     }
 
     pub fn bytes_per_token(&self) -> u64 {
-        self.spec.output as u64 * self.spec.output_depths as u64 * self.device.element
+        self.spec.output as u64
+            * self.spec.output_depths as u64
+            * element_bytes(self.features_dtype)
     }
 
     pub fn features_bytes(&self, view: Size) -> u64 {

@@ -110,9 +110,13 @@ pub struct Encoding {
 }
 
 impl Tower {
-    pub(crate) fn declare(manifest: &Manifest, spec: &VisionSpec) -> Declared<Self> {
+    pub(crate) fn declare(
+        manifest: &Manifest,
+        spec: &VisionSpec,
+        text_dtype: Dtype,
+    ) -> Declared<Self> {
         let (ends, blocks) = spec.design.declare(manifest, &spec.encoder)?;
-        let costs = TowerCosts::new(spec.encoder, manifest.device());
+        let costs = TowerCosts::new(spec.encoder, manifest.device(), text_dtype);
         Ok(Self { ends, blocks, spec: spec.clone(), dtype: manifest.dtype, costs })
     }
 
@@ -130,7 +134,7 @@ impl Tower {
         reservation.assert_covers(self.costs.features_bytes(view));
         let shape = [self.costs.tokens(view) as i32, self.spec.encoder.output];
         let depths = (0..self.spec.encoder.output_depths)
-            .map(|_| take_array(&mut bytes, &shape, self.dtype));
+            .map(|_| take_array(&mut bytes, &shape, self.costs.features_dtype));
         Ok(Features { depths: depths.collect::<Result<_>>()? })
     }
 
@@ -166,7 +170,7 @@ impl Tower {
             )?;
             if let Some(tap) = self.ends.tap(index, &encoding.hidden)? {
                 pacer.begin(pieces[1])?;
-                encoding.taps.push(pacer.note(tap));
+                encoding.taps.push(pacer.note(tap.as_dtype(self.costs.features_dtype)?));
             }
             encoding.next_block += 1;
         }
@@ -175,6 +179,7 @@ impl Tower {
             return Ok(None);
         }
         let embeddings = self.ends.project(&encoding.hidden, &encoding.grid)?;
+        let embeddings = embeddings.as_dtype(self.costs.features_dtype)?;
         embeddings.eval()?;
         Ok(Some(Features {
             depths: [embeddings].into_iter().chain(encoding.taps.drain(..)).collect(),

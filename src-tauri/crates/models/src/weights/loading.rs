@@ -31,7 +31,7 @@ pub struct LoadPrice {
 }
 
 impl Wanted {
-    fn stored_bytes(&self) -> u64 {
+    pub(super) fn stored_bytes(&self) -> u64 {
         self.sources.iter().map(|tensor| tensor.bytes as u64).sum()
     }
 

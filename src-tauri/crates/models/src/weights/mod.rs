@@ -65,12 +65,42 @@ pub(crate) struct Manifest {
 }
 
 impl Manifest {
-    pub fn new(checkpoint: Arc<Checkpoint>, precision: Precision) -> Self {
+    /// Declares one part of a model, such as its vision encoder. A `Native` part runs in the type
+    /// that most of its own bytes are stored in, whatever else the files hold.
+    pub fn of<T>(
+        checkpoint: &Arc<Checkpoint>,
+        precision: Precision,
+        declare: impl Fn(&Self) -> perch_checkpoint::Result<T>,
+    ) -> perch_checkpoint::Result<(Self, T)> {
         let dtype = match precision {
             Precision::Float32 => Dtype::Float32,
             Precision::Like(dtype) => dtype,
-            Precision::Native => commonest_float(&checkpoint),
+            // The likeliest. Which tensors are the part's own shows only once it is declared.
+            Precision::Native => Dtype::Bfloat16,
         };
+        let manifest = Self::new(checkpoint.clone(), dtype);
+        let part = declare(&manifest)?;
+        match manifest.commonest_stored_type() {
+            stored if precision == Precision::Native && stored != dtype => {
+                Self::of(checkpoint, Precision::Like(stored), declare)
+            }
+            _ => Ok((manifest, part)),
+        }
+    }
+
+    /// By bytes, since many checkpoints keep a few small tensors in float32.
+    fn commonest_stored_type(&self) -> Dtype {
+        let wanted = self.wanted.borrow();
+        let bytes_of = |stored: &Dtype| -> u64 {
+            let alike =
+                wanted.iter().filter(|own| own.stored == *stored && own.target == self.dtype);
+            alike.map(Wanted::stored_bytes).sum()
+        };
+        let types = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
+        types.into_iter().max_by_key(bytes_of).unwrap_or(self.dtype)
+    }
+
+    fn new(checkpoint: Arc<Checkpoint>, dtype: Dtype) -> Self {
         Self { checkpoint, dtype, wanted: RefCell::default(), has_slow_weights: Cell::new(false) }
     }
 
@@ -111,17 +141,4 @@ pub(crate) fn element_bytes(dtype: Dtype) -> u64 {
         Dtype::Bfloat16 | Dtype::Float16 => 2,
         _ => 4,
     }
-}
-
-/// By bytes, since many checkpoints keep a few small tensors in float32.
-fn commonest_float(checkpoint: &Checkpoint) -> Dtype {
-    let bytes_of = |dtype: &Dtype| -> usize {
-        let tensors =
-            checkpoint.tensors.iter().filter(|tensor| mlx_dtype(tensor.dtype) == Some(*dtype));
-        tensors.map(|tensor| tensor.bytes).sum()
-    };
-    [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16]
-        .into_iter()
-        .max_by_key(bytes_of)
-        .unwrap_or(Dtype::Float32)
 }

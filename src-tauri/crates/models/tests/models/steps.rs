@@ -109,14 +109,20 @@ fn prefill_in_chunks_equals_prefill_in_one_piece() {
 }
 
 #[test]
-fn bfloat16_stays_bfloat16() {
-    for dir in fixtures("tiny") {
-        let bench = Bench::new(&dir, Precision::Native);
+fn half_precision_stays_in_its_type() {
+    let in_both = |dir: std::path::PathBuf| {
+        [
+            (dir.clone(), Precision::Native, Dtype::Bfloat16),
+            (dir, Precision::Like(Dtype::Float16), Dtype::Float16),
+        ]
+    };
+    for (dir, precision, dtype) in fixtures("tiny").into_iter().flat_map(in_both) {
+        let bench = Bench::new(&dir, precision);
         for chunk in [1, 64] {
             let (logits, state, _) = bench.prefill(chunk);
             let features = bench.features.iter().flat_map(|features| &features.depths);
             for array in [&logits].into_iter().chain(state.keys_and_values()).chain(features) {
-                assert_eq!(array.dtype(), Dtype::Bfloat16, "{dir:?}, shape {:?}", array.shape());
+                assert_eq!(array.dtype(), dtype, "{dir:?}, shape {:?}", array.shape());
             }
             assert!(logits.is_finite().unwrap().all(None).unwrap().item_exact::<bool>(), "{dir:?}");
         }

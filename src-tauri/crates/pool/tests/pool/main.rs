@@ -45,6 +45,7 @@ impl Rig {
         let options = PoolOptions {
             model_dirs: vec![fixtures()],
             engine,
+            precision: Precision::Float32,
             resources: ResourceSettings { max_concurrent_requests: Some(2), ..Default::default() },
             ..PoolOptions::default()
         };
