@@ -41,7 +41,12 @@ fn main() -> Result<()> {
     start_logging(&home, true);
 
     let bindings = bindings::builder();
-    let app = tauri::Builder::default()
+    let builder = tauri::Builder::default();
+    // At login, the keyboard stays with the app that has it.
+    #[cfg(target_os = "macos")]
+    let builder = builder.activate_ignoring_other_apps(!cli.hidden);
+    #[cfg_attr(not(target_os = "macos"), expect(unused_mut))]
+    let mut app = builder
         // A second launch ends here, before it opens a pool.
         .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
         .manage(trials::Cancel::default())
@@ -50,8 +55,6 @@ fn main() -> Result<()> {
         .on_window_event(window::on_event)
         .setup(move |app| {
             bindings.mount_events(app);
-            #[cfg(target_os = "macos")]
-            app.set_activation_policy(tauri::ActivationPolicy::Accessory);
             // Tauri would turn an error here into a panic.
             if let Err(error) = start(app.handle(), home, &cli) {
                 tracing::error!("Perch cannot start: {error:#}");
@@ -60,6 +63,9 @@ fn main() -> Result<()> {
             Ok(())
         })
         .build(tauri::generate_context!())?;
+    // By `setup`, Tauri has applied its default, which puts an icon in the Dock.
+    #[cfg(target_os = "macos")]
+    app.set_activation_policy(tauri::ActivationPolicy::Accessory);
     app.run(|app, event| match event {
         RunEvent::Exit => block_on(app.state::<Pool>().shut_down()),
         #[cfg(target_os = "macos")]
