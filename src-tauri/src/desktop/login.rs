@@ -10,14 +10,19 @@ use super::failed;
 fn entry() -> Result<AutoLaunch, Box<dyn Error>> {
     let program = std::env::current_exe()?.to_string_lossy().into_owned();
     // The library writes the path into a property list, or a command line, as it is.
-    let program = match cfg!(target_os = "macos") {
-        true => program.replace('&', "&amp;").replace('<', "&lt;"),
-        false => format!("\"{}\"", program.replace('%', "%%")),
+    let mut command = match cfg!(target_os = "macos") {
+        // It also wants the first word to be a file, which an escaped path is not.
+        true if program.contains(['&', '<']) => {
+            vec!["/usr/bin/env".into(), program.replace('&', "&amp;").replace('<', "&lt;")]
+        }
+        true => vec![program],
+        false => vec![format!("\"{}\"", program.replace('%', "%%"))],
     };
+    command.push("--hidden".into());
     Ok(AutoLaunchBuilder::new()
         .set_app_name("Perch")
-        .set_app_path(&program)
-        .set_args(&["--hidden"])
+        .set_app_path(&command[0])
+        .set_args(&command[1..])
         .set_macos_launch_mode(MacOSLaunchMode::LaunchAgent)
         .build()?)
 }
