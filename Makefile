@@ -1,9 +1,10 @@
-# Every target installs what it needs first.
+# Every target installs what it needs first. Apple's make is 3.81, so use nothing newer.
 
 SHELL := /bin/bash
 SCRIPTS := src-tauri/scripts
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 VENV := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$VENV"')
+PEERS := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$PEERS"')
 NODE_BIN := $(shell bash -c 'source $(SCRIPTS)/common.sh && echo "$$NODE_BIN"')
 # `debug` builds sooner, and runs slower.
 PROFILE ?= release
@@ -17,11 +18,14 @@ UI_SOURCES := $(shell find ui/src ui/index.html ui/vite.config.ts)
 export PATH := $(NODE_BIN):$(PATH):$(HOME)/.cargo/bin
 export PROPTEST_RNG_SEED ?= 1
 ifeq ($(shell uname),Darwin)
-# MLX needs 14.0. Its fast kernels for the M5 need 26.2, so build for the system at hand.
-export MACOSX_DEPLOYMENT_TARGET ?= $(shell sw_vers -productVersion | cut -d. -f1,2)
+# mlx-macos.sh chooses it.
+unexport MLX_RS_METAL_PATH
+# Goes before a Cargo command that builds the named profile.
+with_mlx = bash $(SCRIPTS)/mlx-macos.sh run $(1)
 HAS_DISPLAY := $(if $(SSH_CONNECTION),,yes)
 else
 HAS_DISPLAY := $(DISPLAY)$(WAYLAND_DISPLAY)
+TEST_AS_A_MAC := PERCH_DEVICE=metal PERCH_PRECISION=float32 cargo test --locked --workspace -- $(ON_METAL_TOO)
 endif
 
 .PHONY: run build install package bench test lint check-macos bindings setup setup-test
@@ -32,12 +36,12 @@ run: build
 	"$(BUILT)/perch-app" $(ARGS)
 else
 run: setup
-	cargo build --locked $(PROFILE_FLAG) --package perch-cli
+	$(call with_mlx,$(PROFILE)) cargo build --locked $(PROFILE_FLAG) --package perch-cli
 	"$(BUILT)/perch" serve --starter $(ARGS)
 endif
 
 build: setup ui/dist/index.html
-	cargo build --locked $(PROFILE_FLAG) --workspace
+	$(call with_mlx,$(PROFILE)) cargo build --locked $(PROFILE_FLAG) --workspace
 
 install: build
 	bash $(SCRIPTS)/ship.sh install "$(BUILT)" "$(PREFIX)"
@@ -47,13 +51,13 @@ package: build
 
 bench: setup-test ui/dist/index.html
 	@bash $(SCRIPTS)/setup.sh bench
-	cargo build --locked --release --workspace --bin perch
-	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(dir $(VENV))peers" $(ARGS)
+	$(call with_mlx,release) cargo build --locked --release --workspace --bin perch
+	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(PEERS)" $(ARGS)
 
 test: setup-test ui/dist/index.html
 	cd ui && npm test
 	cargo test --locked --workspace
-	PERCH_DEVICE=metal PERCH_PRECISION=float32 cargo test --locked --workspace -- $(ON_METAL_TOO)
+	$(TEST_AS_A_MAC)
 	cargo build --locked --workspace --bins --examples
 	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests
 

@@ -6,10 +6,12 @@ source "$(dirname "$0")/common.sh"
 
 TARGET=aarch64-apple-darwin
 CONDA_RUST=1.96.0
-clippy=(cargo clippy --locked --workspace --all-targets --target "$TARGET")
+clippy=(cargo clippy --locked --workspace --all-targets)
 cd "$ROOT"
 
-[[ $(uname) == Darwin ]] && exec "${clippy[@]}" -- -D warnings
+# Naming the target on a Mac would build MLX a second time.
+on_macos && exec "${clippy[@]}" -- -D warnings
+clippy+=(--target "$TARGET")
 
 has_target() { [[ -d $(rustc --print target-libdir --target "$TARGET") ]]; }
 

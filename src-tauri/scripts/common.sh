@@ -1,4 +1,4 @@
-# Shared by the set-up scripts.
+# Shared by the scripts, which must all run under Apple's bash 3.2 and with BSD's tools.
 # shellcheck shell=bash disable=SC2034
 set -euo pipefail
 
@@ -17,11 +17,36 @@ MLX_HOME=$CACHE/mlx-$MLX_VERSION-sys-$MLX_SYS_VERSION
 say() { printf '==> %s\n' "$*" >&2; }
 fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
 have() { command -v "$1" >/dev/null 2>&1; }
+on_macos() { [[ $(uname) == Darwin ]]; }
+
+# at_least 1.100.0 1.95
+at_least() { [[ $(printf '%s\n' "$1" "$2" | sort -t. -k1,1n -k2,2n -k3,3n | sed -n 1p) == "$2" ]]; }
+
+# The oldest macOS that a build runs on. By default it is the newest of those that MLX is released
+# for, so that an update of the system seldom rebuilds MLX. The M5's kernels need 26.2.
+deployment_target() {
+  local target=${MACOSX_DEPLOYMENT_TARGET:-} system sdk
+  sdk=$(xcrun -sdk macosx --show-sdk-version)
+  if [[ -z $target ]]; then
+    system=$(sw_vers -productVersion)
+    for target in 26.2 15.0 14.0; do
+      if at_least "$system" $target && at_least "$sdk" $target; then break; fi
+    done
+  fi
+  [[ $target == *.* ]] || target=$target.0
+  if [[ $target == *[!0-9.]* ]] || ! at_least "$target" 14.0 || ! at_least "$sdk" "$target"; then
+    fail "MACOSX_DEPLOYMENT_TARGET is $target. Set it to a version from 14.0 to $sdk, which is Xcode's SDK, or unset it."
+  fi
+  echo "$target"
+}
+
+# metal_folder BUILT TARGET: where mlx-sys is told to put mlx.metallib.
+metal_folder() { echo "$1/metal/$2"; }
 
 # Installs those of the named Debian packages that are missing.
 apt_install() {
   have dpkg-query || { say "Not Debian: make sure you have the equivalents of: $*"; return; }
-  local missing=() package sudo=()
+  local missing=() package as_root=env
   for package in "$@"; do
     [[ $(dpkg-query -W -f='${Status}' "$package" 2>/dev/null) == *"ok installed" ]] ||
       missing+=("$package")
@@ -30,10 +55,10 @@ apt_install() {
   say "Installing ${missing[*]}"
   if ((EUID != 0)); then
     have sudo || fail "Run this as root first: apt-get install ${missing[*]}"
-    sudo=(sudo)
+    as_root=sudo
   fi
-  "${sudo[@]}" apt-get update -qq
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+  $as_root apt-get update -qq
+  $as_root env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 

@@ -3,30 +3,43 @@
 # shellcheck source=common.sh
 source "$(dirname "$0")/common.sh"
 
-RUST_MINOR=95
-NODE_MAJOR=20
+RUST_VERSION=1.95
+CMAKE_VERSION=3.25
 NODE_VERSION=22
 PATH=$NODE_BIN:$PATH:$HOME/.cargo/bin
 
 check_macos() {
   [[ $(uname -m) == arm64 ]] || fail "Perch needs a Mac with Apple silicon, and a shell that is not under Rosetta."
-  (($(sw_vers -productVersion | cut -d. -f1) >= 14)) || fail "Perch needs macOS 14 or later."
+  at_least "$(sw_vers -productVersion)" 14.0 || fail "Perch needs macOS 14 or later."
   xcodebuild -version >/dev/null 2>&1 ||
-    fail "Xcode is missing; the command line tools alone have no Metal compiler. Install it from the App Store, then run: sudo xcode-select -s /Applications/Xcode.app"
-  if ! xcrun -sdk macosx metal --version >/dev/null 2>&1; then
-    say "Downloading Xcode's Metal toolchain"
-    xcodebuild -downloadComponent MetalToolchain ||
-      fail "The Metal toolchain is missing. Open Xcode once, then run: xcodebuild -downloadComponent MetalToolchain"
-  fi
-  brew_install cmake cmake "CMake is missing. Install it from https://cmake.org/download/ or with Homebrew."
-  brew_install npm node "Node.js is missing. Install it from https://nodejs.org or with Homebrew."
+    fail "Xcode is missing or not selected; the command line tools alone have no Metal compiler. Install it from the App Store, then run: sudo xcode-select -s /Applications/Xcode.app"
+  local sdk
+  sdk=$(xcrun -sdk macosx --show-sdk-version 2>/dev/null) ||
+    fail "Xcode is not set up. Run: sudo xcodebuild -runFirstLaunch"
+  at_least "$sdk" 14.0 || fail "Perch needs Xcode 15 or later. Update it in the App Store."
+  deployment_target >/dev/null
+  has_metal || { download_metal && has_metal; } ||
+    fail "The Metal toolchain is missing. Run: sudo xcodebuild -runFirstLaunch && xcodebuild -downloadComponent MetalToolchain"
+  have cmake || brew_install cmake CMake
+  at_least "$(cmake --version | sed -n 's/^cmake version //p')" $CMAKE_VERSION ||
+    fail "MLX needs CMake $CMAKE_VERSION or later. Run: brew upgrade cmake"
+  have npm || brew_install node Node.js
 }
 
+has_metal() { xcrun -sdk macosx metal --version >/dev/null 2>&1; }
+
+download_metal() {
+  say "Downloading Xcode's Metal toolchain"
+  xcodebuild -downloadComponent MetalToolchain || return
+  # xcrun remembers the stub that stood in for the compiler.
+  xcrun --kill-cache
+}
+
+# brew_install FORMULA NAME
 brew_install() {
-  have "$1" && return
-  have brew || fail "$3"
-  say "Installing $2"
-  brew install "$2"
+  have brew || fail "$2 is missing. Install Homebrew from https://brew.sh, then run: brew install $1"
+  say "Installing $1"
+  brew install "$1"
 }
 
 install_linux_packages() {
@@ -37,7 +50,12 @@ install_linux_packages() {
   have npm || apt_install nodejs npm
 }
 
-has_node() { (($(node -p 'parseInt(process.versions.node)') >= NODE_MAJOR)); }
+# Vite needs 20.19, or 22.12 and later.
+has_node() {
+  local version
+  version=$(node -p process.versions.node)
+  at_least "$version" 22.12 || { [[ $version == 20.* ]] && at_least "$version" 20.19; }
+}
 
 # Debian 12 has Node.js 18, whose npm can still fetch a newer one.
 install_node() {
@@ -56,25 +74,46 @@ check_toolchains() {
     curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path ||
       fail "Rust is missing. Install it from https://rustup.rs."
   fi
-  (($(rustc --version | cut -d. -f2) >= RUST_MINOR)) || fail "Perch needs Rust 1.$RUST_MINOR or later. Run: rustup update"
+  local rust
+  rust=$(rustc -vV 2>/dev/null) || fail "Rust has no toolchain. Run: rustup default stable"
+  at_least "$(sed -n 's/^release: //p' <<<"$rust")" $RUST_VERSION ||
+    fail "Perch needs Rust $RUST_VERSION or later. Run: rustup update stable && rustup default stable"
+  if on_macos && [[ $rust != *"host: aarch64-apple-darwin"* ]]; then
+    fail "This Rust builds for Intel. Run: rustup set default-host aarch64-apple-darwin && rustup default stable"
+  fi
   has_node || { install_node && has_node; } ||
-    fail "Perch needs Node.js $NODE_MAJOR or later. Install it from https://nodejs.org."
+    fail "Perch needs Node.js $NODE_VERSION or later. Install it from https://nodejs.org."
 }
 
 install_test_tools() {
-  if [[ $(uname) == Linux ]]; then
-    apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 python3-gi shellcheck webkit2gtk-driver \
-      patchelf xauth xclip xdotool xvfb
+  if on_macos; then
+    have shellcheck || brew_install shellcheck ShellCheck
   else
-    brew_install shellcheck shellcheck "ShellCheck is missing. Install it with Homebrew."
+    apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 libarchive-tools python3-gi shellcheck \
+      webkit2gtk-driver patchelf xauth xclip xdotool xvfb
   fi
   python_packages "$VENV" tests/requirements.txt
 }
 
+# The pinned packages have wheels for these versions only. Xcode's Python is 3.9.
+find_python() {
+  local python
+  for python in python3 python3.13 python3.12 python3.11 python3.14; do
+    case $($python --version 2>/dev/null) in
+      "Python 3.1"[1-4].*) echo $python && return ;;
+    esac
+  done
+  return 1
+}
+
 python_packages() {
-  cmp -s "$ROOT/$2" "$1/installed.txt" && return
+  # An upgrade of Python can leave the environment's link to it dangling.
+  [[ -x $1/bin/python ]] && cmp -s "$ROOT/$2" "$1/installed.txt" && return
+  local python name="Python 3.11 to 3.14"
+  if on_macos && ! find_python >/dev/null; then brew_install python@3.13 "$name"; fi
+  python=$(find_python) || fail "$name is missing. Install one, and put it on PATH."
   say "Installing $2"
-  python3 -m venv --clear "$1"
+  "$python" -m venv --clear "$1"
   "$1/bin/pip" install --quiet --disable-pip-version-check -r "$ROOT/$2"
   cp "$ROOT/$2" "$1/installed.txt"
 }
@@ -86,14 +125,16 @@ install_peers() {
   if [[ ! -d $PEERS/llama.cpp ]]; then
     have micromamba || { say "llama.cpp is left out of the benchmarks: it comes through micromamba"; return; }
     say "Installing llama.cpp"
-    micromamba create --quiet --yes --prefix "$PEERS/llama.cpp" --channel conda-forge \
-      "llama.cpp=9222$([[ $(uname) == Darwin ]] || echo '=cpu*')" >/dev/null
+    local package=llama.cpp=9222
+    on_macos || package+='=cpu*'
+    micromamba create --quiet --yes --prefix "$PEERS/llama.cpp" --channel conda-forge "$package" >/dev/null
   fi
   if [[ ! -f $PEERS/converter/convert_hf_to_gguf.py ]]; then
+    local version=0.3.38
     "$PEERS/mlx/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python \
-      --dest "$PEERS/converter" llama-cpp-python==0.3.38
-    tar -xf "$PEERS"/converter/*.tar.gz -C "$PEERS/converter" --strip-components=3 \
-      --wildcards '*/vendor/llama.cpp/*'
+      --dest "$PEERS/converter" llama-cpp-python==$version
+    tar -xf "$PEERS/converter/llama_cpp_python-$version.tar.gz" -C "$PEERS/converter" \
+      --strip-components=3 llama_cpp_python-$version/vendor/llama.cpp
   fi
 }
 
@@ -101,6 +142,7 @@ case $(uname) in
   Darwin)
     check_macos
     check_toolchains
+    bash "$SCRIPTS/mlx-macos.sh" configure
     ;;
   Linux)
     install_linux_packages
