@@ -56,7 +56,7 @@ bench: setup-test ui/dist/index.html
 
 test: setup-test ui/dist/index.html
 	cd ui && npm test
-	cargo test --locked --workspace
+	MLX_ENABLE_TF32=0 cargo test --locked --workspace
 	$(TEST_AS_A_MAC)
 	cargo build --locked --workspace --bins --examples
 	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests

@@ -77,27 +77,20 @@ def test_the_error_is_at_most_twice_that_of_mlx_lm_or_mlx_vlm(servers, family, d
     assert 0 < error(wide, narrow) <= 2 * PEERS[family][dtype]
 
 
-@pytest.mark.parametrize("largest", [1e3, 8e5])
-def test_gemma_3_in_float16_holds_activations_as_large_as_the_real_models(serve, models, largest):
-    """A few channels of the real model's residual stream reach hundreds of thousands."""
+@pytest.mark.parametrize("gain", [1, 30_000])
+def test_gemma_3_in_float16_holds_activations_as_large_as_the_real_models(serve, models, gain):
+    """The real model's residual stream reaches hundreds of thousands, and float16 ends at 65,504."""
     folder = copy("gemma3", models)
     with editing_tensors(folder) as tensors:
-        for name in [name for name in tensors if "language_model" in name and "layernorm" in name]:
-            weight = tensors[name].astype(np.float32)
-            # Norms that write to the stream make one channel large, and those that read it drop that.
-            if "post_" in name:
-                weight[0] = min(largest / 8, 60_000)
-            else:
-                weight = np.minimum((1 + weight) * largest / 100, 60_000) - 1
-                weight[0] = -1
-            tensors[name] = weight
+        for name in [name for name in tensors if "language_model" in name and ".post_" in name]:
+            tensors[name] = np.minimum((1 + tensors[name].astype(np.float32)) * gain, 65_000) - 1
     convert(folder, lambda _: np.float16)
     prompts = [[user(words(20, seed))] for seed in range(6)] + [[user(picture(1), "What?")]]
     wide, narrow = (
         answers(serve(models=models, env=env), "gemma3", prompts)
         for env in (AS_A_MAC_IN_FLOAT32, AS_A_MAC)
     )
-    assert error(wide, narrow) < 0.05
+    assert error(wide, narrow) <= 2 * PEERS["wide/gemma3"]["float16"]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5-4bit", "gemma4"])

@@ -35,6 +35,14 @@ def test_bfloat16_stays_within_its_estimate(shared_server, family):
     assert answer["stats"]["peak_bytes"] <= answer["stats"]["predicted_bytes"]
 
 
+def test_a_load_peaks_at_the_weights_own_size(serve, models):
+    inflate("qwen3", models, 8)
+    server = serve(models=models, env=AS_A_MAC)
+    server.load("qwen3")
+    weights = server.models()["qwen3"]["memory_bytes"]
+    assert server.status()["memory"]["mlx_peak_bytes"] == pytest.approx(weights, rel=0.01)
+
+
 @needs_the_cpu
 def test_what_the_cpu_cached_is_not_read_as_a_macs(serve):
     server = serve()

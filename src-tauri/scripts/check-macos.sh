@@ -11,7 +11,8 @@ cd "$ROOT"
 
 # Naming the target on a Mac would build MLX a second time.
 on_macos && exec "${clippy[@]}" -- -D warnings
-clippy+=(--target "$TARGET")
+# blake3's C code for ARM needs the SDK's headers.
+clippy+=(--target "$TARGET" --features blake3/pure)
 
 has_target() { [[ -d $(rustc --print target-libdir --target "$TARGET") ]]; }
 

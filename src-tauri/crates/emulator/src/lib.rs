@@ -20,6 +20,15 @@ unsafe extern "C" {
         outputs: *const *mut c_void,
         output_count: usize,
     ) -> bool;
+    fn perch_sum_in_float32(product: *mut c_void) -> bool;
+}
+
+/// Makes a quantized or gathered product, which has just been built, sum as it does on Metal.
+pub fn sum_in_float32(product: Array) -> Result<Array> {
+    // SAFETY: the handle is live, and this is its only owner.
+    let is_made =
+        product.dtype() == Dtype::Float32 || unsafe { perch_sum_in_float32(product.as_ptr().ctx) };
+    is_made.then_some(product).ok_or_else(|| Exception::custom("MLX refused a product"))
 }
 
 /// What `mlx::core::fast::metal_kernel` takes.
@@ -132,6 +141,18 @@ mod tests {
         assert_eq!(sums, [vec![992.0; 32], vec![198.0; 3]].concat());
         let pairs = run("uint i = thread_position_in_grid.x; y[i] = simd_shuffle_xor(x[i], 1);", 3);
         assert!(matches!(pairs.unwrap()[..], [2.0, 0.0, lost] if lost.is_nan()));
+    }
+
+    #[test]
+    fn a_long_quantized_sum_is_rounded_once() {
+        let half = |x: Array| x.as_dtype(Dtype::Bfloat16).unwrap();
+        let ones = half(ops::ones::<f32>(&[1, 2048]).unwrap());
+        let (weight, scales, biases) = ops::quantize(&ones, 64, 4).unwrap();
+        let product = ops::quantized_matmul(&ones, weight, scales, &biases, true, 64, 4).unwrap();
+        let sum = sum_in_float32(product).unwrap();
+        assert_eq!(sum.dtype(), Dtype::Bfloat16);
+        // In bfloat16, adding one stops counting at 256.
+        assert_eq!(sum.as_dtype(Dtype::Float32).unwrap().item_exact::<f32>(), 2048.0);
     }
 
     #[test]

@@ -89,13 +89,20 @@ pub(crate) struct Device {
     pub element: u64,
     /// The CPU kernels are in use.
     pub has_kernels: bool,
+    /// Standing in for Metal, the CPU back end multiplies packed weights with float32 copies.
+    pub widens_products: bool,
     multiplies_fast: bool,
 }
 
 impl Device {
     /// In half precision, whatever this machine is.
-    pub const METAL: Self =
-        Self { kind: DeviceKind::Metal, element: 2, has_kernels: false, multiplies_fast: true };
+    pub const METAL: Self = Self {
+        kind: DeviceKind::Metal,
+        element: 2,
+        has_kernels: false,
+        widens_products: false,
+        multiplies_fast: true,
+    };
 
     /// `has_slow_weights` if some are packed in a way that the CPU multiplies one by one.
     pub fn this(dtype: Dtype, has_slow_weights: bool) -> Self {
@@ -103,6 +110,9 @@ impl Device {
             kind: DeviceKind::current(),
             element: element_bytes(dtype),
             has_kernels: has_cpu_kernels(dtype),
+            widens_products: DeviceKind::current() == DeviceKind::MetalOnCpu
+                && dtype != Dtype::Float32
+                && has_slow_weights,
             multiplies_fast: dtype == Dtype::Float32 && !has_slow_weights,
         }
     }

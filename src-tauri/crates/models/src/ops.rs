@@ -20,6 +20,15 @@ fn call(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) ->
     }
 }
 
+/// The same for a quantized or gathered product, which a stand-in for Metal has to sum as Metal does.
+fn product(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) -> Result<Array> {
+    match crate::DeviceKind::current() {
+        #[cfg(target_os = "linux")]
+        crate::DeviceKind::MetalOnCpu => perch_emulator::sum_in_float32(call(name, function)?),
+        _ => call(name, function),
+    }
+}
+
 /// The empty handle, which stands for an optional argument that is left out.
 fn absent() -> mlx_array {
     // SAFETY: it takes no arguments and allocates nothing.
@@ -157,7 +166,7 @@ pub(crate) fn gather_matmul(
 ) -> Result<Array> {
     let rows = own_rows(x, sorted);
     // SAFETY: the arrays are live, and the left indices are optional.
-    call("gather_mm", |result, stream| unsafe {
+    product("gather_mm", |result, stream| unsafe {
         mlx_sys::mlx_gather_mm(
             result,
             x.as_ptr(),
@@ -201,7 +210,7 @@ impl Packed<'_> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         // SAFETY: the arrays are live, the biases are optional, and the mode is a C string.
-        call("quantized_matmul", |result, stream| unsafe {
+        product("quantized_matmul", |result, stream| unsafe {
             mlx_sys::mlx_quantized_matmul(
                 result,
                 x.as_ptr(),
@@ -223,7 +232,7 @@ impl Packed<'_> {
         let rows = own_rows(x, sorted);
         let (x, indices) = (x.as_ptr(), indices.as_ptr());
         // SAFETY: as in `matmul`; the left indices are optional too.
-        call("gather_qmm", |result, stream| unsafe {
+        product("gather_qmm", |result, stream| unsafe {
             mlx_sys::mlx_gather_qmm(
                 result,
                 x,

@@ -35,8 +35,8 @@ impl Backend for Plain {
         let outputs = match stack {
             Weights::Dense(stack) => {
                 // MLX gathers only float32 on the CPU.
-                let on_gpu = DeviceKind::current() == DeviceKind::Metal;
-                let dtype = if on_gpu { x.dtype() } else { Dtype::Float32 };
+                let dtype =
+                    if DeviceKind::current().is_metal() { x.dtype() } else { Dtype::Float32 };
                 let stack = stack.as_dtype(dtype)?.swap_axes(-1, -2)?;
                 gather_matmul(&rows.as_dtype(dtype)?, &stack, chosen, is_sorted)?
                     .as_dtype(x.dtype())?

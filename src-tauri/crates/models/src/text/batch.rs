@@ -8,7 +8,7 @@ use mlx_rs::{Array, ops};
 
 use super::running::Running;
 use super::{Segment, TextCosts};
-use crate::layers::{Convolution, Rotation};
+use crate::layers::{Convolution, RESIDUAL_SHRINKAGE, Rotation};
 use crate::ops::{ArrayExt, list};
 use crate::pacer::Pacer;
 
@@ -85,6 +85,9 @@ impl<'s, 'a> Batch<'s, 'a> {
                     }
                     let own = (run.start + from - at) as i32..(run.start + to - at) as i32;
                     let mut rows = features.narrow(0, own)?;
+                    if self.costs.spec().shrinks_residual(x.dtype()) {
+                        rows = rows.times(RESIDUAL_SHRINKAGE)?;
+                    }
                     let start = sequence.rows.start + (from - span.start) as i32;
                     if depth > 0 {
                         rows = rows.add(x.narrow(0, start..start + rows.dim(0))?)?;

@@ -262,7 +262,7 @@ impl TextCosts {
         let per_token = self.streams_width() + self.per_layer_width();
         // On Metal any step can be taken back, so the recurrent state before it stays alive.
         let bookmark = if self.device.is_metal() { self.recurrent_bytes() } else { 0 };
-        pieces
+        pieces * if self.device.widens_products { 3 } else { 1 }
             + bookmark
             + mask(true)
             + mask(false)

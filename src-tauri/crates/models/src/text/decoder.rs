@@ -138,7 +138,10 @@ impl Decoder {
 
     pub(super) fn embed(&self, ids: &Array) -> Result<Array> {
         let rows = self.embedding.rows(ids)?;
-        self.spec().embedding_scale.map_or(Ok(rows.clone()), |scale| rows.times(scale))
+        let shrinkage =
+            if self.spec().shrinks_residual(self.dtype) { RESIDUAL_SHRINKAGE } else { 1.0 };
+        let scale = self.spec().embedding_scale.unwrap_or(1.0) * shrinkage;
+        if scale == 1.0 { Ok(rows) } else { rows.times(scale) }
     }
 
     /// Gives the output head's input in place of the logits.
@@ -156,9 +159,6 @@ impl Decoder {
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
         let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
-        if spec.shrinks_residual(self.dtype) {
-            x = x.times(RESIDUAL_SHRINKAGE)?;
-        }
         let mut per_layer =
             self.per_layer.as_ref().map(|inputs| inputs.apply(&ids, &x)).transpose()?;
         per_layer.iter().chain([&x]).for_each(|input| drop(batch.pacer.note(input.clone())));
