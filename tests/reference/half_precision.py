@@ -12,8 +12,9 @@ from cases import TOP_K, Messages, load_images, read_expected
 from families.base import Json
 from mlx_oracle import MlxOracle
 
-# Each is added to a case's last message, to make another prompt of it.
-ENDINGS = [" bird", " red sky", " the lake", " 42", " and then?", " why"]
+# Each goes before a case's message, to make another prompt of it. Prompts that began alike would
+# share their errors, such as one token's close choice of experts.
+OPENINGS = ["bird ", "red sky ", "the lake ", "42 ", "and then? ", "why "]
 STEPS = 3
 TYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16}
 _gather_mm = mx.gather_mm
@@ -26,15 +27,15 @@ def _gather_in_float32(x: mx.array, stack: mx.array, *rest: Any, **options: Any)
 
 
 def _prompts(folder: Path) -> list[Messages]:
-    def ending_in(messages: Messages, ending: str) -> Messages:
+    def opening_with(messages: Messages, opening: str) -> Messages:
         content = messages[-1]["content"]
-        more = ending if isinstance(content, str) else [{"type": "text", "text": ending}]
-        return [*messages[:-1], messages[-1] | {"content": content + more}]
+        more = opening if isinstance(content, str) else [{"type": "text", "text": opening}]
+        return [*messages[:-1], messages[-1] | {"content": more + content}]
 
     cases = [
         case for case in read_expected(folder) if case["name"] in ("short_text", "exact_image")
     ]
-    return [ending_in(case["messages"], ending) for case in cases for ending in ENDINGS]
+    return [opening_with(case["messages"], opening) for case in cases for opening in OPENINGS]
 
 
 def _error(wide: list[np.ndarray], narrow: list[np.ndarray]) -> float:

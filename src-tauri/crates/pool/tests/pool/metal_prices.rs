@@ -55,8 +55,8 @@ fn published() -> Option<Vec<(String, ModelSpec)>> {
     let corpus = std::env::var_os("PERCH_CORPUS").map_or(root.join("../shared/corpus"), Into::into);
     let Ok(configs) = corpus.join("configs").read_dir() else {
         // Not through `eprintln!`, which the test runner would swallow.
-        let reason = "skipped: no corpus of published configs; set PERCH_CORPUS";
-        writeln!(std::io::stderr(), "{reason}").unwrap();
+        let reason = "skipped: no corpus of published configs; set PERCH_CORPUS\n";
+        std::io::stderr().write_all(reason.as_bytes()).unwrap();
         return None;
     };
     let mut models = Vec::new();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{LANES, MIN_STATE_ELEMENTS, Ragged, Source, TRIAL_COUNTS};
+use super::{LANES, MIN_STATE_ELEMENTS, Pairs, Ragged, Source, TRIAL_COUNTS};
 use crate::backend::delta_rule::Sizes;
 use crate::backend::guarded::Guarded;
 use crate::backend::twins::noise;
@@ -68,7 +68,7 @@ impl DeltaConvolution {
     }
 
     /// On sequences with these counts of tokens.
-    pub(super) fn compare(&self, counts: &[i32]) -> Result<Vec<[Array; 2]>> {
+    pub(super) fn compare(&self, counts: &[i32]) -> Result<Pairs> {
         let (channels, held) = (self.spec.channels(), self.spec.kernel - 1);
         let draw = |seed, shape: &[i32]| noise(seed, shape)?.as_dtype(self.dtype);
         let wide = |x: &Array| x.as_dtype(Dtype::Float32);

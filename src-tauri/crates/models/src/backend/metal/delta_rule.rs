@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{MIN_STATE_ELEMENTS, Ragged, Source, TRIAL_COUNTS};
+use super::{MIN_STATE_ELEMENTS, Pairs, Ragged, Source, TRIAL_COUNTS};
 use crate::backend::delta_rule::{DeltaInputs, Sizes, sample, with_operations};
 use crate::backend::guarded::Guarded;
 use crate::ops::ArrayExt;
@@ -70,7 +70,7 @@ impl DeltaRule {
     }
 
     /// On sequences with these counts of tokens.
-    pub(super) fn compare(&self, counts: &[i32]) -> Result<Vec<[Array; 2]>> {
+    pub(super) fn compare(&self, counts: &[i32]) -> Result<Pairs> {
         let (inputs, state) = sample(counts.iter().sum(), self.sizes)?;
         let own = |(index, &count)| Ok((state.times(1.0 / (1 + index) as f32)?, count));
         let sequences = counts.iter().enumerate().map(own).collect::<Result<Vec<_>>>()?;

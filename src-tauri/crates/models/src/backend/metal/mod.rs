@@ -112,8 +112,11 @@ impl Ragged {
     }
 }
 
-/// Each kernel's results beside its reference implementation's, at the sizes of Qwen3.5's heads.
-pub(super) fn compare_all() -> Result<[(&'static str, Vec<[Array; 2]>); 3]> {
+/// A kernel's results, each beside its reference implementation's.
+type Pairs = Vec<[Array; 2]>;
+
+/// Every kernel, at the sizes of Qwen3.5's heads.
+pub(super) fn compare_all() -> Result<[(&'static str, Pairs); 3]> {
     let spec = crate::layers::DeltaSpec {
         key_heads: 1,
         value_heads: 2,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{Kernel, LANES, Source};
+use super::{Kernel, LANES, Pairs, Source};
 use crate::backend::guarded::Guarded;
 use crate::backend::plain::sinkhorn;
 use crate::backend::twins::noise;
@@ -39,7 +39,7 @@ impl Sinkhorn {
         Ok(unsafe { kernel.launch(&inputs, &output, [[count, 1, 1], [LANES, 1, 1]]) }?.remove(0))
     }
 
-    pub(super) fn compare(&self) -> Result<Vec<[Array; 2]>> {
+    pub(super) fn compare(&self) -> Result<Pairs> {
         let (side, rounds, eps) = self.1;
         let scores = noise(1, &[LANES + 5, side, side])?.times(4.0)?;
         Ok(vec![[self.run(&scores)?, sinkhorn(&scores, rounds, f32::from_bits(eps))?]])
