@@ -25,7 +25,7 @@ def convert(folder, choose):
 
 
 def error(wide, narrow):
-    """The mean change in the five likeliest tokens' log-probabilities, while both write the same."""
+    """The mean change in the five likeliest tokens' log-probabilities, while both agree."""
     changes = []
     for pair in zip(wide, narrow, strict=True):
         for exact, found in zip(*map(steps_of, pair), strict=False):
@@ -79,7 +79,7 @@ def test_the_error_is_at_most_twice_that_of_mlx_lm_or_mlx_vlm(servers, family, d
 
 @pytest.mark.parametrize("gain", [1, 30_000])
 def test_gemma_3_in_float16_holds_activations_as_large_as_the_real_models(serve, models, gain):
-    """The real model's residual stream reaches hundreds of thousands, and float16 ends at 65,504."""
+    """The real model's residual stream reaches hundreds of thousands; float16 ends at 65,504."""
     folder = copy("gemma3", models)
     with editing_tensors(folder) as tensors:
         for name in [name for name in tensors if "language_model" in name and ".post_" in name]:
