@@ -110,6 +110,9 @@ impl Worker {
                     Command::Free(id) => {
                         let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
                         key.into_iter().for_each(|key| self.headroom.cache.cut_held(key));
+                        if self.residents.is_empty() {
+                            perch_models::forget_chains();
+                        }
                         device::drop_buffer_cache();
                     }
                     Command::CatchUp(reply) => {

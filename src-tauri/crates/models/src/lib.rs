@@ -17,7 +17,7 @@ mod vision;
 mod weights;
 mod work;
 
-pub use backend::{KernelCheck, check_kernels, fused, kernels_enabled};
+pub use backend::{KernelCheck, check_kernels, forget_chains, fused, kernels_enabled};
 pub use blueprint::{Blueprint, Costs, ModelSpec, bytes_left_on_disk, check_config};
 pub use device::{DeviceKind, Precision, working_bytes};
 pub use draft_blueprint::DraftBlueprint;

@@ -32,6 +32,11 @@ thread_local! {
     static COMPILED: ManuallyDrop<RefCell<HashMap<(TypeId, u64), Compiled>>> = Default::default();
 }
 
+/// Frees the traces, and the constants in them. A chain is traced again at its next use.
+pub fn forget_chains() {
+    COMPILED.with(|known| known.borrow_mut().clear());
+}
+
 fn compiled<V, F, const N: usize>(variant: V, inputs: [&Array; N], chain: F) -> Result<Array>
 where
     V: Hash + Copy + 'static,

@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 
-pub use chain::fused;
+pub use chain::{forget_chains, fused};
 pub(crate) use delta_rule::DeltaInputs;
 pub use twins::{KernelCheck, check_kernels};
 
