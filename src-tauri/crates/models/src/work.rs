@@ -59,9 +59,7 @@ pub fn wait<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     Work::record(&arrays, 1);
     catch_up()?;
     let newest = FENCES.with(|fences| fences.take());
-    let mut all: Vec<&Array> = arrays;
-    all.extend(&newest);
-    mlx_rs::transforms::eval(all)
+    mlx_rs::transforms::eval(arrays.iter().copied().chain(&newest))
 }
 
 /// Starts the device on the arrays, while the caller builds what follows.

@@ -7,6 +7,9 @@ use crate::device::{AttentionShape, Device, DeviceKind};
 use crate::layers::{NgramSpec, StreamsSpec};
 use crate::state::{Layout, TrackSpec};
 
+/// Below this many tokens, a prefill on the CPU mostly waits for the weights to be read.
+const MIN_CPU_CHUNK: usize = 4;
+
 #[derive(Debug, Clone)]
 pub struct TextCosts {
     spec: Arc<DecoderSpec>,
@@ -334,6 +337,6 @@ impl TextCosts {
             .div_ceil(Self::MAX_CHUNK as u64);
         let tokens = tokens.min((2 * self.device.working_room() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.
-        1 << tokens.clamp(4, Self::MAX_CHUNK).ilog2()
+        1 << tokens.clamp(MIN_CPU_CHUNK, Self::MAX_CHUNK).ilog2()
     }
 }
