@@ -152,16 +152,16 @@ def test_a_head_guesses_what_mlx_vlms_does(serve, backend, family, is_split):
     assert_equal(drafted[1], server.chat(family, chat))
 
 
-def test_a_drafter_is_priced_shares_weights_and_goes_with_its_target(serve):
+def test_a_drafter_is_estimated_shares_weights_and_goes_with_its_target(serve):
     server = serve(models=DRAFTING)
     empty = server.active_bytes()
     server.load("qwen3_5")
-    alone, priced = server.active_bytes(), server.models()["qwen3_5"]["memory_bytes"]
+    alone, estimated = server.active_bytes(), server.models()["qwen3_5"]["memory_bytes"]
     head = 2 * (DRAFTING / "qwen3_5-mtp/model.safetensors").stat().st_size
     for settings in ({"mtp_enabled": True}, {"draft_model": "qwen3_5-mtp"}):
         server.patch("qwen3_5", **settings).raise_for_status()
         assert server.active_bytes() - alone == pytest.approx(head, rel=0.05)
-        assert server.models()["qwen3_5"]["memory_bytes"] - priced == pytest.approx(head, rel=0.05)
+        assert server.models()["qwen3_5"]["memory_bytes"] - estimated == pytest.approx(head, rel=0.05)
     server.patch("qwen3_5", mtp_enabled=None, draft_model=None)
     assert server.active_bytes() == alone
     server.patch("qwen3_5", mtp_enabled=True)

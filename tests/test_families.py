@@ -52,7 +52,7 @@ def write_hollow(path, shapes):
 
 
 @pytest.mark.parametrize("path", SHAPES, ids=lambda path: path.name)
-def test_published_sizes_are_priced_from_their_headers(serve, models, corpus, path):
+def test_published_sizes_are_estimated_from_their_headers(serve, models, corpus, path):
     """The weights are a hole in the file, and the n-gram table costs nothing."""
     name, shapes = (
         path.name.removesuffix(".json.gz"),

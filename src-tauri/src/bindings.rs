@@ -3,7 +3,7 @@
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
 use crate::commands::{self, models, settings};
-use crate::{attachments, chat, events, history, trials};
+use crate::{attachments, benchmarks, chat, events, history};
 
 pub fn builder() -> Builder<tauri::Wry> {
     Builder::new()
@@ -45,8 +45,8 @@ pub fn builder() -> Builder<tauri::Wry> {
             history::set_system_prompt,
             history::delete_chat,
             history::export_chat,
-            trials::run_trial,
-            trials::cancel_trial,
+            benchmarks::run_trial,
+            benchmarks::cancel_trial,
             attachments::image_tokens,
             attachments::attach_image,
             attachments::release_attachments,

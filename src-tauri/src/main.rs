@@ -1,6 +1,7 @@
 //! The menu-bar app: a tray, one window, and the API, all over one pool.
 
 mod attachments;
+mod benchmarks;
 mod bindings;
 mod chat;
 mod commands;
@@ -8,7 +9,6 @@ mod desktop;
 mod events;
 mod history;
 mod tray;
-mod trials;
 mod window;
 
 use anyhow::{Result, bail};
@@ -30,7 +30,7 @@ struct Cli {
 }
 
 fn main() -> Result<()> {
-    perch_trials::self_check_if_asked();
+    perch_benchmarks::self_check_if_asked();
     let cli = Cli::parse();
     let has_display =
         ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
@@ -49,7 +49,7 @@ fn main() -> Result<()> {
     let mut app = builder
         // A second launch ends here, before it opens a pool.
         .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
-        .manage(trials::Cancel::default())
+        .manage(benchmarks::Cancel::default())
         .manage(chat::Stop::default())
         .invoke_handler(bindings.invoke_handler())
         .on_window_event(window::on_event)

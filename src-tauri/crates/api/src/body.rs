@@ -15,7 +15,7 @@ use crate::images::ImageReader;
 
 const MAX_BODY_BYTES: u64 = 256 << 20;
 /// Smaller bodies pass as the process's overhead.
-const UNPRICED_BYTES: u64 = 256 << 10;
+const UNCOUNTED_BYTES: u64 = 256 << 10;
 /// The bytes, the parsed strings, and the images decoded from those.
 const COPIES: u64 = 3;
 /// Parsing gives each JSON value a node of about this size, however short its text.
@@ -53,7 +53,7 @@ impl FromRequest<Shared> for Body {
             .headers()
             .get(CONTENT_LENGTH)
             .and_then(|value| value.to_str().ok()?.parse().ok());
-        let (mut bytes, mut reservations, mut covered) = (Vec::new(), Vec::new(), UNPRICED_BYTES);
+        let (mut bytes, mut reservations, mut covered) = (Vec::new(), Vec::new(), UNCOUNTED_BYTES);
         let mut chunks = request.into_body().into_data_stream();
         loop {
             let size = (bytes.len() as u64).max(declared.unwrap_or(0));
@@ -84,7 +84,7 @@ impl FromRequest<Shared> for Body {
         }
 
         let nodes = count_values(&bytes) * BYTES_PER_VALUE;
-        if nodes > UNPRICED_BYTES {
+        if nodes > UNCOUNTED_BYTES {
             reservations.push(pool.reserve(nodes, "Reading the request").await?);
         }
         let parsed = perch_pool::blocking(move || serde_json::from_slice(&bytes)).await?;

@@ -4,21 +4,21 @@
 mod access;
 mod anthropic;
 mod args;
+mod benchmarks;
 mod blocks;
 mod body;
 mod common;
 mod error;
 mod fields;
 mod images;
-mod journal;
 mod models;
 mod openai;
+mod request_log;
 mod responses;
 mod retrieval;
 mod server;
 mod sse;
 mod tokenize;
-mod trials;
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ use perch_pool::{CacheStatus, Pool, Status};
 use serde_json::{Value, json};
 
 pub use args::ServeArgs;
-pub use journal::RequestRecord;
+pub use request_log::RequestRecord;
 pub use server::{Server, termination};
 
 /// Replaced whole when the settings change. A request keeps the one that it came under.
@@ -44,7 +44,7 @@ struct Policy {
 struct Shared {
     pool: Pool,
     policy: Arc<parking_lot::Mutex<Policy>>,
-    journal: journal::Journal,
+    request_log: request_log::RequestLog,
     responses: responses::Store,
 }
 
@@ -64,8 +64,8 @@ fn routes(shared: Shared) -> Router {
     Router::new()
         .route("/health", get(health))
         .route("/v1/status", get(status))
-        .route("/v1/requests", get(journal::list))
-        .route("/v1/trials", post(trials::run))
+        .route("/v1/requests", get(request_log::list))
+        .route("/v1/trials", post(benchmarks::run))
         .route("/v1/cache", get(caches).delete(clear_caches))
         .route("/v1/models", get(models::list))
         .route(
@@ -86,7 +86,7 @@ fn routes(shared: Shared) -> Router {
         .method_not_allowed_fallback(error::wrong_method)
         .with_state(shared.clone())
         .layer(from_fn_with_state(shared.clone(), access::check))
-        .layer(from_fn_with_state(shared.journal, journal::keep))
+        .layer(from_fn_with_state(shared.request_log, request_log::keep))
         .layer(from_fn(anthropic::rewrap_errors))
 }
 

@@ -82,7 +82,7 @@ impl Server {
             shared: Shared {
                 pool: pool.clone(),
                 policy: Arc::default(),
-                journal: Default::default(),
+                request_log: Default::default(),
                 responses: Default::default(),
             },
             args: args.clone(),
@@ -132,7 +132,7 @@ impl Server {
 
     /// Newest first.
     pub fn requests(&self) -> Vec<RequestRecord> {
-        self.shared.journal.list()
+        self.shared.request_log.list()
     }
 
     fn host(&self) -> Option<String> {

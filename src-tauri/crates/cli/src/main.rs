@@ -1,12 +1,12 @@
 //! The `perch` command.
 
+mod benchmarks;
 mod chat;
 mod client;
 mod models;
 mod pull;
 mod serve;
 mod session;
-mod trials;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -34,11 +34,11 @@ enum Command {
     /// Download a model from Hugging Face
     Pull(pull::Args),
     /// Measure a model's speed
-    Bench(trials::BenchArgs),
+    Bench(benchmarks::BenchArgs),
     /// Measure a model's accuracy, on generated questions or on your own
-    Eval(trials::EvalArgs),
+    Eval(benchmarks::EvalArgs),
     /// Check that this machine computes correctly, and print a report
-    Doctor(trials::Target),
+    Doctor(benchmarks::Target),
 }
 
 #[derive(Clone, Args)]
@@ -75,14 +75,14 @@ async fn run(command: Command) -> Result<()> {
         Command::Chat(args) => chat::run(&home, args).await,
         Command::Models(args) => models::run(&home, args).await,
         Command::Pull(args) => pull::run(&home, args).await,
-        Command::Bench(args) => trials::bench(&home, args).await,
-        Command::Eval(args) => trials::eval(&home, args).await,
-        Command::Doctor(target) => trials::doctor(&home, target).await,
+        Command::Bench(args) => benchmarks::bench(&home, args).await,
+        Command::Eval(args) => benchmarks::eval(&home, args).await,
+        Command::Doctor(target) => benchmarks::doctor(&home, target).await,
     }
 }
 
 fn main() -> Result<ExitCode> {
-    perch_trials::self_check_if_asked();
+    perch_benchmarks::self_check_if_asked();
     let command = Cli::parse().command;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(run(command));

@@ -18,9 +18,12 @@ use crate::{EngineOptions, MlxMemory, Result, Stage, StepWork, sampler, working_
 /// Each sequence, with how many of its tokens run.
 pub(crate) type Batch<'a> = Vec<(&'a mut Sequence, usize)>;
 
-/// The result, how high MLX's memory should go if `work` adds at most `price`, and how high it went.
-pub(crate) fn measured<T>(price: u64, work: impl FnOnce() -> Result<T>) -> (Result<T>, u64, u64) {
-    let predicted = MlxMemory::read().active + price + working_bytes();
+/// The result, how high MLX's memory should go if `work` adds at most `estimate`, and how high it went.
+pub(crate) fn measured<T>(
+    estimate: u64,
+    work: impl FnOnce() -> Result<T>,
+) -> (Result<T>, u64, u64) {
+    let predicted = MlxMemory::read().active + estimate + working_bytes();
     let result = reset_peak_memory().map_err(Into::into).and_then(|()| work());
     (result, predicted, MlxMemory::read().peak)
 }
@@ -45,10 +48,10 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
     {
         return;
     }
-    let prices = || batch.iter().map(|(sequence, count)| sequence.chunk_price(*count));
+    let estimates = || batch.iter().map(|(sequence, count)| sequence.chunk_estimate(*count));
     // Buffers move one at a time.
-    let price = prices().map(|(step, _)| step).sum::<u64>()
-        + prices().map(|(_, growth)| growth).max().unwrap_or(0);
+    let estimate = estimates().map(|(step, _)| step).sum::<u64>()
+        + estimates().map(|(_, growth)| growth).max().unwrap_or(0);
     let guessed: Vec<Vec<u32>> =
         batch.iter().map(|(sequence, _)| sequence.guesses().to_vec()).collect();
     let (guesses, started, work) =
@@ -56,7 +59,7 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
     let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
     // A prefill chunk is waited for: its first token is due, and a checkpoint may be.
     let is_left_running = runs_ahead && is_decoding;
-    let (result, predicted, peak) = measured(price, || {
+    let (result, predicted, peak) = measured(estimate, || {
         options.guarded(stage, || forward(&mut batch, &mut resting, is_left_running, context))
     });
     if is_decoding && !is_left_running && result.is_ok() {
@@ -64,7 +67,7 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
     }
     let Work { operations, waits } = Work::so_far() - work;
     let (tokens, bytes) =
-        (size + guesses, peak.saturating_sub(predicted - price - working_bytes()));
+        (size + guesses, peak.saturating_sub(predicted - estimate - working_bytes()));
     for ((sequence, _), guesses) in batch.into_iter().zip(guessed) {
         sequence.measure(predicted, peak);
         sequence.stats.max_batch = sequence.stats.max_batch.max(size);

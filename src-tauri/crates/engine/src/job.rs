@@ -29,7 +29,7 @@ pub struct Job {
     pub image_keys: Vec<Key>,
     /// A finished state to take over.
     pub claim: Option<Claim>,
-    /// With the claim, it covers [`crate::RequestPrice::admission`].
+    /// With the claim, it covers [`crate::RequestEstimate::admission`].
     pub reservation: Reservation,
     pub sampling: Sampling,
     pub constraint: Option<Constraint>,
@@ -110,7 +110,7 @@ pub struct Sampled {
 pub enum Finish {
     EndToken,
     Length,
-    /// By [`Ticket::stop`].
+    /// By [`JobHandle::stop`].
     Stopped,
 }
 
@@ -120,7 +120,7 @@ pub struct Stats {
     pub images_encoded: usize,
     /// Prompt tokens that did not have to be computed.
     pub cached_tokens: usize,
-    /// How high its steps were priced to take MLX's memory, above the level at admission.
+    /// How high its steps were estimated to take MLX's memory, above the level at admission.
     pub predicted_bytes: u64,
     /// The most that MLX held during its steps, above the level at admission.
     pub peak_bytes: u64,
@@ -191,13 +191,13 @@ impl Drop for Receipt {
 
 /// The channel has no bound, so a slow reader stalls nobody; `max_tokens` bounds what it holds.
 #[derive(Debug)]
-pub struct Ticket {
+pub struct JobHandle {
     pub(crate) events: UnboundedReceiver<Event>,
     /// How many tokens the reader wants; the most until it stops.
     pub(crate) wanted: Arc<AtomicUsize>,
 }
 
-impl Ticket {
+impl JobHandle {
     pub async fn next(&mut self) -> Event {
         self.events.recv().await.unwrap_or(Event::Failed(Error::Stopped))
     }
@@ -209,7 +209,7 @@ impl Ticket {
     }
 }
 
-/// The engine's end of a [`Ticket`].
+/// The engine's end of a [`JobHandle`].
 #[derive(Clone)]
 pub(crate) struct Client {
     pub events: UnboundedSender<Event>,

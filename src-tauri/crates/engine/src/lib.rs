@@ -3,12 +3,12 @@
 mod batch;
 mod device;
 mod drafting;
+mod embedding;
+mod estimate;
 mod headroom;
 mod job;
 mod load;
 mod options;
-mod price;
-mod reading;
 mod sampler;
 mod schedule;
 mod sequence;
@@ -27,15 +27,16 @@ use perch_models::KernelCheck;
 use tokio::sync::oneshot;
 
 pub use device::MlxMemory;
+pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
+pub use estimate::RequestEstimate;
 pub use headroom::Relief;
 pub use job::{
-    Event, Finish, Job, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats, StepWork, Ticket,
+    Event, Finish, Job, JobHandle, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats,
+    StepWork,
 };
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
-pub use price::RequestPrice;
-pub use reading::{ReadingJob, Readout, reading_bytes};
 pub use weights::Weights;
 
 use self::worker::Command;
@@ -112,7 +113,7 @@ impl Engine {
     }
 
     /// Gives some numbers for each passage. Dropping the future cancels it.
-    pub async fn read(&self, job: ReadingJob) -> Result<Vec<Vec<f32>>> {
+    pub async fn embed(&self, job: EmbeddingJob) -> Result<Vec<Vec<f32>>> {
         let (reply, answer) = oneshot::channel();
         self.send(Command::Read(job, reply));
         answer.await.unwrap_or(Err(Error::Stopped))
@@ -126,12 +127,12 @@ impl Engine {
     }
 
     /// Dropping the ticket cancels the job.
-    pub fn submit(&self, job: Job) -> Ticket {
+    pub fn submit(&self, job: Job) -> JobHandle {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
         let wanted = Arc::new(AtomicUsize::new(usize::MAX));
         let client = job::Client { events, wanted: wanted.clone(), engine: self.commands.clone() };
         self.send(Command::Generate(Box::new(job), client));
-        Ticket { events: receiver, wanted }
+        JobHandle { events: receiver, wanted }
     }
 
     /// Waits until all weights that were let go before this call, and MLX's spare buffers, are freed.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use perch_ledger::Reservation;
 use perch_models::{
-    Bert, Blueprint, Costs, Decoder, DraftBlueprint, Drafter, LoadError, LoadPrice, Loading, Tower,
+    Bert, Blueprint, Costs, Decoder, DraftBlueprint, Drafter, LoadError, LoadEstimate, Loading,
+    Tower,
 };
 use tokio::sync::oneshot;
 
@@ -36,13 +37,13 @@ impl Source {
         }
     }
 
-    pub fn price(&self) -> LoadPrice {
+    pub fn estimate(&self) -> LoadEstimate {
         match self {
-            Self::Text(blueprint) => blueprint.text_price,
+            Self::Text(blueprint) => blueprint.text_estimate,
             Self::Tower(blueprint) => {
-                blueprint.tower.as_ref().map_or(LoadPrice::default(), |tower| tower.0)
+                blueprint.tower.as_ref().map_or(LoadEstimate::default(), |tower| tower.0)
             }
-            Self::Drafter(blueprint) => blueprint.price,
+            Self::Drafter(blueprint) => blueprint.estimate,
         }
     }
 }
@@ -126,7 +127,7 @@ impl Load {
             Partial::Tower(loading) => Loaded::Tower(Rc::new(loading.finish()?)),
             Partial::Drafter(loading) => Loaded::Drafter(Rc::new(Helper::new(loading.finish()?))),
         };
-        reservation.shrink_to(source.price().resident);
+        reservation.shrink_to(source.estimate().resident);
         Ok(Some(loaded))
     }
 }

@@ -16,7 +16,7 @@ pub enum Stage {
     Draft,
     Save,
     /// Embedding or reranking.
-    Read,
+    Embed,
 }
 
 /// Called after each step. Tests fail a step through it.

@@ -38,15 +38,15 @@ pub(crate) fn take_turn(
         if sequence.is_unplanned() && sequence.is_live() {
             let mut plan =
                 |own: &mut Sequence| options.contained(|| own.plan(&mut sequences, index));
-            match sequence.planning_price() {
+            match sequence.planning_estimate() {
                 0 => sequence.outcome = plan(sequence).err().map(Err),
-                price => alone(sequence, price, plan),
+                estimate => alone(sequence, estimate, plan),
             }
         }
         if sequence.is_live() && sequence.can_restore() {
             worked = true;
-            let price = sequence.restoring_price();
-            alone(sequence, price, |sequence| {
+            let estimate = sequence.restoring_estimate();
+            alone(sequence, estimate, |sequence| {
                 options.guarded(Stage::Restore, || sequence.restore())
             });
         }
@@ -62,9 +62,9 @@ pub(crate) fn take_turn(
     let (ready, encoders) = sort_by_lack(sequences, chunk);
     if let Some(sequence) = encoders.into_iter().min_by_key(|sequence| sequence.last_encoded) {
         worked = true;
-        let price = sequence.encoding_price();
-        headroom.tend(price);
-        alone(sequence, price, |sequence| options.guarded(Stage::Encode, || sequence.encode()));
+        let estimate = sequence.encoding_estimate();
+        headroom.tend(estimate);
+        alone(sequence, estimate, |sequence| options.guarded(Stage::Encode, || sequence.encode()));
     }
 
     let prompts = ready.iter().filter(|sequence| !sequence.is_streaming());
@@ -133,8 +133,8 @@ fn reserve(
     larger.map(&mut attempt).find(|attempt| attempt.is_ok()).unwrap_or_else(|| attempt(1))
 }
 
-fn alone(sequence: &mut Sequence, price: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {
-    let (result, predicted, peak) = measured(price, || work(sequence));
+fn alone(sequence: &mut Sequence, estimate: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {
+    let (result, predicted, peak) = measured(estimate, || work(sequence));
     sequence.measure(predicted, peak);
     sequence.outcome = result.err().map(Err);
 }

@@ -9,10 +9,10 @@ use perch_cache::Key;
 use perch_ledger::{Reservation, Shortfall};
 use tokio::sync::oneshot;
 
+use crate::embedding::{EmbeddingJob, Reader, Reading};
 use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
-use crate::reading::{Reader, Reading, ReadingJob};
 use crate::sequence::{Models, Sequence};
 use crate::step::{Context, Turn};
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub(crate) enum Command {
     Load(load::Request),
     Generate(Box<Job>, Client),
-    Read(ReadingJob, oneshot::Sender<crate::Result<Vec<Vec<f32>>>>),
+    Read(EmbeddingJob, oneshot::Sender<crate::Result<Vec<Vec<f32>>>>),
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
     CatchUp(oneshot::Sender<()>),
@@ -105,7 +105,7 @@ impl Worker {
                         }
                     }
                     Command::CheckKernels(reply) => drop(reply.send(
-                        self.options.guarded(Stage::Read, || Ok(perch_models::check_kernels()?)),
+                        self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
                     Command::Free(id) => {
                         let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
@@ -192,7 +192,7 @@ impl Worker {
         self.headroom.tend(0);
         let outcome = match reading.reply.is_closed() {
             true => Err(Error::Stopped),
-            false => self.options.guarded(Stage::Read, || reading.advance()),
+            false => self.options.guarded(Stage::Embed, || reading.advance()),
         };
         if matches!(outcome, Ok(false)) {
             return self.readings.push_back(reading);

@@ -127,10 +127,10 @@ impl Reservation {
         drop(self.split_off(self.bytes.saturating_sub(bytes)));
     }
 
-    /// Called by whatever allocates, to catch a caller that reserved the wrong price.
+    /// Called by whatever allocates, to catch a caller that reserved the wrong estimate.
     #[track_caller]
-    pub fn assert_covers(&self, price: u64) {
-        debug_assert!(self.bytes >= price, "reserved {} bytes of {price}", self.bytes);
+    pub fn assert_covers(&self, estimate: u64) {
+        debug_assert!(self.bytes >= estimate, "reserved {} bytes of {estimate}", self.bytes);
     }
 }
 

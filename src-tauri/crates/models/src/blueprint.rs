@@ -1,4 +1,4 @@
-//! A checkpoint that Perch knows how to run: checked and priced, with no weights read.
+//! A checkpoint that Perch knows how to run: checked and estimated, with no weights read.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::families::{self, Family};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
 use crate::{
-    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, LoadPrice, Loading, Precision, TextCosts,
+    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, LoadEstimate, Loading, Precision, TextCosts,
     Tower, TowerCosts,
 };
 
@@ -101,10 +101,10 @@ pub enum Costs {
 pub struct Blueprint {
     pub checkpoint: Arc<Checkpoint>,
     /// Of the language model, or the encoder.
-    pub text_price: LoadPrice,
+    pub text_estimate: LoadEstimate,
     pub costs: Costs,
     /// Or why there can be no tower.
-    pub tower: Result<(LoadPrice, TowerCosts)>,
+    pub tower: Result<(LoadEstimate, TowerCosts)>,
     network: Network,
     pub(crate) precision: Precision,
     /// Of the language model, or the encoder.
@@ -131,8 +131,16 @@ impl Blueprint {
         let dtype = text.dtype;
         let declare = |manifest: &_| declare_tower(manifest, &checkpoint, network.vision(), dtype);
         let tower = Manifest::of(&checkpoint, precision, declare)
-            .map(|(manifest, tower)| (manifest.price(), tower.costs().clone()));
-        Ok(Self { text_price: text.price(), costs, tower, checkpoint, network, precision, dtype })
+            .map(|(manifest, tower)| (manifest.estimate(), tower.costs().clone()));
+        Ok(Self {
+            text_estimate: text.estimate(),
+            costs,
+            tower,
+            checkpoint,
+            network,
+            precision,
+            dtype,
+        })
     }
 
     pub fn context_window(&self) -> usize {

@@ -81,7 +81,7 @@ impl Default for Precision {
     }
 }
 
-/// What prices depend on beside shapes.
+/// What estimates depend on beside shapes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Device {
     pub kind: DeviceKind,

@@ -1,4 +1,4 @@
-//! A drafter that is checked against its target and priced, with no weights read.
+//! A drafter that is checked against its target and estimated, with no weights read.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use perch_ledger::Reservation;
 
 use crate::text::DraftHead;
 use crate::weights::Manifest;
-use crate::{Blueprint, Costs, Decoder, DecoderSpec, Drafter, LoadPrice, Loading, Precision};
+use crate::{Blueprint, Costs, Decoder, DecoderSpec, Drafter, LoadEstimate, Loading, Precision};
 
 /// Whether the config is of a head that was split from its model, and cannot run by itself.
 pub(crate) fn is_lone_head(config: &serde_json::Value) -> bool {
@@ -22,7 +22,7 @@ enum Form {
 
 #[derive(Debug)]
 pub struct DraftBlueprint {
-    pub price: LoadPrice,
+    pub estimate: LoadEstimate,
     checkpoint: Arc<Checkpoint>,
     form: Form,
     precision: Precision,
@@ -53,8 +53,8 @@ impl DraftBlueprint {
             Form::Head { .. } => Precision::Like(target.dtype),
             Form::Model(_) => precision,
         };
-        let mut blueprint = Self { price: LoadPrice::default(), checkpoint, form, precision };
-        blueprint.price = blueprint.declare()?.0.price();
+        let mut blueprint = Self { estimate: LoadEstimate::default(), checkpoint, form, precision };
+        blueprint.estimate = blueprint.declare()?.0.estimate();
         Ok(blueprint)
     }
 

@@ -1,7 +1,7 @@
 //! Model families on MLX: the only place with model arithmetic.
 //!
 //! A family reads its config into a [`ModelSpec`]. A [`Blueprint`] checks that against the tensors
-//! on disk and prices it, without MLX. Only loading and running need the MLX thread.
+//! on disk and estimates it, without MLX. Only loading and running need the MLX thread.
 
 mod backend;
 mod blueprint;
@@ -27,7 +27,7 @@ pub use text::{
     Bert, BertCosts, BertSpec, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment, TextCosts,
 };
 pub use vision::{Encoding, Features, Tower, TowerCosts};
-pub use weights::{LoadError, LoadPrice, Loading};
+pub use weights::{LoadError, LoadEstimate, Loading};
 pub use work::{Work, submit, wait};
 
 /// mlx-rs seeds its random numbers from this Darwin function.

@@ -41,7 +41,7 @@ impl Model {
             .as_ref()
             .filter(|_| settings.wants_drafter())
             .and_then(|choice| choice.drafter.as_ref().ok());
-        drafter.map_or(0, |drafter| drafter.price.resident)
+        drafter.map_or(0, |drafter| drafter.estimate.resident)
     }
 }
 

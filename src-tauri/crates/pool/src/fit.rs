@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use perch_engine::RequestPrice;
+use perch_engine::RequestEstimate;
 use perch_models::Costs;
 use serde::Serialize;
 
@@ -50,9 +50,12 @@ fn fit(scene: &Scene, slot: &Slot, settings: &ModelSettings) -> Option<Fit> {
     let (model, blueprint) = (&slot.model, slot.model.blueprint.as_ref().ok()?);
     let kind = model.kind(settings);
     let tower = blueprint.tower.as_ref().ok().filter(|_| kind == Kind::Vlm).map(|tower| tower.0);
-    let (prices, drafter) = ([Some(blueprint.text_price), tower], model.draft_bytes(settings));
-    let load_bytes = drafter + prices.iter().flatten().map(|price| price.peak).sum::<u64>();
-    let resident = drafter + prices.iter().flatten().map(|price| price.resident).sum::<u64>();
+    let (estimates, drafter) =
+        ([Some(blueprint.text_estimate), tower], model.draft_bytes(settings));
+    let load_bytes =
+        drafter + estimates.iter().flatten().map(|estimate| estimate.peak).sum::<u64>();
+    let resident =
+        drafter + estimates.iter().flatten().map(|estimate| estimate.resident).sum::<u64>();
     let room = if slot.is_on() { Room::Loaded } else { room_for(scene, &model.id, load_bytes) };
 
     let leaves = |id: &String| {
@@ -66,7 +69,7 @@ fn fit(scene: &Scene, slot: &Slot, settings: &ModelSettings) -> Option<Fit> {
         (Costs::Decoder(costs), Kind::Llm | Kind::Vlm, _) => {
             let limit = settings.max_context_window.map_or(usize::MAX, |window| window as usize);
             let beyond = blueprint.context_window().min(limit).saturating_add(1);
-            Some(RequestPrice::of_text(beyond, costs).most_tokens(free).unwrap_or(0))
+            Some(RequestEstimate::of_text(beyond, costs).most_tokens(free).unwrap_or(0))
         }
         _ => None,
     };

@@ -35,7 +35,7 @@ use tokio::task::JoinSet;
 
 pub use catalog::{Folder, Origin};
 pub use chat::{
-    ChatEvent, ChatRequest, FinishReason, Onlooker, Reply, Summary, TokenChoice, TokenLogprob,
+    ChatEvent, ChatRequest, FinishReason, Observer, Reply, Summary, TokenChoice, TokenLogprob,
 };
 pub use download::{Download, HubHit, Preview, Starter};
 pub use error::{Code, Failure, Result, blocking};

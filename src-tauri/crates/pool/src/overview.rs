@@ -189,7 +189,7 @@ fn describe(slot: &Slot, stored: &Settings) -> ModelInfo {
         reason: reason.or(slot.left_off.clone()).or_else(|| model.draft_problem(&settings)),
         load_progress: loading.map(|residence| residence.progress()),
         size_bytes: model.stamp.size_bytes,
-        memory_bytes: blueprint.map_or(0, |found| found.text_price.resident)
+        memory_bytes: blueprint.map_or(0, |found| found.text_estimate.resident)
             + if kind == Kind::Vlm { tower_bytes } else { 0 }
             + model.draft_bytes(&settings),
         tower_bytes,

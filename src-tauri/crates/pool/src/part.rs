@@ -49,7 +49,7 @@ impl Pool {
         source: Source,
         reservation: Reservation,
     ) -> Arc<Part> {
-        let (component, bytes) = (source.component(), source.price().resident);
+        let (component, bytes) = (source.component(), source.estimate().resident);
         let progress = Arc::new(AtomicU32::new(0));
         let part = Arc::new(Part {
             bytes,

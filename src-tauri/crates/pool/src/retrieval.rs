@@ -1,7 +1,7 @@
 //! Embedding and reranking, through the same queue and guard as chat.
 
 use perch_checkpoint::{Pooling, SentenceSettings};
-use perch_engine::{ReadingJob, Readout, reading_bytes};
+use perch_engine::{EmbeddingJob, Readout, embedding_bytes};
 use perch_models::Costs;
 use perch_prompt::{Passage, PassageLimit, Prompter, RawInput};
 
@@ -157,7 +157,7 @@ impl Pool {
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let demand = Demand {
             drafter: None,
-            purpose: Purpose::Reading(reading_bytes(&passages, &blueprint.costs)),
+            purpose: Purpose::Reading(embedding_bytes(&passages, &blueprint.costs)),
             model,
             prompter,
         };
@@ -166,7 +166,7 @@ impl Pool {
         let results = self
             .0
             .engine
-            .read(ReadingJob { weights: lease.text.clone(), passages, readout, reservation })
+            .embed(EmbeddingJob { weights: lease.text.clone(), passages, readout, reservation })
             .await?;
         Ok((Retrieved { model: demand.model.id.clone(), results, tokens }, settings))
     }

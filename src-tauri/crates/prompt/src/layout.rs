@@ -1,5 +1,5 @@
 //! How an image is sized and cut for a tower. A layout needs only the image's size, so an image is
-//! priced before it is decoded.
+//! estimated before it is decoded.
 
 use std::borrow::Cow;
 

@@ -26,7 +26,7 @@ pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Re
     let (request, streams) = body
         .translate(|body, images| Ok((request::read(body, images)?, body.flag("stream")?)))
         .await?;
-    let reply = crate::journal::chat(&pool, request).await?;
+    let reply = crate::request_log::chat(&pool, request).await?;
     let mut message = json!({
         "id": format!("msg_{}", random_id()),
         "type": "message",

@@ -20,7 +20,7 @@ pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Re
     let logprobs = move |choices: &[TokenChoice]| {
         has_logprobs.then(|| json!({"content": logprob_entries(choices), "refusal": null})).into()
     };
-    let reply = crate::journal::chat(&pool, request).await?;
+    let reply = crate::request_log::chat(&pool, request).await?;
     if style.streams {
         return Ok(stream(reply, style, logprobs));
     }

@@ -86,7 +86,7 @@ fn text_of(deltas: Vec<Delta>) -> String {
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
     let (mut requests, style) = body.translate(|body, _| read(body)).await?;
     if let Some((request, echo)) = requests.pop_if(|_| style.streams) {
-        let reply = crate::journal::chat(&pool, request).await?;
+        let reply = crate::request_log::chat(&pool, request).await?;
         let (envelope, mut offset) = (Envelope::new("cmpl", "text_completion", &reply.model), 0);
         let opening =
             (!echo.is_empty()).then(|| envelope.around(json!([choice(0, echo, &[], &mut 0)])));
@@ -105,7 +105,7 @@ pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Re
     let answers = stream::iter(requests.into_iter().enumerate()).map(|(index, (request, echo))| {
         let pool = pool.clone();
         async move {
-            let reply = crate::journal::chat(&pool, request).await?;
+            let reply = crate::request_log::chat(&pool, request).await?;
             let (model, (deltas, tokens, summary)) = (reply.model.clone(), reply.whole().await?);
             let mut choice = choice(index, echo + &text_of(deltas), &tokens, &mut 0);
             choice["finish_reason"] = json!(summary.finish);

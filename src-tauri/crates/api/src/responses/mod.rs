@@ -89,7 +89,7 @@ pub(crate) async fn create(
         Ok((request, kept, blank(body), body.flag("stream")?))
     });
     let (request, mut kept, mut response, streams) = read.await?;
-    let reply = crate::journal::chat(&pool, request).await?;
+    let reply = crate::request_log::chat(&pool, request).await?;
     response["model"] = reply.model.clone().into();
     if !streams {
         let (deltas, logprobs, summary) = reply.whole().await?;

@@ -130,7 +130,7 @@ impl Sequence {
     }
 
     /// What the next call of [`Self::encode`] may add to MLX's memory.
-    pub fn encoding_price(&self) -> u64 {
+    pub fn encoding_estimate(&self) -> u64 {
         let Some((view, tower)) =
             self.views.iter().find(|view| !view.is_ready()).zip(self.tower.as_ref())
         else {

@@ -24,7 +24,7 @@ use self::saving::Stored;
 use crate::drafting::{Drafting, Helper, Timings};
 use crate::job::Client;
 use crate::sampler::{Choices, Sampler};
-use crate::{Event, Finish, Job, MlxMemory, RequestPrice, Result, Stats, schedule};
+use crate::{Event, Finish, Job, MlxMemory, RequestEstimate, Result, Stats, schedule};
 
 /// What a job's handles stand for.
 pub(crate) struct Models {
@@ -58,7 +58,7 @@ pub(crate) struct Sequence {
     tokens: Vec<u32>,
     known: usize,
     widest_chunk: usize,
-    price: RequestPrice,
+    estimate: RequestEstimate,
     active_at_admission: u64,
     admitted: Instant,
     cache: Cache,
@@ -85,14 +85,14 @@ impl Sequence {
         let state = prefix.take_over(&mut job).unwrap_or_else(|| {
             Stored(SequenceState::new(decoder.costs(), tokens.len(), &job.reservation))
         });
-        let mut price = RequestPrice::new(
+        let mut estimate = RequestEstimate::new(
             &job.prompt,
             &job.sampling,
             decoder.costs(),
             tower.as_ref().map(|tower| tower.costs()),
         );
         let widest_chunk;
-        (price.inherited_room, widest_chunk) = state.0.extent();
+        (estimate.inherited_room, widest_chunk) = state.0.extent();
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
         client.send(Event::Progress(0));
         let mut sampler = Sampler::new(job.sampling.clone(), vocabulary_size, &tokens);
@@ -111,7 +111,7 @@ impl Sequence {
             prefix,
             asked: None,
             widest_chunk,
-            price,
+            estimate,
             active_at_admission: MlxMemory::read().active,
             admitted: Instant::now(),
             decoder,
@@ -190,15 +190,15 @@ impl Sequence {
     /// Reserves memory for a chunk of about `wanted` tokens, and gives its size.
     pub fn reserve_chunk(&mut self, wanted: usize) -> std::result::Result<usize, Shortfall> {
         let (done, count) = (self.done(), self.round_chunk(wanted));
-        self.job.reservation.resize(self.price.chunk(done, count, self.widest_chunk))?;
+        self.job.reservation.resize(self.estimate.chunk(done, count, self.widest_chunk))?;
         self.widest_chunk = self.widest_chunk.max(count);
         Ok(count)
     }
 
     /// What a chunk of `count` tokens may add to MLX's memory: for the step, and while a buffer moves.
-    pub fn chunk_price(&self, count: usize) -> (u64, u64) {
-        let growth = self.price.growth(self.done(), count, self.widest_chunk);
-        let whole = self.price.with_state(self.done(), count, self.widest_chunk);
+    pub fn chunk_estimate(&self, count: usize) -> (u64, u64) {
+        let growth = self.estimate.growth(self.done(), count, self.widest_chunk);
+        let whole = self.estimate.with_state(self.done(), count, self.widest_chunk);
         let overheard =
             self.drafting.as_ref().map_or(0, |drafting| 2 * drafting.hidden_bytes(count));
         ((whole - growth).saturating_sub(self.state.0.bytes()) + overheard, growth)
@@ -239,7 +239,7 @@ impl Sequence {
     pub fn advanced(&mut self) {
         let done = self.done();
         self.views.retain(|view| view.slots.end > done);
-        self.job.reservation.shrink_to(self.price.floor(done, self.widest_chunk));
+        self.job.reservation.shrink_to(self.estimate.floor(done, self.widest_chunk));
         if done <= self.prompt_tokens() {
             if done < self.prompt_tokens() {
                 self.client.send(Event::Progress(done));

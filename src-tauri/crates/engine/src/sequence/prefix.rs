@@ -106,9 +106,9 @@ impl Sequence {
     }
 
     /// What [`Self::plan`] may add to MLX's memory, as it grows a state that was taken over.
-    pub fn planning_price(&self) -> u64 {
+    pub fn planning_estimate(&self) -> u64 {
         if self.state.0.tokens() > 0 {
-            self.restoring_price() + self.price.taking_over()
+            self.restoring_estimate() + self.estimate.taking_over()
         } else {
             0
         }
@@ -184,8 +184,8 @@ impl Sequence {
             .is_none_or(|(delivery, _)| delivery.poll(&self.cache, &self.client).is_ready())
     }
 
-    pub fn restoring_price(&self) -> u64 {
-        self.price.restoring().saturating_sub(self.state.0.bytes())
+    pub fn restoring_estimate(&self) -> u64 {
+        self.estimate.restoring().saturating_sub(self.state.0.bytes())
     }
 
     /// Copies the pieces that are here into the state.

@@ -18,7 +18,7 @@ use self::track::Track;
 use crate::TextCosts;
 use crate::pacer::Pacer;
 
-/// The state that some layers keep. Prices, snapshots and roll-backs know these three kinds, and
+/// The state that some layers keep. Estimates, snapshots and roll-backs know these three kinds, and
 /// nothing of the layers.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Layout {

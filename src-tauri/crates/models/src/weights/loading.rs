@@ -24,7 +24,7 @@ pub enum LoadError {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct LoadPrice {
+pub struct LoadEstimate {
     pub resident: u64,
     /// The most that is held at any moment of the load.
     pub peak: u64,
@@ -112,22 +112,24 @@ impl Manifest {
         self.wanted.borrow_mut().sort_by_key(Wanted::peak_bytes);
     }
 
-    pub fn price(&self) -> LoadPrice {
+    pub fn estimate(&self) -> LoadEstimate {
         self.sort();
-        self.wanted.borrow().iter().rev().fold(LoadPrice::default(), |price, wanted| LoadPrice {
-            resident: price.resident + wanted.resident_bytes(),
-            peak: price.peak.max(price.resident + wanted.peak_bytes()),
+        self.wanted.borrow().iter().rev().fold(LoadEstimate::default(), |estimate, wanted| {
+            LoadEstimate {
+                resident: estimate.resident + wanted.resident_bytes(),
+                peak: estimate.peak.max(estimate.resident + wanted.peak_bytes()),
+            }
         })
     }
 
     pub fn load<T>(self, model: T, reservation: &Reservation) -> Loading<T> {
-        let price = self.price();
-        reservation.assert_covers(price.peak);
+        let estimate = self.estimate();
+        reservation.assert_covers(estimate.peak);
         Loading {
             model,
             remaining: self.wanted.into_inner(),
             done_bytes: 0,
-            total_bytes: price.resident,
+            total_bytes: estimate.resident,
         }
     }
 }

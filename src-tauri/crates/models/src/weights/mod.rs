@@ -1,5 +1,5 @@
 //! Loading in two phases. Layers first *declare* their tensors on a [`Manifest`], which checks
-//! names and shapes and adds up the price without MLX. [`Loading`] then fills them one by one.
+//! names and shapes and adds up the estimate without MLX. [`Loading`] then fills them one by one.
 
 mod disk_table;
 mod joining;
@@ -15,7 +15,7 @@ use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Checkpoint, Tensor};
 
 pub(crate) use disk_table::DiskTable;
-pub use loading::{LoadError, LoadPrice, Loading};
+pub use loading::{LoadError, LoadEstimate, Loading};
 pub(crate) use scope::{Aliases, Scope};
 
 use crate::Precision;

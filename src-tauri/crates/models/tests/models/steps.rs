@@ -162,8 +162,9 @@ fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
 fn weights_that_are_used_as_stored_load_with_no_second_copy() {
     for name in ["llama", "llama-4bit", "qwen3_moe"] {
         let dir = crate::root().join("tests/fixtures/tiny").join(name);
-        let price =
-            Blueprint::new(Checkpoint::open(&dir).unwrap(), Precision::Native).unwrap().text_price;
-        assert_eq!(price.peak, price.resident, "{name}");
+        let estimate = Blueprint::new(Checkpoint::open(&dir).unwrap(), Precision::Native)
+            .unwrap()
+            .text_estimate;
+        assert_eq!(estimate.peak, estimate.resident, "{name}");
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use perch_cache::Claim;
 use perch_engine::Source;
 use perch_ledger::Reservation;
-use perch_models::{Blueprint, LoadPrice};
+use perch_models::{Blueprint, LoadEstimate};
 
 use super::policy::Verdict;
 use super::{Demand, Lease, Next, Place, Purpose};
@@ -17,22 +17,22 @@ use crate::{Code, Failure, Kind, ModelSettings, Result};
 /// The parts that have yet to be loaded.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Missing {
-    pub text: Option<LoadPrice>,
-    pub tower: Option<LoadPrice>,
-    pub drafter: Option<LoadPrice>,
+    pub text: Option<LoadEstimate>,
+    pub tower: Option<LoadEstimate>,
+    pub drafter: Option<LoadEstimate>,
 }
 
 impl Missing {
-    fn prices(self) -> impl Iterator<Item = LoadPrice> {
+    fn estimates(self) -> impl Iterator<Item = LoadEstimate> {
         self.text.into_iter().chain(self.tower).chain(self.drafter)
     }
 
     pub fn peak(self) -> u64 {
-        self.prices().map(|price| price.peak).sum()
+        self.estimates().map(|estimate| estimate.peak).sum()
     }
 
     pub fn resident(self) -> u64 {
-        self.prices().map(|price| price.resident).sum()
+        self.estimates().map(|estimate| estimate.resident).sum()
     }
 
     /// The most that is held, first to load them and then to do `work`.
@@ -44,7 +44,7 @@ impl Missing {
 impl Purpose {
     pub(super) fn work_bytes(&self) -> u64 {
         match self {
-            Self::Request { price, pixel_bytes, .. } => price.admission() + pixel_bytes,
+            Self::Request { estimate, pixel_bytes, .. } => estimate.admission() + pixel_bytes,
             Self::Reading(bytes) => *bytes,
             Self::Load | Self::Attach => 0,
         }
@@ -82,7 +82,7 @@ impl Place {
         let has_tower = residence.is_some_and(|residence| residence.tower.is_some());
         let attached = residence.and_then(|residence| residence.drafter.as_ref());
         let missing = Missing {
-            text: residence.is_none().then_some(blueprint.text_price),
+            text: residence.is_none().then_some(blueprint.text_estimate),
             tower: blueprint
                 .tower
                 .as_ref()
@@ -93,7 +93,7 @@ impl Place {
                 .drafter
                 .as_ref()
                 .filter(|wanted| !attached.is_some_and(|own| Arc::ptr_eq(&own.1, wanted)))
-                .map(|wanted| wanted.price),
+                .map(|wanted| wanted.estimate),
         };
         let is_request = matches!(demand.purpose, Purpose::Request { .. } | Purpose::Reading(_));
         if self.spares_models && is_request && !slot.is_on() {
@@ -107,7 +107,7 @@ impl Place {
                 || missing.drafter.is_some() && attached.is_some() && residence.users > 0
                 || is_request && residence.users >= self.pool.max_running()
         });
-        let is_complete = missing.prices().next().is_none();
+        let is_complete = missing.estimates().next().is_none();
         if is_complete && !must_wait && !is_request {
             return Ok(Next::Enter(None));
         }
@@ -123,13 +123,13 @@ impl Place {
             _ if must_wait => Verdict::WaitForTurn,
             verdict => verdict,
         };
-        if let Purpose::Request { price, tokens, .. } = &demand.purpose
+        if let Purpose::Request { estimate, tokens, .. } = &demand.purpose
             && is_complete
             && !must_wait
             && let Some(finished) = self.pool.0.cache.claim(demand.model.key, tokens)
         {
             // Unless the request goes in now, the claim is dropped, and the state is cache again.
-            let rest = work - price.credit_for(finished.bytes());
+            let rest = work - estimate.credit_for(finished.bytes());
             if let with_claim @ (Verdict::Go | Verdict::ShedCaches(_)) = judge(rest) {
                 (work, verdict, claim) = (rest, with_claim, Some(finished));
             }
@@ -181,7 +181,7 @@ impl Place {
         now: u64,
     ) -> Vec<Arc<Part>> {
         let mut start = |source: Source| {
-            let own = reservation.split_off(source.price().peak);
+            let own = reservation.split_off(source.estimate().peak);
             self.pool.start_load(demand.model.clone(), source, own)
         };
         if missing.text.is_some() {

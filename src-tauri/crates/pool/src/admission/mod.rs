@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use perch_cache::Claim;
-use perch_engine::{RequestPrice, Weights};
+use perch_engine::{RequestEstimate, Weights};
 use perch_ledger::{Bytes, Reservation};
 use perch_prompt::Prompter;
 
@@ -52,7 +52,7 @@ pub(crate) enum Purpose {
     Reading(u64),
     /// `pixel_bytes` are held beside the engine's own, and only for a request with images.
     Request {
-        price: RequestPrice,
+        estimate: RequestEstimate,
         pixel_bytes: u64,
         /// The prompt, by which a finished state is found for it.
         tokens: Vec<u32>,

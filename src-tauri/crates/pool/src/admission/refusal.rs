@@ -19,13 +19,13 @@ impl Pool {
         let id = &demand.model.id;
         let mut advice = Vec::new();
         let (code, what, needed, free) = match &demand.purpose {
-            Purpose::Request { price, pixel_bytes, .. } if missing.peak() <= most => {
+            Purpose::Request { estimate, pixel_bytes, .. } if missing.peak() <= most => {
                 let free = most - missing.resident();
-                advice.push(match price.most_tokens(free.saturating_sub(*pixel_bytes)) {
+                advice.push(match estimate.most_tokens(free.saturating_sub(*pixel_bytes)) {
                     Some(tokens) => format!(
                         "It fits with {} tokens; this prompt has {}.",
                         grouped(tokens),
-                        grouped(price.prompt_tokens())
+                        grouped(estimate.prompt_tokens())
                     ),
                     None if *pixel_bytes > 0 => {
                         "Send fewer or smaller images, or lower `max_image_side`.".into()

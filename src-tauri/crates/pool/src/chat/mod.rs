@@ -1,4 +1,4 @@
-//! From a request to a running reply: price, admit, submit.
+//! From a request to a running reply: estimate, admit, submit.
 
 mod pixels;
 mod prepare;
@@ -8,10 +8,10 @@ mod text;
 
 use std::time::Instant;
 
-use perch_engine::{Job, RequestPrice};
+use perch_engine::{Job, RequestEstimate};
 use perch_models::Costs;
 
-pub use reply::{ChatEvent, FinishReason, Onlooker, Reply, Summary};
+pub use reply::{ChatEvent, FinishReason, Observer, Reply, Summary};
 pub use request::ChatRequest;
 pub use text::{TokenChoice, TokenLogprob};
 
@@ -41,10 +41,10 @@ impl Pool {
         };
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
         let sampling = request.sampling(&options);
-        let price = RequestPrice::new(&prompt, &sampling, costs, tower_costs);
-        let pixel_bytes = PixelSource::price(&prompt.images);
+        let estimate = RequestEstimate::new(&prompt, &sampling, costs, tower_costs);
+        let pixel_bytes = PixelSource::estimate(&prompt.images);
         let drafter = self.drafter(&model, &self.0.settings.get().model(&model.id)).await?;
-        let purpose = Purpose::Request { price, pixel_bytes, tokens: prompt.tokens.clone() };
+        let purpose = Purpose::Request { estimate, pixel_bytes, tokens: prompt.tokens.clone() };
         let demand = Demand { model, prompter, drafter, purpose };
         let (mut lease, mut reservation) =
             place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;

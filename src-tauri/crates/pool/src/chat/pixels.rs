@@ -21,11 +21,11 @@ pub(super) struct PixelSource {
 
 impl PixelSource {
     /// One image being rendered, beside the views that are ready or in the engine.
-    pub fn price(images: &[PromptImage]) -> u64 {
+    pub fn estimate(images: &[PromptImage]) -> u64 {
         images.iter().map(PromptImage::render_bytes).max().unwrap_or(0) + Self::ready_budget(images)
     }
 
-    /// A lone image's views are within the price of rendering it.
+    /// A lone image's views are within the estimate of rendering it.
     fn ready_budget(images: &[PromptImage]) -> u64 {
         let views = || images.iter().map(|image| image.layout.views_bytes());
         if images.len() == 1 {

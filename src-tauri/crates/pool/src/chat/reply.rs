@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use perch_engine::{Event, Finish, Stats, Ticket};
+use perch_engine::{Event, Finish, JobHandle, Stats};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::TokenChoice;
@@ -51,7 +51,7 @@ pub enum ChatEvent {
 }
 
 /// Sees each event as the reader gets it.
-pub trait Onlooker: std::fmt::Debug + Send + Sync {
+pub trait Observer: std::fmt::Debug + Send + Sync {
     fn see(&self, event: &Result<ChatEvent>);
 }
 
@@ -60,14 +60,14 @@ pub struct Reply {
     /// The id of the model that answers, with its profile if it has one.
     pub model: String,
     pub prompt_tokens: usize,
-    pub onlooker: Option<Arc<dyn Onlooker>>,
+    pub observer: Option<Arc<dyn Observer>>,
     events: UnboundedReceiver<Result<ChatEvent>>,
 }
 
 impl Reply {
     pub async fn next(&mut self) -> Result<ChatEvent> {
         let event = self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()));
-        self.onlooker.iter().for_each(|onlooker| onlooker.see(&event));
+        self.observer.iter().for_each(|observer| observer.see(&event));
         event
     }
 
@@ -101,7 +101,7 @@ pub(super) struct Pump {
     pub pool: Pool,
     pub images: usize,
     pub model: String,
-    pub ticket: Ticket,
+    pub ticket: JobHandle,
     pub lease: Lease,
     /// Until the prompt has been read.
     pub pixels: Option<PixelSource>,
@@ -116,7 +116,7 @@ impl Pump {
         let reply = Reply {
             model: self.model.clone(),
             prompt_tokens: self.prompt_tokens,
-            onlooker: None,
+            observer: None,
             events,
         };
         tokio::spawn(async move {

@@ -26,9 +26,9 @@ pub use history::Sample;
 
 use crate::{Notice, Pool};
 
-/// For what the process takes between two readings and nothing prices: stacks, code as it is
+/// For what the process takes between two readings and nothing estimates: stacks, code as it is
 /// paged in, connections.
-const UNPRICED_BYTES: u64 = 24 << 20;
+const UNCOUNTED_BYTES: u64 = 24 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, specta::Type)]
 pub struct MemoryReading {
@@ -130,7 +130,7 @@ impl Pool {
         let ceiling = system.ceiling(self.tier(), limit);
         // MLX counts a buffer before its pages are touched, which hides overhead for a while.
         let steady = overhead.max(meter.quiet_overhead.load(Ordering::Relaxed));
-        ledger.update(ceiling, steady + perch_engine::working_bytes() + UNPRICED_BYTES);
+        ledger.update(ceiling, steady + perch_engine::working_bytes() + UNCOUNTED_BYTES);
         let memory = [limit, system.group_limit].into_iter().flatten().fold(system.total, u64::min);
         self.0.cache.set_budgets(flags.cache.budgets(stored.cache, memory));
         let reading = MemoryReading {

@@ -2,7 +2,7 @@
 
 mod cancelling;
 mod failures;
-mod metal_prices;
+mod metal_estimates;
 mod pressure;
 mod sparing;
 

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use perch_checkpoint::{read_config, read_processor_config};
-use perch_engine::{RequestPrice, Sampling};
+use perch_engine::{RequestEstimate, Sampling};
 use perch_models::{ModelSpec, TextCosts};
 use perch_prompt::{Piece, Prompt, PromptImage, Size};
 
@@ -21,7 +21,7 @@ fn row(name: &str, spec: &ModelSpec) -> String {
             .iter()
             .filter_map(|piece| if let Piece::Slots(grid) = piece { Some(*grid) } else { None });
         let slots = grids.map(|grid| (length - grid.area() as usize..length, grid)).collect();
-        // Prices read the layout, and never the file.
+        // Estimates read the layout, and never the file.
         PromptImage {
             file: ImageFile::read(&fixtures().join("images/67x101-0.png")).unwrap(),
             slots,
@@ -43,7 +43,7 @@ fn row(name: &str, spec: &ModelSpec) -> String {
         costs.checkpoint_bytes(length),
         costs.step_bytes(chunk, length - chunk),
         encoding.unwrap_or(0),
-        RequestPrice::new(&prompt, &Sampling::default(), &costs, tower.as_ref()).admission(),
+        RequestEstimate::new(&prompt, &Sampling::default(), &costs, tower.as_ref()).admission(),
     ]
     .map(|bytes| bytes.div_ceil(1 << 20).to_string());
     format!("| {name} | {length} | {chunk} | {} |", megabytes.join(" | "))
@@ -76,7 +76,7 @@ fn assert_in_docs(rows: &[String]) {
 }
 
 #[test]
-fn the_prices_for_metal_are_those_in_the_docs() {
+fn the_estimates_for_metal_are_those_in_the_docs() {
     let Some(models) = published() else { return };
     assert_in_docs(&models.iter().map(|(name, spec)| row(name, spec)).collect::<Vec<_>>());
 }
@@ -106,8 +106,9 @@ fn published_models_prefill_in_whole_chunks_unless_memory_forbids_it() {
         let chunk = |working_set: f64, length: usize| {
             let ceiling = working_set * 0.92 * f64::from(1 << 30);
             let free = (ceiling - OVERHEAD_BYTES - billions * 1e9 * 4.5 / 8.0) as u64;
-            let price = RequestPrice::of_text(length, &TextCosts::on_metal(spec.text.clone()));
-            price.chunk_within(length - 2048, free)
+            let estimate =
+                RequestEstimate::of_text(length, &TextCosts::on_metal(spec.text.clone()));
+            estimate.chunk_within(length - 2048, free)
         };
         assert_eq!([8192, 32_768].map(|length| chunk(96.0, length)), [Some(2048); 2], "{name}");
         let cells = WORKING_SETS.map(|working_set| {

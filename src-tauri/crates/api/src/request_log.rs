@@ -10,7 +10,7 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use parking_lot::Mutex;
-use perch_pool::{ChatEvent, ChatRequest, Code, Failure, Onlooker, Pool, Reply, Result};
+use perch_pool::{ChatEvent, ChatRequest, Code, Failure, Observer, Pool, Reply, Result};
 use serde::Serialize;
 
 use crate::Shared;
@@ -42,18 +42,18 @@ pub struct RequestRecord {
 }
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Journal(Arc<Mutex<VecDeque<RequestRecord>>>);
+pub(crate) struct RequestLog(Arc<Mutex<VecDeque<RequestRecord>>>);
 
-impl Journal {
+impl RequestLog {
     pub fn list(&self) -> Vec<RequestRecord> {
         self.0.lock().iter().cloned().collect()
     }
 }
 
-/// Enters the journal when both its handler and its reply have let go of it.
+/// Enters the request_log when both its handler and its reply have let go of it.
 #[derive(Debug)]
 struct Pending {
-    journal: Journal,
+    request_log: RequestLog,
     since: Instant,
     /// Polling would crowd out all else, so a read is kept only if it fails.
     is_read: bool,
@@ -75,7 +75,7 @@ impl RequestRecord {
     }
 }
 
-impl Onlooker for Pending {
+impl Observer for Pending {
     fn see(&self, event: &Result<ChatEvent>) {
         let Progress { record, open_replies } = &mut *self.progress.lock();
         match event {
@@ -101,21 +101,25 @@ impl Drop for Pending {
         }
         if !self.is_read || record.error.is_some() {
             record.milliseconds = self.since.elapsed().as_millis() as u64;
-            let mut records = self.journal.0.lock();
+            let mut records = self.request_log.0.lock();
             records.push_front(std::mem::take(record));
             records.truncate(KEPT);
         }
     }
 }
 
-pub(crate) async fn keep(State(journal): State<Journal>, request: Request, next: Next) -> Response {
+pub(crate) async fn keep(
+    State(request_log): State<RequestLog>,
+    request: Request,
+    next: Next,
+) -> Response {
     let record = RequestRecord {
         time: UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs()),
         route: format!("{:.10} {:.120}", request.method().as_str(), request.uri().path()),
         ..RequestRecord::default()
     };
     let pending = Arc::new(Pending {
-        journal,
+        request_log,
         since: Instant::now(),
         is_read: [Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()),
         progress: Mutex::new(Progress { record, open_replies: 0 }),
@@ -138,10 +142,10 @@ pub(crate) async fn chat(pool: &Pool, request: ChatRequest) -> Result<Reply> {
         record.prompt_tokens += reply.prompt_tokens;
         *open_replies += 1;
     }
-    reply.onlooker = Some(pending);
+    reply.observer = Some(pending);
     Ok(reply)
 }
 
 pub(crate) async fn list(State(shared): State<Shared>) -> Json<Vec<RequestRecord>> {
-    Json(shared.journal.list())
+    Json(shared.request_log.list())
 }

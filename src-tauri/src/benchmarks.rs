@@ -1,7 +1,7 @@
 //! Benchmarks and the doctor, for the window.
 
+use perch_benchmarks::{Outcome, Progress, Trial};
 use perch_pool::{Code, Failure, Pool};
-use perch_trials::{Outcome, Progress, Trial};
 use tauri::State;
 use tauri::ipc::Channel;
 use tokio::sync::Notify;
@@ -20,7 +20,7 @@ pub async fn run_trial(
 ) -> Result<Outcome, Failure> {
     let (cancelled, report) = (cancel.0.notified(), |progress| drop(updates.send(progress)));
     tokio::select! {
-        outcome = perch_trials::run(&pool, &model, trial, &report) => outcome,
+        outcome = perch_benchmarks::run(&pool, &model, trial, &report) => outcome,
         () = cancelled => Err(Code::Cancelled.because("Cancelled.")),
     }
 }

@@ -23,11 +23,11 @@ pub enum Readout {
     Logits([u32; 2]),
 }
 
-pub struct ReadingJob {
+pub struct EmbeddingJob {
     pub weights: Weights,
     pub passages: Vec<Passage>,
     pub readout: Readout,
-    /// Covers [`reading_bytes`].
+    /// Covers [`embedding_bytes`].
     pub reservation: Reservation,
 }
 
@@ -52,7 +52,7 @@ fn batch_from(start: usize, passages: &[Passage], costs: &Costs) -> Range<usize>
 }
 
 /// The most that any batch of the passages takes.
-pub fn reading_bytes(passages: &[Passage], costs: &Costs) -> u64 {
+pub fn embedding_bytes(passages: &[Passage], costs: &Costs) -> u64 {
     let (mut start, mut most, chunk) = (0, 0, chunk_tokens(costs));
     while start < passages.len() {
         let batch = batch_from(start, passages, costs);
@@ -87,14 +87,14 @@ pub(crate) struct Reading {
     /// Of the batch that is under way.
     states: Vec<SequenceState>,
     results: Vec<Vec<f32>>,
-    job: ReadingJob,
+    job: EmbeddingJob,
     pub reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
 }
 
 impl Reading {
     pub fn new(
         reader: Reader,
-        job: ReadingJob,
+        job: EmbeddingJob,
         reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
     ) -> Self {
         Self { reader, states: Vec::new(), results: Vec::new(), job, reply }
@@ -102,7 +102,7 @@ impl Reading {
 
     /// One step. Says whether every passage has been read.
     pub fn advance(&mut self) -> Result<bool> {
-        let ReadingJob { passages, readout, reservation, .. } = &self.job;
+        let EmbeddingJob { passages, readout, reservation, .. } = &self.job;
         let batch = |costs| &passages[batch_from(self.results.len(), passages, &costs)];
         let rows = match (&self.reader, *readout) {
             (Reader::Encoder(bert), Readout::Pooled(pooling)) => {

@@ -31,7 +31,7 @@ pub(super) async fn examine(subject: &Subject, add: &mut (impl FnMut(Check) + Se
     add(check(named("it answers"), examination.answers().await));
     add(check(named("it sees a colour"), examination.sees().await));
     add(check(named("the cache hits"), examination.hits().await));
-    add(check(named("prices cover peaks"), examination.prices()));
+    add(check(named("estimates cover peaks"), examination.estimates()));
 }
 
 async fn reads(Subject { pool, name, info, .. }: &Subject) -> Finding {
@@ -121,7 +121,7 @@ impl Examination<'_> {
         )
     }
 
-    fn prices(&self) -> Finding {
+    fn estimates(&self) -> Finding {
         let share =
             |stats: &&Stats| stats.peak_bytes.saturating_mul(1000) / stats.predicted_bytes.max(1);
         match self.stats.iter().max_by_key(share) {
@@ -129,7 +129,7 @@ impl Examination<'_> {
             Some(closest) => judged(
                 self.stats.iter().all(|stats| stats.peak_bytes <= stats.predicted_bytes),
                 format!(
-                    "the closest of {} requests took {} of the {} priced",
+                    "the closest of {} requests took {} of the {} estimated",
                     self.stats.len(),
                     Bytes(closest.peak_bytes),
                     Bytes(closest.predicted_bytes)

@@ -30,7 +30,7 @@ def grid(family):
 
 
 def measure(server, family, batches=None):
-    """Each batch runs twice, so that restores are priced too."""
+    """Each batch runs twice, so that restores are estimated too."""
     stats = []
     for batch in batches or grid(family):
         for options in ({}, WARM):
@@ -46,11 +46,11 @@ def measure(server, family, batches=None):
 def assert_tight(pairs, backend):
     factor, slack = (METAL_FACTOR, METAL_SLACK) if ON_METAL or backend == "metal" else (1.25, SLACK)
     wrong = [
-        (peak >> 20, price >> 20)
-        for peak, price in pairs
-        if not peak <= price <= factor * peak + slack
+        (peak >> 20, estimate >> 20)
+        for peak, estimate in pairs
+        if not peak <= estimate <= factor * peak + slack
     ]
-    assert not wrong, "megabytes of peak and price"
+    assert not wrong, "megabytes of peak and estimate"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,7 +10,7 @@ use crate::{Sampling, schedule};
 const SMALLEST_CHUNK: usize = 16;
 
 #[derive(Debug, Clone)]
-pub struct RequestPrice {
+pub struct RequestEstimate {
     costs: TextCosts,
     prompt_tokens: usize,
     /// The tokens that a state which it took over has room for.
@@ -22,7 +22,7 @@ pub struct RequestPrice {
     sampling_bytes: u64,
 }
 
-impl RequestPrice {
+impl RequestEstimate {
     pub fn new(
         prompt: &Prompt,
         sampling: &Sampling,

@@ -6,8 +6,8 @@ use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use perch_benchmarks::Trial;
 use perch_pool::Pool;
-use perch_trials::Trial;
 use serde_json::json;
 
 use crate::body::Body;
@@ -28,7 +28,7 @@ pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Respo
     tokio::spawn(async move {
         let report = |progress| drop(sender.send(json!({"progress": progress})));
         tokio::select! {
-            outcome = perch_trials::run(&pool, &model, trial, &report) => drop(sender.send(match outcome {
+            outcome = perch_benchmarks::run(&pool, &model, trial, &report) => drop(sender.send(match outcome {
                 Ok(outcome) => json!({"outcome": outcome}),
                 Err(failure) => ApiError(failure).envelope(),
             })),

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use perch_pool::Home;
-use perch_trials::{
+use perch_benchmarks::{
     AccuracyOptions, MAX_FILE_BYTES, Outcome, Progress, QuestionFile, SpeedOptions, Trial,
 };
+use perch_pool::Home;
 use serde_json::json;
 
 use crate::client::Client;
