@@ -27,7 +27,7 @@ pub fn builder() -> Builder<tauri::Wry> {
             models::preview_model,
             models::download,
             models::cancel_download,
-            models::neighbours,
+            models::other_apps,
             models::import_omlx_settings,
             settings::add_folder,
             settings::remove_folder,

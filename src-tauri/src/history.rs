@@ -18,16 +18,15 @@ impl Chats {
         let history = match History::open(&pool.home().dir().join("chats.sqlite")) {
             Ok((history, None)) => history,
             Ok((history, Some(aside))) => {
-                pool.notify(format!(
+                pool.notifier().post(format!(
                     "The chat history is damaged. It was set aside as {}.",
                     aside.display()
                 ));
                 history
             }
             Err(error) => {
-                pool.notify(format!(
-                    "{error} It is left as it is, and new chats will not be kept."
-                ));
+                pool.notifier()
+                    .post(format!("{error} It is left as it is, and new chats will not be kept."));
                 History::in_memory()?
             }
         };

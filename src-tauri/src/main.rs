@@ -8,8 +8,11 @@ mod commands;
 mod desktop;
 mod events;
 mod history;
+mod overview;
+mod publisher;
 mod tray;
 mod window;
+mod window_events;
 
 use anyhow::{Result, bail};
 use clap::Parser;
@@ -52,7 +55,7 @@ fn main() -> Result<()> {
         .manage(benchmarks::Cancel::default())
         .manage(chat::Stop::default())
         .invoke_handler(bindings.invoke_handler())
-        .on_window_event(window::on_event)
+        .on_window_event(window_events::on_event)
         .setup(move |app| {
             bindings.mount_events(app);
             // Tauri would turn an error here into a panic.
@@ -81,17 +84,20 @@ fn start(app: &AppHandle, home: Home, Cli { server: args, hidden }: &Cli) -> Res
     })?;
     let server = Server::new(&pool, args);
     if let Err(error) = block_on(server.listen()) {
-        pool.notify(format!("{} {error}.", commands::settings::API_IS_OFF));
+        pool.notifier().post(format!("{} {error}.", commands::settings::API_IS_OFF));
     }
-    spawn(desktop::notifications::relay(pool.alerts()));
+    spawn(desktop::notifications::relay(pool.notifier().alerts()));
     pool.resume();
     app.manage(server);
     app.manage(history::Chats::open(&pool)?);
     app.manage(pool);
     window::create(app, *hidden)?;
-    desktop::shortcut::start(app);
+    let owner = app.clone();
+    desktop::shortcut::start(&app.state::<Pool>(), move || {
+        window::show_screen(&owner, events::Screen::Chat)
+    });
     let tray = tray::Tray::create(app)?;
-    spawn(events::publish(app.clone(), tray));
+    spawn(publisher::publish(app.clone(), tray));
     let app = app.clone();
     spawn(async move {
         terminated.await;

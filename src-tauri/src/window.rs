@@ -1,11 +1,8 @@
-//! The one window. Closing it hides it.
+//! The one window.
 
-use tauri::{
-    AppHandle, DragDropEvent, Manager, WebviewUrl, WebviewWindowBuilder, Window, WindowEvent,
-};
+use tauri::{AppHandle, Manager, WebviewUrl, WebviewWindowBuilder};
 
-use crate::attachments::attach_dropped;
-use crate::events::{FilesHovering, Screen, ScreenRequested, emit};
+use crate::events::{Screen, ScreenRequested, emit};
 
 const LABEL: &str = "main";
 
@@ -51,22 +48,4 @@ pub fn show(app: &AppHandle) {
 pub fn show_screen(app: &AppHandle, screen: Screen) {
     emit(app, ScreenRequested(screen));
     show(app);
-}
-
-pub fn on_event(window: &Window, event: &WindowEvent) {
-    let app = window.app_handle();
-    match event {
-        WindowEvent::CloseRequested { api, .. } => {
-            api.prevent_close();
-            window
-                .hide()
-                .unwrap_or_else(|error| tracing::warn!("the window did not hide: {error}"));
-        }
-        WindowEvent::DragDrop(DragDropEvent::Enter { .. }) => emit(app, FilesHovering(true)),
-        WindowEvent::DragDrop(DragDropEvent::Leave) => emit(app, FilesHovering(false)),
-        WindowEvent::DragDrop(DragDropEvent::Drop { paths, .. }) => {
-            tauri::async_runtime::spawn(attach_dropped(app.clone(), paths.clone()));
-        }
-        _ => {}
-    }
 }

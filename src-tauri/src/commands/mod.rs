@@ -7,7 +7,7 @@ use perch_pool::{CacheKind, Code, Failure, MemoryReading, Pool, Sample};
 use tauri::{AppHandle, State, Url};
 
 use crate::desktop;
-use crate::events::Overview;
+use crate::overview::Overview;
 
 #[tauri::command(async)]
 #[specta::specta]
@@ -40,7 +40,7 @@ pub async fn clear_caches(pool: State<'_, Pool>, kind: Option<CacheKind>) -> Res
 #[tauri::command]
 #[specta::specta]
 pub fn dismiss_notice(pool: State<'_, Pool>, id: u32) {
-    pool.dismiss_notice(id);
+    pool.notifier().dismiss(|notice| notice.id == id);
 }
 
 /// In the user's browser. A model may have written it, so it must be a web address.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use perch_pool::{
-    Code, Failure, Fit, HubHit, Imported, Kind, ModelSettings, Neighbours, Pool, Preview, blocking,
+    Code, Failure, Fit, HubHit, Imported, Kind, ModelSettings, OtherApps, Pool, Preview, blocking,
 };
 use serde_json::{Map, json};
 use tauri::State;
@@ -48,8 +48,9 @@ pub async fn save_model_settings(
     id: String,
     settings: ModelSettings,
 ) -> Result<(), Failure> {
-    let mut patch = settings.fields();
-    patch.remove(KIND_FIELD);
+    let (mut patch, shown) = (settings.fields(), pool.model_settings(&id).await?.fields());
+    // Only what was edited, so that another process's changes stay.
+    patch.retain(|field, value| field != KIND_FIELD && shown[field] != *value);
     pool.patch_model_settings(&id, patch).await.map(drop)
 }
 
@@ -62,7 +63,7 @@ pub async fn save_profile(
     name: String,
     settings: Option<ModelSettings>,
 ) -> Result<(), Failure> {
-    pool.patch_profile(&id, &name, settings.map(|settings| settings.fields()).unwrap_or_default())
+    pool.patch_profile(&id, name, settings.map(|settings| settings.fields()).unwrap_or_default())
         .await
         .map(drop)
 }
@@ -102,7 +103,7 @@ pub async fn search_hub(
     text: String,
     only_mlx: bool,
 ) -> Result<Vec<HubHit>, Failure> {
-    pool.search_hub(&text, only_mlx).await
+    Ok(pool.hub().search_hub(&text, only_mlx).await?)
 }
 
 #[tauri::command]
@@ -121,13 +122,14 @@ pub async fn download(pool: State<'_, Pool>, repo: String) -> Result<String, Fai
 #[tauri::command]
 #[specta::specta]
 pub fn cancel_download(pool: State<'_, Pool>) {
-    pool.cancel_download();
+    pool.hub().cancel_download();
 }
 
 #[tauri::command]
 #[specta::specta]
-pub async fn neighbours(pool: State<'_, Pool>) -> Result<Neighbours, Failure> {
-    pool.neighbours().await
+pub async fn other_apps(pool: State<'_, Pool>) -> Result<OtherApps, Failure> {
+    let pool = pool.inner().clone();
+    blocking(move || pool.catalog().other_apps()).await
 }
 
 #[tauri::command]

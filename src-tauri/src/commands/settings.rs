@@ -8,7 +8,7 @@ use tauri::{AppHandle, State};
 
 use crate::desktop::{self, login, shortcut};
 
-/// Starts the notice that mended settings take away.
+/// Starts the notice that is dismissed once the settings are corrected.
 pub const API_IS_OFF: &str = "The API is off:";
 
 /// Asks for a folder if none is given.
@@ -67,9 +67,7 @@ pub async fn save_server_settings(
     settings: ServerSettings,
 ) -> Result<(), Failure> {
     server.configure(settings).await?;
-    let outdated = pool.notices().into_iter().filter(|notice| notice.text.starts_with(API_IS_OFF));
-    outdated.for_each(|notice| pool.dismiss_notice(notice.id));
-    pool.changed();
+    pool.notifier().dismiss(|notice| notice.text.starts_with(API_IS_OFF));
     Ok(())
 }
 
@@ -82,7 +80,7 @@ pub fn recent_requests(server: State<'_, Server>) -> Vec<RequestRecord> {
 #[tauri::command(async)]
 #[specta::specta]
 pub fn set_launch_at_login(pool: State<'_, Pool>, on: bool) -> Result<(), Failure> {
-    login::set(on).inspect(|()| pool.changed())
+    login::set(on).inspect(|()| pool.notifier().changed())
 }
 
 /// An empty one turns it off.
@@ -95,5 +93,5 @@ pub async fn set_chat_shortcut(
 ) -> Result<(), Failure> {
     let wanted = keys.clone();
     desktop::on_main_thread(&app, move || shortcut::replace(&wanted)).await??;
-    pool.set_chat_shortcut(keys).await
+    pool.edit_settings(|settings| settings.chat_shortcut = Some(keys)).await
 }

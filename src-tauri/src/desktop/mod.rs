@@ -7,7 +7,7 @@ mod post;
 pub mod shortcut;
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::PathBuf;
 
 use arboard::Clipboard;
 use parking_lot::Mutex;
@@ -37,9 +37,9 @@ pub fn copy(text: String) -> Result<(), Failure> {
     copied.map_err(failed("Nothing was copied"))
 }
 
-pub fn move_to_trash(path: &Path) -> Result<(), Failure> {
+pub fn move_to_trash(paths: &[PathBuf]) -> Result<(), Failure> {
     let context = trash::TrashContext::default();
-    // The default scripts the Finder, for which the user would have to give leave.
+    // The default scripts the Finder, which would need the user's permission.
     #[cfg(target_os = "macos")]
     let context = {
         use trash::macos::{DeleteMethod, TrashContextExtMacos};
@@ -47,5 +47,5 @@ pub fn move_to_trash(path: &Path) -> Result<(), Failure> {
         context.set_delete_method(DeleteMethod::NsFileManager);
         context
     };
-    context.delete(path).map_err(failed("It was not moved to the Trash"))
+    context.delete_all(paths).map_err(failed("It was not moved to the Trash"))
 }

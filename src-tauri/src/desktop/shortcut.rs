@@ -5,26 +5,21 @@ use std::cell::RefCell;
 use global_hotkey::hotkey::{HotKey, Modifiers};
 use global_hotkey::{GlobalHotKeyEvent, GlobalHotKeyManager, HotKeyState};
 use perch_pool::{Code, Failure, Pool};
-use tauri::{AppHandle, Manager};
 
 use super::failed;
-use crate::events::Screen;
-use crate::window;
 
 thread_local! {
     static REGISTERED: RefCell<(Option<GlobalHotKeyManager>, Option<HotKey>)> = RefCell::default();
 }
 
-pub fn start(app: &AppHandle) {
-    let owner = app.clone();
+pub fn start(pool: &Pool, pressed: impl Fn() + Send + Sync + 'static) {
     GlobalHotKeyEvent::set_event_handler(Some(move |event: GlobalHotKeyEvent| {
         if event.state() == HotKeyState::Pressed {
-            window::show_screen(&owner, Screen::Chat);
+            pressed();
         }
     }));
-    let pool = app.state::<Pool>();
-    if let Err(failure) = replace(&pool.chat_shortcut()) {
-        pool.notify(format!("{failure} Choose another in Settings."));
+    if let Err(failure) = replace(pool.settings().chat_shortcut()) {
+        pool.notifier().post(format!("{failure} Choose another in Settings."));
     }
 }
 

@@ -7,7 +7,8 @@ use tauri::{AppHandle, Manager};
 
 use crate::commands::{models, settings};
 use crate::desktop::{self, login};
-use crate::events::{Screen, api_address};
+use crate::events::Screen;
+use crate::overview::api_address;
 use crate::window;
 
 #[derive(Serialize, Deserialize)]
@@ -46,7 +47,7 @@ impl Action {
             Self::Quit => return app.exit(0),
         };
         if let Err(failure) = outcome {
-            pool.notify(failure.message);
+            pool.notifier().post(failure.message);
             window::show(app);
         }
     }

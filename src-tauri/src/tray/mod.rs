@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 
 use self::actions::Action;
 use self::items::{Item, Parent, reconcile};
-use crate::events::Overview;
+use crate::overview::Overview;
 
 pub struct Tray {
     icon: TrayIcon,

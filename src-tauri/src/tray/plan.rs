@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use perch_pool::{Activity, Bytes, Kind, MemoryReading, ModelInfo, ModelState};
 
 use super::actions::Action;
-use crate::events::{Overview, Screen};
+use crate::events::Screen;
+use crate::overview::Overview;
 
 /// With more models than this, only those that matter now stay at the top.
 const MOST_AT_TOP: usize = 12;
@@ -62,6 +63,7 @@ impl Entry<'_> {
             }
             ModelState::Loaded => "loaded".into(),
             ModelState::Failed => "failed".into(),
+            ModelState::Missing => "missing".into(),
         };
         let label = format!("{name} ({kind}) · {} · {state}", Bytes(model.size_bytes));
         let mut nodes = vec![node(

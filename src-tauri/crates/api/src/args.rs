@@ -51,7 +51,7 @@ pub struct ServeArgs {
     /// Requests that run at once on one model [default: 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub max_concurrent_requests: Option<u16>,
-    /// Guess this many tokens a step wherever drafting is on, whether or not it pays
+    /// Draft this many tokens a step wherever speculative decoding is on, even if it is slower
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=7))]
     pub draft_depth: Option<u8>,
 }

@@ -14,7 +14,7 @@ use crate::body::Body;
 use crate::error::{ApiError, ApiResult, invalid};
 
 pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (model, trial): (String, Trial) = body
+    let ((model, trial), _): ((String, Trial), _) = body
         .translate(|body, _| {
             let trial = serde_json::from_value(body.map.clone().into());
             let trial = trial.map_err(|error| {

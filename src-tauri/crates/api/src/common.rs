@@ -2,10 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use perch_pool::{ChatRequest, Message, ModelSettings, OutputFormat, Result, Tool, ToolChoice};
+use perch_pool::{
+    ChatRequest, Hold, Message, ModelSettings, OutputFormat, Pool, Result, Ticket, Tool, ToolChoice,
+};
 use serde_json::{Value, json};
 
 use crate::fields::Fields;
+
+/// Smaller answers pass as the process's overhead.
+const UNCOUNTED_ANSWER_BYTES: u64 = 1 << 20;
+/// A number in an answer: its node, and its text.
+pub(crate) const NUMBER_JSON_BYTES: u64 = 128;
+
+/// Memory to write a large answer in.
+pub(crate) async fn reserve_for_answer(pool: &Pool, bytes: u64) -> Result<Option<Hold>> {
+    if bytes <= UNCOUNTED_ANSWER_BYTES {
+        return Ok(None);
+    }
+    pool.reserve(&Ticket::default(), bytes, "Writing the answer").await.map(Some)
+}
 
 /// A request with its model and sampling options, and no messages yet.
 pub(crate) fn request(body: &Fields, max_tokens: Option<u32>) -> Result<ChatRequest> {

@@ -17,6 +17,7 @@ mod request_log;
 mod responses;
 mod retrieval;
 mod server;
+mod spool;
 mod sse;
 mod tokenize;
 
@@ -26,7 +27,7 @@ use axum::extract::{FromRef, State};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use perch_pool::{CacheStatus, Pool, Status};
+use perch_pool::{CacheStatus, Code, Pool, Status};
 use serde_json::{Value, json};
 
 pub use args::ServeArgs;
@@ -90,8 +91,11 @@ fn routes(shared: Shared) -> Router {
         .layer(from_fn(anthropic::rewrap_errors))
 }
 
-async fn health() -> Json<Value> {
-    Json(json!({"status": "ok", "version": env!("CARGO_PKG_VERSION")}))
+async fn health(State(pool): State<Pool>) -> error::ApiResult<Json<Value>> {
+    match pool.is_healthy() {
+        true => Ok(Json(json!({"status": "ok", "version": env!("CARGO_PKG_VERSION")}))),
+        false => Err(Code::DeviceError.because("The engine failed, and is restarting.").into()),
+    }
 }
 
 async fn status(State(pool): State<Pool>) -> Json<Status> {

@@ -18,6 +18,8 @@ fn entry(model: &ModelInfo) -> Value {
         "state": model.state,
         "reason": model.reason,
         "alias": model.settings.model_alias,
+        "name": model.name,
+        "path": model.path,
         "family": model.family,
         "detected_kind": model.detected_kind,
         "detection": model.detection,
@@ -47,7 +49,7 @@ fn entries(model: &ModelInfo) -> Vec<Value> {
 
 async fn detail(pool: &Pool, name: &str) -> ApiResult<Value> {
     let model = pool.model(name).await?;
-    let id = pool.profile_named(name).map_or(model.id.clone(), |(id, _)| id);
+    let id = pool.catalog().profile(name).map_or(model.id.clone(), |(id, _)| id);
     let mut entry =
         entries(&model).into_iter().find(|entry| entry["id"] == id).unwrap_or(entry(&model));
     entry["fit"] = json!(pool.fits().get(&model.id));
@@ -90,7 +92,7 @@ pub(crate) async fn patch(
 ) -> ApiResult<Json<Value>> {
     let name =
         path.strip_suffix("/settings").ok_or_else(|| invalid("PATCH /v1/models/{id}/settings."))?;
-    let patch = body.translate(|body, _| Ok(body.map.clone())).await?;
+    let (patch, _ticket) = body.translate(|body, _| Ok(body.map.clone())).await?;
     Ok(Json(pool.patch_model_settings(name, patch).await?.fields().into()))
 }
 

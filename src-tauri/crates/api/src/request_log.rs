@@ -10,7 +10,7 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use parking_lot::Mutex;
-use perch_pool::{ChatEvent, ChatRequest, Code, Failure, Observer, Pool, Reply, Result};
+use perch_pool::{ChatEvent, ChatRequest, Code, Failure, Observer, Pool, Reply, Result, Ticket};
 use serde::Serialize;
 
 use crate::Shared;
@@ -50,12 +50,12 @@ impl RequestLog {
     }
 }
 
-/// Enters the request_log when both its handler and its reply have let go of it.
+/// Enters the log when both its handler and its reply have let go of it.
 #[derive(Debug)]
 struct Pending {
     request_log: RequestLog,
     since: Instant,
-    /// Polling would crowd out all else, so a read is kept only if it fails.
+    /// Polling would crowd out all else, so successful GET requests are not logged.
     is_read: bool,
     progress: Mutex<Progress>,
 }
@@ -132,10 +132,10 @@ pub(crate) async fn keep(
 }
 
 /// `Pool::chat`, with the reply's figures entered under the current request.
-pub(crate) async fn chat(pool: &Pool, request: ChatRequest) -> Result<Reply> {
+pub(crate) async fn chat(pool: &Pool, request: ChatRequest, ticket: Ticket) -> Result<Reply> {
     let pending = CURRENT.get();
     pending.progress.lock().record.model = Some(format!("{:.200}", request.model));
-    let mut reply = pool.chat(request).await?;
+    let mut reply = pool.chat(ChatRequest { ticket, ..request }).await?;
     {
         let Progress { record, open_replies } = &mut *pending.progress.lock();
         record.model = Some(reply.model.clone());

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use perch_pool::{EmbedRequest, Pool, RerankRequest};
@@ -9,9 +10,12 @@ use serde_json::{Value, json};
 
 use crate::blocks::random_id;
 use crate::body::Body;
+use crate::common::{NUMBER_JSON_BYTES, reserve_for_answer};
 use crate::error::ApiResult;
 
-pub(crate) async fn embed(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
+const BASE64_NUMBER_BYTES: u64 = 24;
+
+pub(crate) async fn embed(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
     let read = body.translate(|body, _| {
         let is_base64 = match body.get("encoding_format")?.unwrap_or("float") {
             "float" => false,
@@ -29,16 +33,21 @@ pub(crate) async fn embed(State(pool): State<Pool>, body: Body) -> ApiResult<Jso
             is_base64,
         ))
     });
-    let (request, is_base64) = read.await?;
-    let embedded = pool.embed(request).await?;
+    let ((request, is_base64), ticket) = read.await?;
+    let embedded = pool.embed(&ticket, request).await?;
+    drop(ticket);
+    let numbers: usize = embedded.results.iter().map(Vec::len).sum();
+    let bytes_each = if is_base64 { BASE64_NUMBER_BYTES } else { NUMBER_JSON_BYTES };
+    let _room = reserve_for_answer(&pool, numbers as u64 * bytes_each).await?;
     let data = embedded.results.into_iter().enumerate().map(|(index, vector)| {
         let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
         json!({"object": "embedding", "index": index, "embedding": if is_base64 { json!(STANDARD.encode(bytes())) } else { json!(vector) }})
     });
     let usage = json!({"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens});
-    Ok(Json(
-        json!({"object": "list", "model": embedded.model, "data": data.collect::<Value>(), "usage": usage}),
-    ))
+    let mut answer =
+        json!({"object": "list", "model": embedded.model, "data": null, "usage": usage});
+    answer["data"] = data.collect();
+    Ok(Json(answer).into_response())
 }
 
 pub(crate) async fn rerank(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
@@ -66,8 +75,8 @@ pub(crate) async fn rerank(State(pool): State<Pool>, body: Body) -> ApiResult<Js
         };
         Ok((request, returned, body.get::<std::num::NonZero<usize>>("top_n")?))
     });
-    let (request, returned, top_n) = read.await?;
-    let scored = pool.rerank(request).await?;
+    let ((request, returned, top_n), ticket) = read.await?;
+    let scored = pool.rerank(&ticket, request).await?;
     let mut ranked: Vec<(usize, f32)> = scored.results.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let results =

@@ -74,7 +74,7 @@ async fn bind(host: &str, settings: &ServerSettings, attempts: usize) -> io::Res
 impl Server {
     /// It does not listen yet.
     pub fn new(pool: &Pool, args: &ServeArgs) -> Self {
-        Self::with(pool, args, args.over(pool.server_settings()))
+        Self::with(pool, args, args.over(pool.settings().server.clone()))
     }
 
     fn with(pool: &Pool, args: &ServeArgs, settings: ServerSettings) -> Self {
@@ -102,7 +102,8 @@ impl Server {
         let (settings, host) = (self.settings(), self.host());
         let listener = bind(host_for(host.as_deref(), &settings), &settings, 1).await?;
         self.adopt(settings, Some(listener))?;
-        self.announce()
+        self.announce();
+        Ok(())
     }
 
     /// On a free loopback port, for this process alone.
@@ -168,13 +169,17 @@ impl Server {
                 ),
                 false => None,
             };
-            self.shared.pool.store_server_changes(old.clone(), new.clone()).await?;
+            let (old, new) = (old.clone(), new.clone());
+            self.shared
+                .pool
+                .change_settings(move |stored| stored.server.apply_changes(&old, new))
+                .await?;
             Ok::<_, Failure>(listener)
         };
         match prepared.await {
             Ok(listener) => {
                 self.state.lock().host = host;
-                self.adopt(new, listener).and_then(|()| self.announce()).map_err(refused)
+                self.adopt(new, listener).map(|()| self.announce()).map_err(refused)
             }
             Err(failure) if keeps_port.is_some() => {
                 let listener =
@@ -219,15 +224,17 @@ impl Server {
         Ok(())
     }
 
-    fn announce(&self) -> io::Result<()> {
-        let Some(url) = self.url() else { return Ok(()) };
-        let (mut state, home) = (self.state.lock(), self.shared.pool.home());
+    fn announce(&self) {
+        let Some(url) = self.url() else { return };
+        let (mut state, pool) = (self.state.lock(), &self.shared.pool);
         let instance = Instance::new(url, state.settings.api_key.clone());
-        match &state.announcement {
-            Some(announcement) => announcement.amend(&instance, home)?,
-            None => state.announcement = instance.announce(home)?,
+        let saved = match &state.announcement {
+            Some(announcement) => announcement.amend(&instance, pool.home()),
+            None => instance.announce(pool.home()).map(|held| state.announcement = held),
+        };
+        if let Err(error) = saved {
+            pool.notifier().post(format!("The server's address cannot be saved, so `perch` commands will not find it: {error}."));
         }
-        Ok(())
     }
 }
 

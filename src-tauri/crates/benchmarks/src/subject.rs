@@ -2,7 +2,7 @@
 
 use perch_pool::{
     ChatRequest, Code, Conversation, Delta, Kind, Message, ModelInfo, ModelSettings, ModelState,
-    Pool, Result, Role, Summary, TokenChoice,
+    Pool, Result, Role, Summary, Ticket, TokenChoice,
 };
 
 const WORDS: &str = "river morning stone garden letter window winter market bridge candle forest \
@@ -24,7 +24,7 @@ pub(crate) struct Answer {
 
 impl Subject {
     pub async fn find(pool: &Pool, name: &str) -> Result<Self> {
-        let (info, profile) = (pool.model(name).await?, pool.profile_named(name));
+        let (info, profile) = (pool.model(name).await?, pool.catalog().profile(name));
         let narrowed = profile.as_ref().and_then(|(_, settings)| settings.max_context_window);
         let window = info.context_window().into_iter().chain(narrowed).min().unwrap_or(u32::MAX);
         let name = profile.map_or(info.id.clone(), |(name, _)| name);
@@ -55,7 +55,7 @@ impl Subject {
                 enable_thinking: Some(false),
                 ..ModelSettings::default()
             },
-            spares_models: true,
+            ticket: Ticket::default().sparing(),
             ..ChatRequest::default()
         }
     }
@@ -75,9 +75,13 @@ impl Subject {
             fastrand::u32(..),
             list.join(" ")
         );
-        let mut ids = self.pool.tokenize(&self.name, text, false).await?;
+        let mut ids =
+            self.pool.tokenize(&Ticket::default().sparing(), &self.name, text, false).await?;
         ids.truncate(tokens);
-        Ok(Message::text(Role::User, self.pool.detokenize(&self.name, ids).await?))
+        Ok(Message::text(
+            Role::User,
+            self.pool.detokenize(&Ticket::default().sparing(), &self.name, ids).await?,
+        ))
     }
 }
 

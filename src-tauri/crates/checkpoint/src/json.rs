@@ -24,7 +24,7 @@ pub fn read_json(path: &Path) -> Result<Option<Value>> {
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark.
-pub(crate) fn decode_text(bytes: &[u8]) -> String {
+pub fn decode_text(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

@@ -2,6 +2,7 @@
 
 mod config;
 mod detect;
+mod files;
 mod json;
 mod pooling;
 mod shards;
@@ -16,9 +17,11 @@ use serde_json::{Map, Value};
 
 pub use config::{Section, check_weight_format};
 pub use detect::{Detection, is_classifier};
-pub use json::read_json;
+pub use files::{files_in_use, fingerprint};
+pub use json::{decode_text, read_json};
 pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
+pub use shards::has_extension;
 pub use stamp::Stamp;
 pub use tensors::{SIDE_TABLE, SIDE_TABLE_FILE, Tensor, Tensors};
 
@@ -48,9 +51,17 @@ pub struct Checkpoint {
     pub tensors: Tensors,
 }
 
-/// Whether the folder means to be a model, even one that Perch cannot run.
-pub fn is_model_dir(dir: &Path) -> bool {
-    dir.join("config.json").exists() || shards::has_extension(dir, "gguf")
+/// Makes a sentence of an error's text, which is a fragment by Rust's convention.
+pub fn sentence(cause: impl std::fmt::Display) -> String {
+    let mut text = cause.to_string();
+    let is_word = text.split(' ').next().is_some_and(|word| word.chars().all(char::is_alphabetic));
+    if let Some(initial) = text.get_mut(..1).filter(|_| is_word) {
+        initial.make_ascii_uppercase();
+    }
+    if !text.ends_with('.') {
+        text.push('.');
+    }
+    text
 }
 
 /// The folder's `config.json`.

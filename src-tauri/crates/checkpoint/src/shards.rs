@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 
 use crate::{Error, Result, read_json};
 
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
 
 #[derive(Debug, Default)]
@@ -92,8 +92,8 @@ fn numbered_sets(names: &BTreeSet<String>) -> BTreeMap<(&str, usize), BTreeSet<S
     sets
 }
 
-/// Without hidden files, such as the `._` twins that macOS leaves on other file systems.
-fn file_names(dir: &Path) -> BTreeSet<String> {
+/// Without hidden files, such as the `._` files that macOS leaves on other file systems.
+pub(crate) fn file_names(dir: &Path) -> BTreeSet<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries
         .filter(|entry| entry.path().is_file())
@@ -102,7 +102,8 @@ fn file_names(dir: &Path) -> BTreeSet<String> {
         .collect()
 }
 
-pub(crate) fn has_extension(dir: &Path, extension: &str) -> bool {
+/// Whether any file directly in the folder has it.
+pub fn has_extension(dir: &Path, extension: &str) -> bool {
     file_names(dir)
         .iter()
         .any(|name| Path::new(name).extension().is_some_and(|found| found == extension))

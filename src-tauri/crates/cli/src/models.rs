@@ -22,16 +22,15 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
     let pool = args.folders.open(home).await?;
     let mut models: Vec<Value> =
         pool.models().iter().map(serde_json::to_value).collect::<Result<_, _>>()?;
-    let folders = pool.folders();
+    let folders = pool.catalog().folders();
     pool.shut_down().await;
     // Only the running Perch knows what is loaded.
     if let Some(client) = Client::of_running(home)?
         && let Ok(running) = client.get(&["v1", "models"]).await
     {
         for theirs in running["data"].as_array().into_iter().flatten() {
-            let is_same = |ours: &&mut Value| {
-                ours["id"] == theirs["id"] && ours["size_bytes"] == theirs["size_bytes"]
-            };
+            let is_same =
+                |ours: &&mut Value| ours["id"] == theirs["id"] && ours["path"] == theirs["path"];
             for ours in models.iter_mut().filter(is_same) {
                 (ours["state"], ours["reason"]) =
                     (theirs["state"].clone(), theirs["reason"].clone());
@@ -47,7 +46,7 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
         format!(
             "No models in {}.\nGet one with `perch pull {}`.",
             searched.join(", "),
-            pool.starter().repo
+            pool.starters()[0].repo
         )
     } else {
         printable(&table(&models))

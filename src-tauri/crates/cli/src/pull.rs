@@ -28,7 +28,8 @@ pub async fn download(pool: &Pool, repo: &str) -> Result<String> {
     eprintln!("Downloading {repo}");
     let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::new(0).with_style(style);
-    let (mut changes, mut download) = (pool.changes(), std::pin::pin!(pool.download(repo)));
+    let (mut changes, mut download) =
+        (pool.notifier().changes(), std::pin::pin!(pool.download(repo)));
     loop {
         tokio::select! {
             id = &mut download => {
@@ -36,7 +37,7 @@ pub async fn download(pool: &Pool, repo: &str) -> Result<String> {
                 return Ok(id?);
             }
             _ = changes.changed() => {
-                let Some(progress) = pool.download_progress() else { continue };
+                let Some(progress) = pool.hub().download_progress() else { continue };
                 bar.set_length(progress.total_bytes);
                 bar.set_position(progress.done_bytes);
             }

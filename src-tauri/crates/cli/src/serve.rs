@@ -34,12 +34,13 @@ async fn serve(pool: &Pool, args: &Args) -> Result<()> {
         pool.models()
             .into_iter()
             .filter(|model| {
-                model.state != ModelState::Failed && matches!(model.kind, Kind::Llm | Kind::Vlm)
+                !matches!(model.state, ModelState::Failed | ModelState::Missing)
+                    && matches!(model.kind, Kind::Llm | Kind::Vlm)
             })
             .min_by_key(|model| model.memory_bytes)
     };
     if args.starter && smallest().is_none() {
-        crate::pull::download(pool, &pool.starter().repo).await?;
+        crate::pull::download(pool, &pool.starters()[0].repo).await?;
     }
     // The server is of use even if nobody reads this.
     drop(writeln!(

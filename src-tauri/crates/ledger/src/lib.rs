@@ -67,18 +67,21 @@ impl Ledger {
         Ok(reservation)
     }
 
+    /// Shows `decide` what is reserved, and reserves the bytes that it returns. No other thread can
+    /// reserve in between, so a decision cannot be outdated by the time that it is carried out.
+    pub fn grant(&self, decide: impl FnOnce(u64) -> u64) -> Reservation {
+        let mut account = self.0.lock();
+        let bytes = decide(account.reserved);
+        account.reserved += bytes;
+        Reservation { ledger: self.clone(), bytes }
+    }
+
     pub fn reserved(&self) -> u64 {
         self.0.lock().reserved
     }
 
     pub fn free(&self) -> u64 {
         self.0.lock().free()
-    }
-
-    /// The most that can be reserved in all.
-    pub fn capacity(&self) -> u64 {
-        let account = self.0.lock();
-        account.ceiling.bytes.saturating_sub(account.overhead)
     }
 
     pub fn ceiling(&self) -> Ceiling {
@@ -130,7 +133,7 @@ impl Reservation {
     /// Called by whatever allocates, to catch a caller that reserved the wrong estimate.
     #[track_caller]
     pub fn assert_covers(&self, estimate: u64) {
-        debug_assert!(self.bytes >= estimate, "reserved {} bytes of {estimate}", self.bytes);
+        assert!(self.bytes >= estimate, "reserved {} bytes of {estimate}", self.bytes);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Failures as callers see them: a code to match on, and a sentence to show.
 
+use perch_checkpoint::sentence;
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
@@ -83,17 +84,24 @@ impl From<perch_engine::Error> for Failure {
     }
 }
 
-/// The lower crates give causes as fragments.
-pub(crate) fn sentence(cause: impl std::fmt::Display) -> String {
-    let mut text = cause.to_string();
-    let is_word = text.split(' ').next().is_some_and(|word| word.chars().all(char::is_alphabetic));
-    if let Some(initial) = text.get_mut(..1).filter(|_| is_word) {
-        initial.make_ascii_uppercase();
+impl From<perch_settings::Error> for Failure {
+    fn from(error: perch_settings::Error) -> Self {
+        match error {
+            perch_settings::Error::Invalid(message) => Code::InvalidRequest.because(message),
+            perch_settings::Error::Unsaved(message) => Code::StorageError.because(message),
+        }
     }
-    if !text.ends_with('.') {
-        text.push('.');
+}
+
+impl From<perch_hub::Error> for Failure {
+    fn from(error: perch_hub::Error) -> Self {
+        let code = match error {
+            perch_hub::Error::Invalid(_) => Code::InvalidRequest,
+            perch_hub::Error::Failed(_) => Code::DownloadFailed,
+            perch_hub::Error::Cancelled => Code::Cancelled,
+        };
+        code.because(error.to_string())
     }
-    text
 }
 
 /// Runs slow work off the async threads, so that a panic in it fails one request.

@@ -1,14 +1,16 @@
-//! What loading a model would take, asked of the same policy that would admit it.
+//! What loading a model would take, asked of the state machine that would admit it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use perch_catalog::Model;
 use perch_engine::RequestEstimate;
+use perch_hub::RepoPreview;
 use perch_models::Costs;
+use perch_residency::{Component, Forecast, Part};
 use serde::Serialize;
 
-use crate::admission::{Scene, Verdict, Waiter};
-use crate::state::Slot;
-use crate::{Kind, ModelSettings, Pool};
+use crate::{Kind, Pool, Result};
 
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 #[serde(tag = "verdict", rename_all = "snake_case")]
@@ -35,56 +37,61 @@ pub struct Fit {
     pub longest_context: Option<usize>,
 }
 
-pub(crate) fn room_for(scene: &Scene, model: &str, bytes: u64) -> Room {
-    let waiter =
-        Waiter { model: model.into(), arrived: u64::MAX, is_request: false, is_blocked: false };
-    match scene.judge_out_of_turn(&waiter, bytes) {
-        Verdict::Go | Verdict::ShedCaches(_) => Room::Fits,
-        Verdict::Evict(models) => Room::Evicts { models },
-        Verdict::WaitForTurn | Verdict::WaitForMemory => Room::Waits,
-        Verdict::Refuse(most_bytes) => Room::TooLarge { most_bytes },
-    }
-}
-
-fn fit(scene: &Scene, slot: &Slot, settings: &ModelSettings) -> Option<Fit> {
-    let (model, blueprint) = (&slot.model, slot.model.blueprint.as_ref().ok()?);
-    let kind = model.kind(settings);
-    let tower = blueprint.tower.as_ref().ok().filter(|_| kind == Kind::Vlm).map(|tower| tower.0);
-    let (estimates, drafter) =
-        ([Some(blueprint.text_estimate), tower], model.draft_bytes(settings));
-    let load_bytes =
-        drafter + estimates.iter().flatten().map(|estimate| estimate.peak).sum::<u64>();
-    let resident =
-        drafter + estimates.iter().flatten().map(|estimate| estimate.resident).sum::<u64>();
-    let room = if slot.is_on() { Room::Loaded } else { room_for(scene, &model.id, load_bytes) };
-
-    let leaves = |id: &String| {
-        *id == model.id || matches!(&room, Room::Evicts { models } if models.contains(id))
-    };
-    let staying: u64 =
-        scene.residents.iter().filter(|other| !leaves(&other.model)).map(|other| other.bytes).sum();
-    let free = scene.room.quiet_capacity.saturating_sub(staying + resident);
-    let longest_context = match (&blueprint.costs, kind, &room) {
-        (.., Room::TooLarge { .. }) => None,
-        (Costs::Decoder(costs), Kind::Llm | Kind::Vlm, _) => {
-            let limit = settings.max_context_window.map_or(usize::MAX, |window| window as usize);
-            let beyond = blueprint.context_window().min(limit).saturating_add(1);
-            Some(RequestEstimate::of_text(beyond, costs).most_tokens(free).unwrap_or(0))
-        }
-        _ => None,
-    };
-    Some(Fit { load_bytes, room, longest_context })
+/// A model on the Hub, before it is downloaded.
+#[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
+pub struct Preview {
+    #[serde(flatten)]
+    pub repo: RepoPreview,
+    pub room: Room,
 }
 
 impl Pool {
     /// By id, for each model whose files can run.
     pub fn fits(&self) -> BTreeMap<String, Fit> {
-        let (settings, state) = (self.0.settings.get(), self.state());
-        self.with_scene(&state, |scene| {
-            let entry = |(id, slot): (&String, &Slot)| {
-                Some((id.clone(), fit(scene, slot, &settings.model(id))?))
-            };
-            state.slots.iter().filter_map(entry).collect()
-        })
+        self.guard.tick();
+        let entry = |model: &Arc<Model>| Some((model.id.clone(), self.fit(model)?));
+        self.catalog().models().values().filter_map(entry).collect()
+    }
+
+    pub async fn preview(&self, repo: &str) -> Result<Preview> {
+        let repo = self.hub().preview(repo, self.shared.options.precision).await?;
+        let bytes = repo.memory_bytes;
+        let weights =
+            Part { component: Component::Text, version: u64::MAX, peak: bytes, resident: bytes };
+        let forecast = self.guard.core().state.forecast("", &[weights]);
+        Ok(Preview { repo, room: self.room(forecast) })
+    }
+
+    fn fit(&self, model: &Arc<Model>) -> Option<Fit> {
+        let (blueprint, settings) =
+            (model.blueprint.as_ref().ok()?, self.settings().model(&model.key));
+        let (parts, state) = (self.guard.parts(model, &settings).list(), &self.guard.core().state);
+        let forecast = (!state.is_on(&model.key)).then(|| state.forecast(&model.key, &parts));
+        let mut leaving = vec![model.key.clone()];
+        if let Some(Forecast::Evicts(victims)) = &forecast {
+            leaving.extend_from_slice(victims);
+        }
+        let free = state.room_without(&leaving).saturating_sub(Part::resident_of(&parts));
+        let longest_context = match (&blueprint.costs, model.kind(&settings), &forecast) {
+            (.., Some(Forecast::TooLarge(_))) => None,
+            (Costs::Decoder(costs), Kind::Llm | Kind::Vlm, _) => {
+                let beyond = settings.context_window(blueprint.context_window()).saturating_add(1);
+                Some(RequestEstimate::of_text(beyond, costs).most_tokens(free).unwrap_or(0))
+            }
+            _ => None,
+        };
+        let room = forecast.map_or(Room::Loaded, |forecast| self.room(forecast));
+        Some(Fit { load_bytes: Part::peak_of(&parts), room, longest_context })
+    }
+
+    fn room(&self, forecast: Forecast) -> Room {
+        match forecast {
+            Forecast::Fits => Room::Fits,
+            Forecast::Evicts(keys) => {
+                Room::Evicts { models: keys.iter().map(|key| self.guard.id_of(key)).collect() }
+            }
+            Forecast::Waits => Room::Waits,
+            Forecast::TooLarge(most_bytes) => Room::TooLarge { most_bytes },
+        }
     }
 }

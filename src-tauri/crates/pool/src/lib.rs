@@ -1,66 +1,63 @@
-//! The one facade over the catalog, settings, downloads and the engine. The app, the API and the
-//! command line each hold a [`Pool`], and know nothing below it.
+//! Runs models. The app, the API and the command line each hold a [`Pool`]: it turns models on and
+//! off, and takes a request from its prompt to its reply. What is on disk is the catalog's business,
+//! and what fits in memory is residency's.
 
-mod admission;
-mod catalog;
+mod caches;
 mod chat;
-mod download;
-mod drafting;
+mod checks;
+mod configuring;
 mod error;
 mod fit;
-mod home;
-mod instance;
-mod lifecycle;
+mod guard;
+mod library;
 mod logging;
-mod memory;
-mod neighbours;
+mod notifier;
 mod overview;
-mod part;
-mod profiles;
-mod recall;
+mod reserving;
 mod retrieval;
-mod settings;
-mod state;
+mod status;
+mod switching;
+mod watchers;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
-use perch_cache::Cache;
-use perch_engine::Engine;
-use perch_ledger::Ledger;
-use tokio::sync::{broadcast, watch};
+use parking_lot::Mutex;
+use perch_catalog::Catalog;
+use perch_hub::Hub;
+use perch_settings::{Notify, Settings, Store};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-pub use catalog::{Folder, Origin};
+pub use caches::{CacheKind, CacheStatus};
 pub use chat::{
     ChatEvent, ChatRequest, FinishReason, Observer, Reply, Summary, TokenChoice, TokenLogprob,
 };
-pub use download::{Download, HubHit, Preview, Starter};
+pub use configuring::Imported;
 pub use error::{Code, Failure, Result, blocking};
-pub use fit::{Fit, Room};
-pub use home::Home;
-pub use instance::{Announcement, Instance};
+pub use fit::{Fit, Preview, Room};
+pub use guard::{Hold, Sample, Ticket};
 pub use logging::start_logging;
-pub use memory::{
-    CacheKind, CacheSettings, CacheStatus, Decision, MemoryReading, Sample, Status, Tier,
-};
-pub use neighbours::{Imported, NeighbourFolder, Neighbours};
-pub use overview::{Activity, Alert, ModelInfo, ModelState, Notice};
+pub use notifier::{Alert, Decision, Notice, Notifier};
+pub use overview::{ModelInfo, ModelState};
+pub use perch_catalog::{Folder, Origin, OtherApps};
 pub use perch_engine::{EngineOptions, Stats};
+pub use perch_hub::{Download, HubHit, Starter};
 pub use perch_ledger::{Bytes, Reservation};
 pub use perch_models::{DeviceKind, KernelCheck, Precision};
 pub use perch_prompt::{
-    Conversation, ImageFile, MAX_IMAGE_BYTES, Message, Part, Role, decode_base64,
+    Conversation, Delta, Demands, ImageFile, MAX_IMAGE_BYTES, Message, OutputFormat, Part,
+    RawInput, Role, Tool, ToolChoice, decode_base64,
 };
-pub use perch_prompt::{Delta, Demands, OutputFormat, RawInput, Tool, ToolChoice};
+pub use perch_settings::{
+    Announcement, CacheSettings, Home, HubSettings, Instance, Kind, MemorySettings, ModelSettings,
+    ResourceSettings, ServerSettings, Tier,
+};
 pub use retrieval::{EmbedRequest, RerankRequest, Retrieved};
-pub use settings::{
-    HubSettings, Kind, MemorySettings, ModelSettings, ResourceSettings, ServerSettings,
-};
+pub use status::{Activity, MemoryReading, Status};
 
-use self::state::State;
+use self::guard::Guard;
 
 #[derive(Clone, Default)]
 pub struct PoolOptions {
@@ -76,26 +73,17 @@ pub struct PoolOptions {
 
 /// Cheap to clone. It lives until [`Pool::shut_down`].
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool {
+    guard: Arc<Guard>,
+    shared: Arc<Shared>,
+}
 
 struct Shared {
     home: Home,
     options: PoolOptions,
-    settings: settings::Store,
-    state: Mutex<State>,
-    scanning: Mutex<()>,
-    ledger: Ledger,
-    engine: Engine,
-    cache: Cache,
-    tally: memory::Tally,
-    recall: Mutex<Option<recall::Recall>>,
-    meter: memory::Meter,
-    decisions: memory::Decisions,
-    notices: overview::Notices,
-    alerts: broadcast::Sender<Alert>,
-    download: Mutex<Option<download::Running>>,
-    changes: watch::Sender<()>,
-    runtime: tokio::runtime::Handle,
+    hub: Hub,
+    tally: caches::Tally,
+    readings: watch::Sender<MemoryReading>,
     tasks: Mutex<JoinSet<()>>,
 }
 
@@ -109,92 +97,85 @@ impl Pool {
                     io::Error::other(format!("the model folder {} does not exist", dir.display()))
                 })?;
         }
-        let (notices, meter) = (overview::Notices::default(), memory::Meter::new()?);
-        options.engine.working_set = meter.working_set();
-        let (settings, ledger) =
-            (settings::Store::open(&home, notices.clone()), Ledger::unlimited());
-        let budgets = options.resources.cache.budgets(settings.get().resources.cache, 0);
-        let cache = Cache::open(home.join("cache"), budgets, ledger.clone())?;
-        let changes = watch::Sender::new(());
-        let handle = Arc::new(OnceLock::<Weak<Shared>>::new());
-        let owner = handle.clone();
-        let relief = move |bytes| {
-            owner.get().and_then(Weak::upgrade).is_some_and(|pool| Self(pool).relieve(bytes))
-        };
-        let pool = Self(Arc::new(Shared {
+        let (notifier, dirs) = (Arc::new(Notifier::new()), options.model_dirs.clone());
+        let (poster, changes) = (notifier.clone(), notifier.changes.clone());
+        let notify: Notify = Arc::new(move |text| poster.post(text));
+        let settings = Arc::new(Store::open(&home, notify.clone()));
+        let hub = Hub::new(&home, settings.clone(), dirs.first().cloned(), changes);
+        let catalog = Catalog::new(&home, dirs, options.precision, settings.clone(), notify);
+        let guard = Guard::start(
+            &home,
+            catalog,
             settings,
-            state: Mutex::default(),
-            scanning: Mutex::default(),
-            engine: Engine::start(
-                options.engine.clone(),
-                ledger.clone(),
-                cache.clone(),
-                Box::new(relief),
-            )?,
-            ledger,
-            cache,
-            tally: memory::Tally::default(),
-            recall: Mutex::default(),
-            meter,
-            decisions: memory::Decisions::new(changes.clone()),
-            download: Mutex::default(),
-            changes,
-            runtime: tokio::runtime::Handle::current(),
-            tasks: Mutex::default(),
-            notices,
-            alerts: broadcast::Sender::new(overview::MAX_NOTICES),
-            home,
-            options,
-        }));
-        handle.get_or_init(|| Arc::downgrade(&pool.0));
-        pool.read_memory();
+            notifier,
+            options.resources,
+            options.engine.clone(),
+        )?;
+        let (tally, readings, tasks) = Default::default();
+        let pool =
+            Self { guard, shared: Arc::new(Shared { home, options, hub, tally, readings, tasks }) };
         pool.rescan().await.map_err(io::Error::other)?;
-        let mut tasks = pool.0.tasks.lock();
-        tasks.spawn(pool.clone().watch_folders());
-        tasks.spawn(pool.clone().watch_memory());
+        pool.read_memory();
+        let mut tasks = pool.shared.tasks.lock();
+        tasks.spawn(watchers::watch_folders(pool.clone()));
+        tasks.spawn(watchers::watch_memory(pool.clone()));
         drop(tasks);
         Ok(pool)
     }
 
     /// Ends all requests, frees all models, and writes the caches out.
     pub async fn shut_down(&self) {
-        self.remember_clean_exit();
-        self.cancel_download();
-        self.0.tasks.lock().abort_all();
-        let pool = self.clone();
+        self.guard.core().session.close();
+        self.hub().cancel_download();
+        self.shared.tasks.lock().abort_all();
+        let guard = self.guard.clone();
         let stop = move || {
-            pool.0.engine.shut_down();
-            pool.0.cache.flush();
+            guard.engine.shut_down();
+            guard.cache.flush();
         };
-        if let Err(failure) = error::blocking(stop).await {
+        if let Err(failure) = blocking(stop).await {
             tracing::error!("the engine did not stop cleanly: {failure}");
         }
     }
 
     pub fn home(&self) -> &Home {
-        &self.0.home
+        &self.shared.home
     }
 
-    /// Compares each custom kernel with its twin in plain operations.
+    pub fn catalog(&self) -> &Catalog {
+        &self.guard.catalog
+    }
+
+    pub fn hub(&self) -> &Hub {
+        &self.shared.hub
+    }
+
+    pub fn notifier(&self) -> &Notifier {
+        &self.guard.notifier
+    }
+
+    /// As they are stored.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.guard.settings.get()
+    }
+
+    /// What the command line has set, and so what the stored settings cannot change.
+    pub fn resource_flags(&self) -> ResourceSettings {
+        self.guard.flags
+    }
+
+    /// Requests that run at once on one model.
+    pub fn max_running(&self) -> usize {
+        self.guard.resources().max_running()
+    }
+
+    /// False while the engine restarts after a failure.
+    pub fn is_healthy(&self) -> bool {
+        self.guard.engine.is_running()
+    }
+
+    /// Compares each custom kernel with its reference implementation.
     pub async fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
-        Ok(self.0.engine.check_kernels().await?)
-    }
-
-    pub fn hub_settings(&self) -> HubSettings {
-        self.0.settings.get().hub.clone()
-    }
-
-    /// Fires when a model, a setting, a notice or the download may have changed.
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.0.changes.subscribe()
-    }
-
-    /// Also for the shell, when something that it shows beside the pool has changed.
-    pub fn changed(&self) {
-        self.0.changes.send_replace(());
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock()
+        Ok(self.guard.engine.check_kernels().await?)
     }
 }

@@ -1,21 +1,13 @@
-//! The pool as the tray, the window and the API show it.
+//! The models as the tray, the window and the API show it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
+use perch_catalog::Model;
+use perch_residency::{Part, Phase};
 use serde::Serialize;
-use tokio::sync::broadcast;
 
-use crate::settings::Settings;
-use crate::state::Slot;
-use crate::{Code, Failure, Kind, ModelSettings, Pool};
-
-/// Older notices make way.
-pub(crate) const MAX_NOTICES: usize = 20;
-/// Memory counts as short above this share of the ceiling.
-const PRESSURE_PERCENT: u64 = 95;
+use crate::{Kind, ModelSettings, Pool, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
 #[serde(rename_all = "lowercase")]
@@ -24,17 +16,20 @@ pub enum ModelState {
     Loading,
     Loaded,
     Failed,
+    /// It is pinned and on, and its folder is away.
+    Missing,
 }
 
 impl ModelState {
     pub fn is_on(self) -> bool {
-        matches!(self, Self::Loading | Self::Loaded)
+        matches!(self, Self::Loading | Self::Loaded | Self::Missing)
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct ModelInfo {
     pub id: String,
+    /// With its parent folder or its organisation, if another model has the same name.
     pub name: String,
     pub path: String,
     pub family: String,
@@ -43,7 +38,7 @@ pub struct ModelInfo {
     /// Why it was detected as that.
     pub detection: String,
     pub state: ModelState,
-    /// Why it failed, was left off at launch, or runs without the drafter that it is set to have.
+    /// Why it failed, is missing, was left off at launch, or runs without the drafter that it is set to have.
     pub reason: Option<String>,
     pub load_progress: Option<f32>,
     /// On disk.
@@ -66,137 +61,59 @@ impl ModelInfo {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
-pub struct Notice {
-    pub id: u32,
-    pub text: String,
-}
-
-/// What deserves a notification from the system.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Alert {
-    pub title: &'static str,
-    pub text: String,
-}
-
-/// The most pressing thing that the pool is doing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Activity {
-    Idle,
-    Loading,
-    Generating,
-    Pressure,
-}
-
-/// What the user should know, and did not ask about.
-#[derive(Clone, Default)]
-pub(crate) struct Notices(Arc<Mutex<(u32, Vec<Notice>)>>);
-
-impl Notices {
-    pub fn post(&self, text: String) {
-        tracing::warn!("{text}");
-        let (last_id, notices) = &mut *self.0.lock();
-        *last_id += 1;
-        notices.retain(|notice| notice.text != text);
-        notices.push(Notice { id: *last_id, text });
-        notices.drain(..notices.len().saturating_sub(MAX_NOTICES));
-    }
-
-    pub fn list(&self) -> Vec<Notice> {
-        self.0.lock().1.clone()
-    }
-}
-
 impl Pool {
+    /// In the order of their ids.
     pub fn models(&self) -> Vec<ModelInfo> {
-        let settings = self.0.settings.get();
-        self.state().slots.values().map(|slot| describe(slot, &settings)).collect()
+        let (present, missing) = (self.catalog().models(), self.missing());
+        let mut models: Vec<_> =
+            present.values().chain(&missing).map(|model| self.describe(model)).collect();
+        models.sort_by(|a, b| a.id.cmp(&b.id));
+        models
     }
 
-    pub async fn model(&self, name: &str) -> crate::Result<ModelInfo> {
-        let model = self.find(name).await?;
-        let settings = self.0.settings.get();
-        let state = self.state();
-        Ok(describe(state.slots.get(&model.id).unwrap_or(&Slot::new(model.clone())), &settings))
+    pub async fn model(&self, name: &str) -> Result<ModelInfo> {
+        let model =
+            self.find(name).await.or_else(|failure| self.missing_named(name).ok_or(failure))?;
+        Ok(self.describe(&model))
     }
 
-    pub fn activity(&self) -> Activity {
-        let reading = self.memory_readings().borrow().clone();
-        let is_short = self.0.meter.is_paused.load(Ordering::Relaxed)
-            || reading.process_bytes > reading.ceiling_bytes / 100 * PRESSURE_PERCENT;
-        let state = self.state();
-        match () {
-            _ if is_short => Activity::Pressure,
-            _ if state.running() > 0 => Activity::Generating,
-            _ if state.is_busy() => Activity::Loading,
-            _ => Activity::Idle,
+    fn describe(&self, model: &Arc<Model>) -> ModelInfo {
+        let (stored, present, core) = (self.settings(), self.catalog().models(), self.guard.core());
+        let settings = stored.model(&model.key);
+        let problem = model.problem(&settings);
+        let state = match core.state.phase(&model.key) {
+            _ if present.values().all(|other| other.key != model.key) => ModelState::Missing,
+            _ if problem.is_some() => ModelState::Failed,
+            Some(Phase::Loading) => ModelState::Loading,
+            Some(Phase::Loaded { .. }) => ModelState::Loaded,
+            None if core.session.wanted_back.contains_key(&model.key) => ModelState::Loading,
+            Some(Phase::Leaving { .. }) | None => ModelState::Unloaded,
+        };
+        let no_drafter =
+            || Some(format!("It runs without a drafter. {}", model.drafter(&settings)?.err()?));
+        let tower =
+            model.blueprint.as_ref().ok().and_then(|blueprint| blueprint.tower.as_ref().ok());
+        let has_namesake =
+            present.values().any(|other| other.name == model.name && other.key != model.key);
+        ModelInfo {
+            id: model.id.clone(),
+            name: if has_namesake { &model.long_name } else { &model.name }.clone(),
+            path: model.dir.to_string_lossy().into_owned(),
+            family: model.family.clone(),
+            kind: model.kind(&settings),
+            detected_kind: model.detected_kind,
+            detection: model.detection.reason.clone(),
+            state,
+            reason: problem.or(core.session.left_off.get(&model.key).cloned()).or_else(no_drafter),
+            load_progress: (state == ModelState::Loading).then(|| core.load_progress(&model.key)),
+            size_bytes: model.size_bytes,
+            memory_bytes: Part::resident_of(&self.guard.parts(model, &settings).list()),
+            tower_bytes: tower.map_or(0, |tower| tower.0.resident),
+            tower_problem: model.tower_problem(),
+            quantization: model.quantization.clone(),
+            inherited: model.defaults.clone(),
+            profiles: stored.profiles(&model.key),
+            settings,
         }
-    }
-
-    pub fn alerts(&self) -> broadcast::Receiver<Alert> {
-        self.0.alerts.subscribe()
-    }
-
-    pub(crate) fn alert(&self, title: &'static str, text: String) {
-        // Only the app listens.
-        drop(self.0.alerts.send(Alert { title, text }));
-    }
-
-    pub(crate) fn alert_if_load_failed(&self, failure: &Failure) {
-        if matches!(failure.code, Code::ModelLoadFailed | Code::InsufficientMemory) {
-            self.alert("A model did not load", failure.message.clone());
-        }
-    }
-
-    pub fn notices(&self) -> Vec<Notice> {
-        self.0.notices.list()
-    }
-
-    pub fn notify(&self, text: String) {
-        self.0.notices.post(text);
-        self.changed();
-    }
-
-    pub fn dismiss_notice(&self, id: u32) {
-        self.0.notices.0.lock().1.retain(|notice| notice.id != id);
-        self.changed();
-    }
-}
-
-fn describe(slot: &Slot, stored: &Settings) -> ModelInfo {
-    let settings = stored.model(&slot.model.id);
-    let (model, reason) = (&slot.model, slot.problem(&settings));
-    let residence = slot.residence.as_ref().filter(|_| slot.is_on());
-    let loading = residence.filter(|residence| residence.is_loading());
-    let blueprint = model.blueprint.as_ref().ok();
-    let tower_bytes =
-        blueprint.and_then(|found| found.tower.as_ref().ok()).map_or(0, |tower| tower.0.resident);
-    let kind = model.kind(&settings);
-    ModelInfo {
-        id: model.id.clone(),
-        name: model.found.name.clone(),
-        path: model.found.dir.to_string_lossy().into_owned(),
-        family: model.family.clone(),
-        kind,
-        detected_kind: model.detected_kind,
-        detection: model.detection.reason.clone(),
-        state: match (&reason, residence, loading) {
-            (Some(_), ..) => ModelState::Failed,
-            (_, _, Some(_)) => ModelState::Loading,
-            (_, Some(_), _) => ModelState::Loaded,
-            _ => ModelState::Unloaded,
-        },
-        reason: reason.or(slot.left_off.clone()).or_else(|| model.draft_problem(&settings)),
-        load_progress: loading.map(|residence| residence.progress()),
-        size_bytes: model.stamp.size_bytes,
-        memory_bytes: blueprint.map_or(0, |found| found.text_estimate.resident)
-            + if kind == Kind::Vlm { tower_bytes } else { 0 }
-            + model.draft_bytes(&settings),
-        tower_bytes,
-        tower_problem: slot.tower_problem(),
-        quantization: model.quantization.clone(),
-        settings,
-        inherited: model.defaults.clone(),
-        profiles: stored.profiles(&model.id),
     }
 }

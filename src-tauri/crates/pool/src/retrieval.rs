@@ -1,14 +1,14 @@
 //! Embedding and reranking, through the same queue and guard as chat.
 
-use perch_checkpoint::{Pooling, SentenceSettings};
+use perch_checkpoint::{Pooling, SentenceSettings, sentence};
 use perch_engine::{EmbeddingJob, Readout, embedding_bytes};
 use perch_models::Costs;
 use perch_prompt::{Passage, PassageLimit, Prompter, RawInput};
+use perch_residency::Component;
+use perch_settings::check_range;
 
-use crate::admission::{Demand, Purpose};
-use crate::error::{blocking, sentence};
-use crate::settings::check_range;
-use crate::{Code, Failure, Kind, Pool, Result};
+use crate::guard::Purpose;
+use crate::{Code, Failure, Kind, Pool, Result, Ticket, checks};
 
 const MAX_INPUTS: usize = 2048;
 
@@ -49,15 +49,20 @@ struct Inputs<F> {
 }
 
 impl Pool {
-    pub async fn embed(&self, request: EmbedRequest) -> Result<Retrieved<Vec<f32>>> {
+    pub async fn embed(
+        &self,
+        ticket: &Ticket,
+        request: EmbedRequest,
+    ) -> Result<Retrieved<Vec<f32>>> {
         let EmbedRequest { model, inputs, dimensions, truncates } = request;
         let sizes = inputs.iter().map(RawInput::size).collect();
         let write = move |prompter: &Prompter, _, index: usize, limit| {
             prompter.passage(&inputs[index], limit)
         };
-        let (mut read, settings) =
-            self.read(&model, Inputs { kind: Kind::Embedding, sizes, truncates, write }).await?;
-        for vector in &mut read.results {
+        let (mut encoded, settings) = self
+            .encode(ticket, &model, Inputs { kind: Kind::Embedding, sizes, truncates, write })
+            .await?;
+        for vector in &mut encoded.results {
             check_range("dimensions", dimensions, 1..=vector.len())?;
             vector.truncate(dimensions.unwrap_or(usize::MAX));
             if settings.normalises || dimensions.is_some() {
@@ -66,10 +71,10 @@ impl Pool {
                 vector.iter_mut().for_each(|value| *value /= length);
             }
         }
-        Ok(read)
+        Ok(encoded)
     }
 
-    pub async fn rerank(&self, request: RerankRequest) -> Result<Retrieved<f32>> {
+    pub async fn rerank(&self, ticket: &Ticket, request: RerankRequest) -> Result<Retrieved<f32>> {
         let RerankRequest { model, query, documents, instruction, truncates } = request;
         let shared = query.len() + instruction.as_ref().map_or(0, String::len);
         let sizes = documents.iter().map(|document| shared + document.len()).collect();
@@ -77,8 +82,9 @@ impl Pool {
             true => prompter.judgement(instruction.as_deref(), &query, &documents[index], limit),
             false => prompter.pair(&query, &documents[index], limit),
         };
-        let (read, settings) =
-            self.read(&model, Inputs { kind: Kind::Reranker, sizes, truncates, write }).await?;
+        let (encoded, settings) = self
+            .encode(ticket, &model, Inputs { kind: Kind::Reranker, sizes, truncates, write })
+            .await?;
         let sigmoid = |logit: f32| (1.0 + (-logit).exp()).recip();
         let score = |logits: &Vec<f32>| match logits[..] {
             [no, yes] => sigmoid(yes - no),
@@ -86,14 +92,15 @@ impl Pool {
             _ => sigmoid(logits[0]),
         };
         Ok(Retrieved {
-            results: read.results.iter().map(score).collect(),
-            model: read.model,
-            tokens: read.tokens,
+            results: encoded.results.iter().map(score).collect(),
+            model: encoded.model,
+            tokens: encoded.tokens,
         })
     }
 
-    async fn read<F>(
+    async fn encode<F>(
         &self,
+        ticket: &Ticket,
         name: &str,
         inputs: Inputs<F>,
     ) -> Result<(Retrieved<Vec<f32>>, SentenceSettings)>
@@ -110,8 +117,9 @@ impl Pool {
             )));
         }
         let model = self.find(name).await?;
-        let (blueprint, stored) = (model.runnable()?, self.0.settings.get().model(&model.id));
-        model.check_serves(&stored, &[kind])?;
+        let stored = self.settings().model(&model.key);
+        let blueprint = checks::runnable(&model, &stored)?;
+        checks::serves(&model, &stored, &[kind])?;
         let settings = blueprint
             .checkpoint
             .sentence_settings()
@@ -129,45 +137,42 @@ impl Pool {
             truncates,
         };
 
-        let place = self.queue_up(&model.id, true)?;
-        let prompter = self.prompter(&model, &place).await?;
+        let tokenizer = self.hold_tokenizer(ticket, &model).await?;
+        let prompter = tokenizer.prompter()?;
         let readout = match kind {
             Kind::Reranker if is_decoder => Readout::Logits(prompter.verdict_tokens()?),
             _ => Readout::Pooled(settings.pooling.unwrap_or(Pooling::Mean)),
         };
-        let (scratch, writer) = (
-            place
-                .scratch(
-                    prompter.scratch_bytes(sizes.iter().sum(), usize::MAX)?,
-                    "Reading the text",
-                )
-                .await?,
-            prompter.clone(),
-        );
-        let passages = blocking(move || {
-            let _scratch = scratch;
-            let passage = |index| {
-                write(&writer, is_decoder, index, limit)
-                    .map_err(|error| Failure::from(error).about(format!("Input {index}")))
-            };
-            (0..sizes.len()).map(passage).collect::<Result<Vec<_>>>()
-        });
+        let (bytes, writer) =
+            (prompter.scratch_bytes(sizes.iter().sum(), usize::MAX)?, prompter.clone());
+        let passages =
+            self.with_scratch(ticket, Some(&model), bytes, "Reading the text", move |_| {
+                let passage = |index| {
+                    write(&writer, is_decoder, index, limit)
+                        .map_err(|error| Failure::from(error).about(format!("Input {index}")))
+                };
+                (0..sizes.len()).map(passage).collect::<Result<Vec<_>>>()
+            });
         let passages = passages.await??;
 
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
-        let demand = Demand {
-            drafter: None,
-            purpose: Purpose::Reading(embedding_bytes(&passages, &blueprint.costs)),
-            model,
-            prompter,
+        checks::embeddable(
+            &model,
+            &prompter,
+            passages.iter().flat_map(|own| &own.tokens).copied(),
+        )?;
+        let purpose = Purpose::Embed(embedding_bytes(&passages, &blueprint.costs));
+        let admission = self.guard.ask(ticket, self.parts(&model, &stored).await?, purpose);
+        drop(tokenizer);
+        let mut hold = admission.await?;
+        let weights = hold.weights(Component::Text).ok_or(perch_engine::Error::Stopped)?;
+        let job = EmbeddingJob {
+            weights,
+            passages,
+            readout,
+            reservation: hold.reservation.split_off(u64::MAX),
         };
-        let (lease, reservation) =
-            place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
-        let results = self
-            .0
-            .engine
-            .embed(EmbeddingJob { weights: lease.text.clone(), passages, readout, reservation })
-            .await?;
-        Ok((Retrieved { model: demand.model.id.clone(), results, tokens }, settings))
+        let results = self.guard.engine.embed(job).await?;
+        Ok((Retrieved { model: model.id.clone(), results, tokens }, settings))
     }
 }

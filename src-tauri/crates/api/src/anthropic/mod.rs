@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use perch_pool::{ChatEvent, Failure, FinishReason, Pool, Summary};
+use perch_pool::{ChatEvent, ChatRequest, Failure, FinishReason, Pool, Summary};
 use serde_json::{Value, json};
 
 use crate::blocks::{Block, Blocks, Change, Content, random_id};
@@ -18,15 +18,17 @@ use crate::sse::{self, Framing};
 const SIGNATURE: &str = "perch";
 
 pub(crate) async fn count_tokens(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
-    let request = body.translate(request::read).await?;
-    Ok(Json(json!({"input_tokens": pool.prompt_tokens(request).await?.len()})))
+    let (request, ticket) = body.translate(request::read).await?;
+    Ok(Json(
+        json!({"input_tokens": pool.prompt_tokens(ChatRequest { ticket, ..request }).await?.len()}),
+    ))
 }
 
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (request, streams) = body
+    let ((request, streams), ticket) = body
         .translate(|body, images| Ok((request::read(body, images)?, body.flag("stream")?)))
         .await?;
-    let reply = crate::request_log::chat(&pool, request).await?;
+    let reply = crate::request_log::chat(&pool, request, ticket).await?;
     let mut message = json!({
         "id": format!("msg_{}", random_id()),
         "type": "message",

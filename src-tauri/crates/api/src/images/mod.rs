@@ -3,15 +3,17 @@
 mod address;
 mod web;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use perch_pool::{Code, Failure, ImageFile, Part, Pool, Reservation, Result, decode_base64};
+use perch_pool::{
+    Code, Failure, ImageFile, MAX_IMAGE_BYTES, Part, Pool, Result, Ticket, blocking, decode_base64,
+};
 use reqwest::Url;
-use tokio::runtime::Handle;
 
 use crate::fields::Fields;
+use crate::spool::Spool;
 
 const MAX_WEB_IMAGES: usize = 32;
 
@@ -22,12 +24,18 @@ pub(crate) struct ImagePolicy {
     pub allows_private_urls: bool,
 }
 
-/// For one request, on a thread that may block. The default reads base64 alone.
+/// Images that a request names by path or address are *links*. A first pass over the request
+/// collects them, so that each is read once, and all under one reservation.
 #[derive(Default)]
 pub(crate) struct ImageReader {
-    outside: Option<(Arc<ImagePolicy>, Pool)>,
-    fetched: Cell<usize>,
-    reservations: RefCell<Vec<Reservation>>,
+    /// Each with the place in the request that first names it.
+    links: RefCell<BTreeMap<Url, String>>,
+    fetched: BTreeMap<Url, ImageFile>,
+}
+
+enum Source {
+    File(PathBuf),
+    Web(Spool),
 }
 
 fn refused(message: impl Into<String>) -> Failure {
@@ -35,51 +43,87 @@ fn refused(message: impl Into<String>) -> Failure {
 }
 
 impl ImageReader {
-    pub fn new(policy: Arc<ImagePolicy>, pool: Pool) -> Self {
-        Self { outside: Some((policy, pool)), ..Self::default() }
-    }
-
-    /// `fields` is the part that holds it, for an error to name.
+    /// `fields` is the part that holds it, for an error to name. A link that is not fetched yet
+    /// gives an empty text.
     pub fn read(&self, source: &str, fields: &Fields) -> Result<Part> {
-        self.open(source.trim()).map(Part::Image).map_err(|failure| failure.about(fields.place()))
+        let source = source.trim();
+        let part = || match link(source)? {
+            None => Ok(Part::Image(ImageFile::new(decode_base64(source)?)?)),
+            Some(url) => {
+                Ok(self.fetched.get(&url).cloned().map(Part::Image).unwrap_or_else(|| {
+                    self.links.borrow_mut().entry(url).or_insert_with(|| fields.place().to_owned());
+                    Part::Text(String::new())
+                }))
+            }
+        };
+        part().map_err(|failure: Failure| failure.about(fields.place()))
     }
 
-    fn open(&self, source: &str) -> Result<ImageFile> {
-        let has_scheme = source
-            .split_once("://")
-            .is_some_and(|(scheme, _)| scheme.len() <= 16 && !scheme.starts_with("data"));
-        // A JPEG's base64 starts with a slash too.
-        let is_path = source.starts_with('/') && !source.starts_with("/9j");
-        let Some((policy, pool)) = self.outside.as_ref().filter(|_| has_scheme || is_path) else {
-            return Ok(ImageFile::new(decode_base64(source)?)?);
-        };
-        let url = if is_path { Url::from_file_path(source).ok() } else { Url::parse(source).ok() };
-        let url = url.ok_or_else(|| refused("The image's address is not valid."))?;
-        let mut reserve = async |bytes| {
-            let reservation = pool.reserve(bytes, "Reading an image").await?;
-            self.reservations.borrow_mut().push(reservation);
-            Ok(())
-        };
-        match url.scheme() {
-            "file" => {
-                let path = policy.allowed(&url.to_file_path().unwrap_or_default())?;
-                let size = path
-                    .metadata()
-                    .map_or(0, |file| file.len())
-                    .min(perch_pool::MAX_IMAGE_BYTES as u64);
-                Handle::current().block_on(reserve(size))?;
-                Ok(ImageFile::read(&path)?)
-            }
-            _ if self.fetched.replace(self.fetched.get() + 1) >= MAX_WEB_IMAGES => Err(refused(
-                format!("A request may name at most {MAX_WEB_IMAGES} images by their address."),
-            )),
-            _ => Ok(ImageFile::new(Handle::current().block_on(web::fetch(
-                url,
-                policy.allows_private_urls,
-                &mut reserve,
-            ))?)?),
-        }
+    pub fn has_links(&self) -> bool {
+        !self.links.borrow().is_empty()
     }
+
+    /// Gives a reader that has all the links of the first pass.
+    pub async fn fetch(
+        self,
+        policy: &ImagePolicy,
+        pool: &Pool,
+        ticket: &Ticket,
+        model: &str,
+    ) -> Result<Self> {
+        let links = self.links.into_inner();
+        if links.keys().filter(|url| url.scheme() != "file").count() > MAX_WEB_IMAGES {
+            return Err(refused(format!(
+                "A request may name at most {MAX_WEB_IMAGES} images by their address."
+            )));
+        }
+        let _place = pool.reserve(ticket, 0, "Fetching the images").await?;
+        let (mut sources, mut bytes) = (Vec::new(), 0);
+        for (url, place) in links {
+            let source = match url.scheme() {
+                "file" => policy.allowed(&url.to_file_path().unwrap_or_default()).map(Source::File),
+                _ => web::fetch(url.clone(), policy.allows_private_urls, Spool::new(pool))
+                    .await
+                    .map(Source::Web),
+            };
+            let source = source.map_err(|failure| failure.about(&place))?;
+            bytes += match &source {
+                Source::File(path) => {
+                    path.metadata().map_or(0, |file| file.len()).min(MAX_IMAGE_BYTES as u64)
+                }
+                Source::Web(spool) => spool.size(),
+            };
+            sources.push((url, place, source));
+        }
+        ticket.keep(pool.reserve_input(ticket, model, bytes).await?, bytes);
+        let ticket = ticket.clone();
+        let open = move || {
+            // The memory stays reserved until the reading ends, even if the client leaves.
+            let _ticket = ticket;
+            let open = |(url, place, source): (Url, String, Source)| {
+                let file = match source {
+                    Source::File(path) => ImageFile::read(&path),
+                    Source::Web(spool) => ImageFile::new(spool.into_bytes()?),
+                };
+                Ok((url, file.map_err(|error| Failure::from(error).about(place))?))
+            };
+            sources.into_iter().map(open).collect::<Result<_>>()
+        };
+        Ok(Self { fetched: blocking(open).await??, ..Self::default() })
+    }
+}
+
+/// `None` for base64.
+fn link(source: &str) -> Result<Option<Url>> {
+    let start = &source[..source.floor_char_boundary(20)];
+    let has_scheme = start.split_once("://").is_some_and(|(scheme, _)| !scheme.starts_with("data"));
+    // A JPEG's base64 starts with a slash too.
+    let url = match source.starts_with('/') && !source.starts_with("/9j") {
+        true => Url::from_file_path(source).ok(),
+        false if has_scheme => Url::parse(source).ok(),
+        false => return Ok(None),
+    };
+    url.map(Some).ok_or_else(|| refused("The image's address is not valid."))
 }
 
 impl ImagePolicy {

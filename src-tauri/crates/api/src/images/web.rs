@@ -9,21 +9,16 @@ use reqwest::{Client, Response, Url};
 
 use super::address::is_public;
 use super::refused;
+use crate::spool::Spool;
 
 const MAX_REDIRECTS: usize = 3;
 const TIME_LIMIT: Duration = Duration::from_secs(15);
-const RESERVE_STEP_BYTES: usize = 1 << 20;
 
 fn unfetched(cause: impl std::fmt::Display) -> Failure {
     refused(format!("The image cannot be fetched: {cause}."))
 }
 
-/// `reserve` is asked for memory as the body grows.
-pub(super) async fn fetch(
-    mut url: Url,
-    allows_private: bool,
-    reserve: &mut impl AsyncFnMut(u64) -> Result<()>,
-) -> Result<Vec<u8>> {
+pub(super) async fn fetch(mut url: Url, allows_private: bool, spool: Spool) -> Result<Spool> {
     let follow = async {
         for _ in 0..=MAX_REDIRECTS {
             let response = get(&url, allows_private).await?;
@@ -33,7 +28,7 @@ pub(super) async fn fetch(
                 .and_then(|target| url.join(target.to_str().ok()?).ok());
             match (response.status(), target) {
                 (status, Some(target)) if status.is_redirection() => url = target,
-                (status, _) if status.is_success() => return read(response, reserve).await,
+                (status, _) if status.is_success() => return read(response, spool).await,
                 (status, _) => return Err(unfetched(format!("its server answered {status}"))),
             }
         }
@@ -67,20 +62,12 @@ async fn get(url: &Url, allows_private: bool) -> Result<Response> {
     client.get(url.clone()).send().await.map_err(|error| unfetched(error.without_url()))
 }
 
-async fn read(
-    mut response: Response,
-    reserve: &mut impl AsyncFnMut(u64) -> Result<()>,
-) -> Result<Vec<u8>> {
-    let (declared, mut bytes, mut covered) =
-        (response.content_length().unwrap_or(0), Vec::new(), 0);
-    while declared.max(bytes.len() as u64) <= MAX_IMAGE_BYTES as u64 {
-        if bytes.len() >= covered {
-            reserve(RESERVE_STEP_BYTES as u64).await?;
-            covered += RESERVE_STEP_BYTES;
-        }
+async fn read(mut response: Response, mut spool: Spool) -> Result<Spool> {
+    let declared = response.content_length().unwrap_or(0);
+    while declared.max(spool.size()) <= MAX_IMAGE_BYTES as u64 {
         match response.chunk().await.map_err(|error| unfetched(error.without_url()))? {
-            Some(chunk) => bytes.extend_from_slice(&chunk),
-            None => return Ok(bytes),
+            Some(chunk) => spool.append(&chunk)?,
+            None => return Ok(spool),
         }
     }
     Err(unfetched(format!("it is larger than the limit of {}", Bytes(MAX_IMAGE_BYTES as u64))))

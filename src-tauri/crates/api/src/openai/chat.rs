@@ -6,26 +6,27 @@ use axum::response::{IntoResponse, Response};
 use perch_pool::{ChatEvent, Delta, Pool, Reply, TokenChoice};
 use serde_json::{Value, json};
 
-use super::{Envelope, Style, logprob_entries, read_chat_request};
+use super::{Envelope, Style, logprob_entries, read_chat_request, reserve_for_logprobs};
 use crate::blocks::{Block, Blocks, Content, random_id};
 use crate::body::Body;
 use crate::error::{ApiError, ApiResult};
 use crate::sse::{self, Framing};
 
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (request, style) = body
+    let ((request, style), ticket) = body
         .translate(|body, images| Ok((read_chat_request(body, images)?, Style::read(body)?)))
         .await?;
     let has_logprobs = request.logprobs.is_some();
     let logprobs = move |choices: &[TokenChoice]| {
         has_logprobs.then(|| json!({"content": logprob_entries(choices), "refusal": null})).into()
     };
-    let reply = crate::request_log::chat(&pool, request).await?;
+    let reply = crate::request_log::chat(&pool, request, ticket).await?;
     if style.streams {
         return Ok(stream(reply, style, logprobs));
     }
     let envelope = Envelope::new("chatcmpl", "chat.completion", &reply.model);
     let (deltas, choices, summary) = reply.whole().await?;
+    let _room = reserve_for_logprobs(&pool, &choices).await?;
     let choice = json!({"index": 0, "message": message(&Blocks::whole(deltas)), "logprobs": logprobs(&choices), "finish_reason": summary.finish});
     Ok(Json(envelope.with_totals(json!([choice]), &summary)).into_response())
 }

@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use perch_pool::{
     ChatEvent, ChatRequest, Delta, Pool, RawInput, Result, TokenChoice, TokenLogprob,
 };
 use serde_json::{Map, Value, json};
 
-use super::{Envelope, LOWEST_LOGPROB, Style};
+use super::{Envelope, LOWEST_LOGPROB, Style, reserve_for_logprobs};
 use crate::blocks::{Blocks, Content};
 use crate::body::Body;
 use crate::common;
@@ -22,8 +22,15 @@ const DEFAULT_MAX_TOKENS: u32 = 16;
 const MAX_PROMPTS: usize = 128;
 const PROMPTS_AT_ONCE: usize = 8;
 
-/// Each request, with the text that its reply starts with.
-fn read(body: &Fields) -> Result<(Vec<(ChatRequest, String)>, Style)> {
+struct Completions {
+    /// What the prompts share. It is copied for each only as that one starts.
+    request: ChatRequest,
+    prompts: Vec<RawInput>,
+    echoes: bool,
+    style: Style,
+}
+
+fn read(body: &Fields) -> Result<Completions> {
     let (mut request, style) = (
         common::request(body, body.get("max_tokens")?.or(Some(DEFAULT_MAX_TOKENS)))?,
         Style::read(body)?,
@@ -46,17 +53,17 @@ fn read(body: &Fields) -> Result<(Vec<(ChatRequest, String)>, Style)> {
             &format!("must hold from 1 to {MAX_PROMPTS} prompts, and only one for a stream"),
         ));
     }
-    let each = |prompt: RawInput| {
-        let echo = match &prompt {
-            _ if !echoes => String::new(),
-            RawInput::Text(text) if request.logprobs.is_none() => text.clone(),
-            _ => {
-                return Err(body.invalid("echo", "works only with a text prompt and no `logprobs`"));
-            }
-        };
-        Ok((ChatRequest { raw_prompt: Some(prompt), ..request.clone() }, echo))
-    };
-    Ok((prompts.into_iter().map(each).collect::<Result<_>>()?, style))
+    if echoes
+        && (request.logprobs.is_some()
+            || prompts.iter().any(|own| matches!(own, RawInput::Tokens(_))))
+    {
+        return Err(body.invalid("echo", "works only with a text prompt and no `logprobs`"));
+    }
+    // There is no chat template to give them to.
+    request.options.chat_template_kwargs = None;
+    request.raw_prompt = Some(RawInput::Tokens(Vec::new()));
+    request.check()?;
+    Ok(Completions { request, prompts, echoes, style })
 }
 
 /// `offset` counts the characters of the tokens so far.
@@ -84,9 +91,19 @@ fn text_of(deltas: Vec<Delta>) -> String {
 }
 
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (mut requests, style) = body.translate(|body, _| read(body)).await?;
-    if let Some((request, echo)) = requests.pop_if(|_| style.streams) {
-        let reply = crate::request_log::chat(&pool, request).await?;
+    let (Completions { request, mut prompts, echoes, style }, ticket) =
+        body.translate(|body, _| read(body)).await?;
+    // Gives the reply, with the text that it starts with.
+    let start = |prompt: RawInput| {
+        let echo = match &prompt {
+            RawInput::Text(text) if echoes => text.clone(),
+            _ => String::new(),
+        };
+        let request = ChatRequest { raw_prompt: Some(prompt), ..request.clone() };
+        crate::request_log::chat(&pool, request, ticket.clone()).map_ok(|reply| (reply, echo))
+    };
+    if let Some(prompt) = prompts.pop_if(|_| style.streams) {
+        let (reply, echo) = start(prompt).await?;
         let (envelope, mut offset) = (Envelope::new("cmpl", "text_completion", &reply.model), 0);
         let opening =
             (!echo.is_empty()).then(|| envelope.around(json!([choice(0, echo, &[], &mut 0)])));
@@ -102,24 +119,30 @@ pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Re
         }));
     }
 
-    let answers = stream::iter(requests.into_iter().enumerate()).map(|(index, (request, echo))| {
-        let pool = pool.clone();
-        async move {
-            let reply = crate::request_log::chat(&pool, request).await?;
+    let answers = stream::iter(prompts).map(|prompt| {
+        start(prompt).and_then(async |(reply, echo)| {
             let (model, (deltas, tokens, summary)) = (reply.model.clone(), reply.whole().await?);
-            let mut choice = choice(index, echo + &text_of(deltas), &tokens, &mut 0);
-            choice["finish_reason"] = json!(summary.finish);
-            Result::Ok((model, choice, summary))
-        }
+            Ok((model, echo + &text_of(deltas), tokens, summary))
+        })
     });
     let answers: Vec<_> = answers.buffered(PROMPTS_AT_ONCE).try_collect().await?;
-    let (model, _, mut total) = answers[0].clone();
+    drop(ticket);
+    let _room =
+        reserve_for_logprobs(&pool, answers.iter().flat_map(|own| &own.2).collect::<Vec<_>>())
+            .await?;
+    let (model, mut total) = (answers[0].0.clone(), answers[0].3.clone());
     for (.., summary) in &answers[1..] {
         total.prompt_tokens += summary.prompt_tokens;
         total.completion_tokens += summary.completion_tokens;
         total.stats.cached_tokens += summary.stats.cached_tokens;
     }
-    let choices = answers.into_iter().map(|(_, choice, _)| choice).collect();
-    Ok(Json(Envelope::new("cmpl", "text_completion", &model).with_totals(choices, &total))
-        .into_response())
+    let choices = answers.into_iter().enumerate().map(|(index, (_, text, tokens, summary))| {
+        let mut choice = choice(index, text, &tokens, &mut 0);
+        choice["finish_reason"] = json!(summary.finish);
+        choice
+    });
+    Ok(Json(
+        Envelope::new("cmpl", "text_completion", &model).with_totals(choices.collect(), &total),
+    )
+    .into_response())
 }

@@ -5,16 +5,19 @@ mod chat_request;
 pub(crate) mod completions;
 pub(crate) mod parts;
 
-use perch_pool::{Result, Summary, TokenChoice, TokenLogprob};
+use perch_pool::{Hold, Pool, Result, Summary, TokenChoice, TokenLogprob};
 use serde_json::{Value, json};
 
 pub(crate) use chat_request::read as read_chat_request;
 
 use crate::blocks::{random_id, unix_time};
+use crate::common::reserve_for_answer;
 use crate::fields::Fields;
 
 /// JSON has no minus infinity; this is what OpenAI sends for it.
 const LOWEST_LOGPROB: f32 = -9999.0;
+/// One entry as nodes, twice over while it is put into its envelope, and as text.
+const LOGPROB_JSON_BYTES: u64 = 2560;
 
 /// What every chunk of one completion starts with.
 struct Envelope(Value);
@@ -74,6 +77,16 @@ fn stats(summary: &Summary) -> Value {
     let mut stats = json!(summary.stats);
     stats["tokens_per_second"] = summary.tokens_per_second.into();
     stats
+}
+
+/// Writing a whole reply's log-probabilities as JSON takes far more memory than they do.
+pub(crate) async fn reserve_for_logprobs(
+    pool: &Pool,
+    tokens: impl IntoIterator<Item = &TokenChoice>,
+) -> Result<Option<Hold>> {
+    let bytes =
+        tokens.into_iter().map(|token| (1 + token.top.len() as u64) * LOGPROB_JSON_BYTES).sum();
+    reserve_for_answer(pool, bytes).await
 }
 
 fn logprob(token: &TokenLogprob) -> Value {

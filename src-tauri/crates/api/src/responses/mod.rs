@@ -54,7 +54,7 @@ fn blank(body: &Fields) -> Value {
 }
 
 /// Stores it just as the next request would read it, had the client sent the output back.
-fn keep(store: &Store, response: &Value, mut conversation: Conversation) {
+fn keep(pool: &Pool, store: &Store, response: &Value, mut conversation: Conversation) {
     let output = response["output"]
         .as_array()
         .into_iter()
@@ -64,7 +64,7 @@ fn keep(store: &Store, response: &Value, mut conversation: Conversation) {
     conversation
         .messages
         .extend(request::items(&items, &ImageReader::default()).unwrap_or_default());
-    store.put(response.clone(), conversation);
+    store.put(response.clone(), conversation, pool.memory_readings().borrow().ceiling_bytes);
 }
 
 pub(crate) async fn create(
@@ -88,14 +88,16 @@ pub(crate) async fn create(
         );
         Ok((request, kept, blank(body), body.flag("stream")?))
     });
-    let (request, mut kept, mut response, streams) = read.await?;
-    let reply = crate::request_log::chat(&pool, request).await?;
+    let ((request, mut kept, mut response, streams), ticket) = read.await?;
+    let reply = crate::request_log::chat(&pool, request, ticket).await?;
     response["model"] = reply.model.clone().into();
     if !streams {
         let (deltas, logprobs, summary) = reply.whole().await?;
+        let _room = crate::openai::reserve_for_logprobs(&pool, &logprobs).await?;
         let mut writer = Writer { response, blocks: Blocks::whole(deltas), logprobs, sent: 0 };
         writer.finish(&summary);
-        kept.into_iter().for_each(|conversation| keep(&store, &writer.response, conversation));
+        kept.into_iter()
+            .for_each(|conversation| keep(&pool, &store, &writer.response, conversation));
         return Ok(Json(writer.response).into_response());
     }
 
@@ -104,7 +106,8 @@ pub(crate) async fn create(
     Ok(sse::respond(Framing::Named, opening, reply, move |event| {
         let kept = kept.take_if(|_| matches!(event, Ok(ChatEvent::Done(_))));
         let events = writer.events(event);
-        kept.into_iter().for_each(|conversation| keep(&store, &writer.response, conversation));
+        kept.into_iter()
+            .for_each(|conversation| keep(&pool, &store, &writer.response, conversation));
         events
     }))
 }

@@ -9,6 +9,8 @@ use serde_json::Value;
 
 const MAX_RESPONSES: usize = 256;
 const MAX_BYTES: usize = 128 << 20;
+/// Nor do they take more than this fraction of the memory ceiling.
+const SHARE_OF_CEILING: u64 = 16;
 
 pub(super) struct Stored {
     pub response: Value,
@@ -23,13 +25,14 @@ pub(crate) struct Store(Arc<Mutex<VecDeque<Arc<Stored>>>>);
 
 impl Store {
     /// The newest stays, whatever its size.
-    pub(super) fn put(&self, response: Value, conversation: Conversation) {
+    pub(super) fn put(&self, response: Value, conversation: Conversation, ceiling: u64) {
+        let most = MAX_BYTES.min((ceiling / SHARE_OF_CEILING) as usize);
         let images: usize = conversation.images().map(|image| image.bytes().len()).sum();
         let bytes = images + conversation.text_bytes() + response.to_string().len();
         let mut stored = self.0.lock();
         stored.push_back(Arc::new(Stored { response, conversation, bytes }));
         while stored.len() > MAX_RESPONSES
-            || stored.len() > 1 && stored.iter().map(|each| each.bytes).sum::<usize>() > MAX_BYTES
+            || stored.len() > 1 && stored.iter().map(|each| each.bytes).sum::<usize>() > most
         {
             stored.pop_front();
         }

@@ -1,7 +1,7 @@
 //! The checks on the user's own model, as it is loaded.
 
 use perch_pool::{
-    Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats,
+    Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats, Ticket,
 };
 
 use super::{Finding, check, judged};
@@ -43,7 +43,7 @@ async fn reads(Subject { pool, name, info, .. }: &Subject) -> Finding {
             dimensions: None,
             truncates: true,
         };
-        pool.embed(request).await?.results.concat()
+        pool.embed(&Ticket::default().sparing(), request).await?.results.concat()
     } else {
         let request = RerankRequest {
             model,
@@ -52,7 +52,7 @@ async fn reads(Subject { pool, name, info, .. }: &Subject) -> Finding {
             instruction: None,
             truncates: true,
         };
-        pool.rerank(request).await?.results
+        pool.rerank(&Ticket::default().sparing(), request).await?.results
     };
     let finite = numbers.iter().filter(|number| number.is_finite()).count();
     judged(

@@ -8,8 +8,11 @@ mod text;
 
 use std::time::Instant;
 
+use perch_cache::{Claim, Key};
 use perch_engine::{Job, RequestEstimate};
 use perch_models::Costs;
+use perch_prompt::Constraint;
+use perch_residency::Component;
 
 pub use reply::{ChatEvent, FinishReason, Observer, Reply, Summary};
 pub use request::ChatRequest;
@@ -17,11 +20,10 @@ pub use text::{TokenChoice, TokenLogprob};
 
 use self::pixels::PixelSource;
 use self::prepare::Prepared;
-use self::reply::Pump;
+use self::reply::ReplyTask;
 use self::text::ReplyText;
-use crate::admission::{Demand, Purpose};
-use crate::error::blocking;
-use crate::{Code, ImageFile, Pool, Result};
+use crate::guard::Purpose;
+use crate::{Code, Pool, Result, checks};
 
 impl Pool {
     /// Loads the model if need be, and answers once the request is running. Dropping the future
@@ -33,9 +35,14 @@ impl Pool {
     async fn start_reply(&self, mut request: ChatRequest) -> Result<Reply> {
         let arrived = Instant::now();
         let is_continuation = request.raw_prompt.is_some() || request.conversation.continues_reply;
-        let Prepared { place, model, prompter, prompt, constraint, options, window } =
+        let Prepared { tokenizer, model, prompt, constraint, options, window } =
             self.prepare(&mut request).await?;
-        let (blueprint, vocabulary) = (model.runnable()?, prompter.vocabulary().clone());
+        let (prompter, settings) = (tokenizer.prompter()?, self.settings().model(&model.key));
+        let (blueprint, ticket) = (checks::runnable(&model, &settings)?, request.ticket.clone());
+        checks::embeddable(&model, &prompter, prompt.tokens.iter().copied())?;
+        if !prompt.images.is_empty() {
+            checks::sees(&model, &settings)?;
+        }
         let Costs::Decoder(costs) = &blueprint.costs else {
             return Err(Code::InvalidRequest.because(format!("{} does not write text.", model.id)));
         };
@@ -43,29 +50,62 @@ impl Pool {
         let sampling = request.sampling(&options);
         let estimate = RequestEstimate::new(&prompt, &sampling, costs, tower_costs);
         let pixel_bytes = PixelSource::estimate(&prompt.images);
-        let drafter = self.drafter(&model, &self.0.settings.get().model(&model.id)).await?;
-        let purpose = Purpose::Request { estimate, pixel_bytes, tokens: prompt.tokens.clone() };
-        let demand = Demand { model, prompter, drafter, purpose };
-        let (mut lease, mut reservation) =
-            place.admit(&demand).await?.ok_or(perch_engine::Error::Stopped)?;
+        let grammar_bytes = constraint.as_ref().map_or(0, Constraint::retained_bytes);
+        let parts = self.parts(&model, &settings).await?;
+        let ask = |credit| {
+            let estimate = Box::new(estimate.clone());
+            let purpose = Purpose::Chat {
+                estimate,
+                host_bytes: pixel_bytes + grammar_bytes,
+                has_images: pixel_bytes > 0,
+                credit,
+            };
+            self.guard.ask(&ticket, parts.clone(), purpose)
+        };
+
+        // A cached state that the prompt continues is taken over, and stands in for most of the
+        // reservation. It stays in the cache while the request waits, so it may be gone by then.
+        let claim = |key: Key| self.guard.cache.claim(key, &prompt.tokens);
+        let credit = |claim: &Option<Claim>| {
+            claim.as_ref().map_or(0, |own| estimate.credit_for(own.bytes()))
+        };
+        let admission = ask(credit(&model.known_cache_key().and_then(claim)));
+        drop(tokenizer);
+        let mut hold = admission.await?;
+        let model_key = model.cache_key();
+        let needed = |claim: &_| estimate.admission() + pixel_bytes + grammar_bytes - credit(claim);
+        let mut claimed = claim(model_key);
+        if hold.reservation.resize(needed(&claimed)).is_err() {
+            drop(claimed);
+            let admission = ask(0);
+            drop(hold);
+            hold = admission.await?;
+            claimed = claim(model_key);
+            hold.reservation.shrink_to(needed(&claimed));
+        }
+        let mut reservation = hold.reservation.split_off(hold.reservation.bytes() - grammar_bytes);
         let queue_seconds = arrived.elapsed().as_secs_f64();
-        let (pixels, image_keys) =
-            PixelSource::prepare(&prompt.images, reservation.split_off(pixel_bytes), &self.0.cache)
-                .await?;
+        let (pixels, image_keys) = PixelSource::prepare(
+            &prompt.images,
+            reservation.split_off(pixel_bytes),
+            &self.guard.cache,
+        )
+        .await?;
 
         let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
-        let (model, ignores_end, vocabulary_size) =
-            (request.model.clone(), request.ignores_end, vocabulary.size());
-        let text = ReplyText::new(vocabulary, prompt.reply_format, request, is_continuation);
-        let ticket = self.0.engine.submit(Job {
-            text: lease.text.clone(),
-            tower: lease.tower.clone().filter(|_| pixel_bytes > 0),
-            drafter: lease.drafter.clone().filter(|_| demand.drafter.is_some()),
+        let (name, ignores_end, vocabulary) =
+            (request.model.clone(), request.ignores_end, prompter.vocabulary());
+        let text =
+            ReplyText::new(vocabulary.clone(), prompt.reply_format, request, is_continuation);
+        let job = self.guard.engine.submit(Job {
+            text: hold.weights(Component::Text).ok_or(perch_engine::Error::Stopped)?,
+            tower: hold.weights(Component::Tower).filter(|_| images > 0),
+            drafter: hold.weights(Component::Drafter),
             prompt_lookup: options.prompt_lookup == Some(true),
-            model_key: demand.model.key,
+            model_key,
             prompt,
             image_keys,
-            claim: lease.claim.take(),
+            claim: claimed,
             reservation,
             sampling,
             constraint,
@@ -73,31 +113,22 @@ impl Pool {
                 .max_tokens
                 .map_or(usize::MAX, |most| most as usize)
                 .min(window - prompt_tokens),
-            end_tokens: if ignores_end {
-                Vec::new()
-            } else {
-                demand.prompter.end_tokens().to_vec()
-            },
+            end_tokens: if ignores_end { Vec::new() } else { prompter.end_tokens().to_vec() },
             may_be_cut: text.may_stop,
-            vocabulary_size,
+            vocabulary_size: vocabulary.size(),
         });
-        Ok(Pump {
+        Ok(ReplyTask {
             pool: self.clone(),
             images,
-            model,
+            model: name,
+            job,
+            hold,
             ticket,
-            lease,
             pixels: Some(pixels),
             text,
             prompt_tokens,
             queue_seconds,
         }
         .start())
-    }
-
-    /// A small PNG of the image, as a data URL. Making it shows that the file decodes.
-    pub async fn thumbnail(&self, file: ImageFile, side: u32) -> Result<String> {
-        let scratch = self.reserve(file.decode_bytes(), "Decoding the image").await?;
-        Ok(blocking(move || file.thumbnail(side, &scratch)).await??)
     }
 }

@@ -1,5 +1,5 @@
 //! A reply as its reader gets it. A task of its own serves the engine, so a slow reader holds
-//! neither a model nor a place.
+//! neither a model nor memory.
 
 use std::sync::Arc;
 
@@ -9,8 +9,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use super::TokenChoice;
 use super::pixels::PixelSource;
 use super::text::ReplyText;
-use crate::admission::Lease;
-use crate::{Code, Delta, Pool, Result};
+use crate::{Code, Delta, Hold, Pool, Result, Ticket};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,7 +36,7 @@ pub struct Summary {
 
 #[derive(Debug, Clone)]
 pub enum ChatEvent {
-    /// Prompt tokens read so far.
+    /// Prompt tokens prefilled so far.
     Progress {
         done: usize,
         total: usize,
@@ -50,7 +49,7 @@ pub enum ChatEvent {
     Done(Summary),
 }
 
-/// Sees each event as the reader gets it.
+/// Called for each reply event; the request log uses it for timings.
 pub trait Observer: std::fmt::Debug + Send + Sync {
     fn see(&self, event: &Result<ChatEvent>);
 }
@@ -97,20 +96,21 @@ impl Reply {
     }
 }
 
-pub(super) struct Pump {
+pub(super) struct ReplyTask {
     pub pool: Pool,
     pub images: usize,
     pub model: String,
-    pub ticket: JobHandle,
-    pub lease: Lease,
-    /// Until the prompt has been read.
+    pub job: JobHandle,
+    pub hold: Hold,
+    pub ticket: Ticket,
+    /// Until the prefill is over.
     pub pixels: Option<PixelSource>,
     pub text: ReplyText,
     pub prompt_tokens: usize,
     pub queue_seconds: f64,
 }
 
-impl Pump {
+impl ReplyTask {
     pub fn start(mut self) -> Reply {
         let (reader, events) = mpsc::unbounded_channel();
         let reply = Reply {
@@ -122,9 +122,9 @@ impl Pump {
         tokio::spawn(async move {
             let outcome = self.run(&reader).await;
             self.account_for(&outcome);
-            let Self { lease, pixels, .. } = self;
+            let Self { hold, pixels, ticket, .. } = self;
             // Whoever hears of the end finds the memory back.
-            drop((lease, pixels));
+            drop((pixels, ticket, hold));
             drop(reader.send(outcome.map(ChatEvent::Done)));
         });
         reply
@@ -134,7 +134,7 @@ impl Pump {
         let model = &self.model;
         match outcome {
             Ok(Summary { prompt_tokens, completion_tokens, stats, .. }) => {
-                self.pool.0.tally.add(*prompt_tokens, self.images, stats);
+                self.pool.shared.tally.add(*prompt_tokens, self.images, stats);
                 tracing::info!(
                     "{model}: {prompt_tokens} prompt tokens ({} cached) in {:.2} s, {completion_tokens} more in {:.2} s",
                     stats.cached_tokens,
@@ -143,7 +143,7 @@ impl Pump {
                 );
             }
             Err(failure) if failure.code == Code::InsufficientMemory => {
-                self.pool.0.decisions.record(format!(
+                self.pool.notifier().record(format!(
                     "Stopped the newest request, on {model}, because memory ran out."
                 ));
             }
@@ -159,10 +159,10 @@ impl Pump {
         let mut failure = None;
         loop {
             let event = tokio::select! {
-                event = self.ticket.next() => event,
+                event = self.job.next() => event,
                 () = reader.closed(), if failure.is_none() => {
                     failure = Some(Code::Cancelled.because("The client left."));
-                    self.ticket.stop(self.text.tokens);
+                    self.job.stop(self.text.tokens);
                     continue;
                 }
             };
@@ -187,7 +187,7 @@ impl Pump {
                 }
             }
             if failure.is_some() || self.text.has_stopped() {
-                self.ticket.stop(self.text.tokens);
+                self.job.stop(self.text.tokens);
             }
         }
     }

@@ -2,9 +2,9 @@
 
 use perch_engine::Sampling;
 use perch_prompt::{Conversation, Demands, OutputFormat, Part, RawInput, Role, ToolChoice};
+use perch_settings::check_range;
 
-use crate::settings::check_range;
-use crate::{Code, Kind, ModelSettings, Result};
+use crate::{Code, Kind, ModelSettings, Result, Ticket};
 
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
@@ -34,12 +34,12 @@ pub struct ChatRequest {
     pub logprobs: Option<usize>,
     /// For benchmarks: the reply goes on past an end token, to its length limit.
     pub ignores_end: bool,
-    /// For benchmarks: the model must be loaded already, and no other is unloaded to make room.
-    pub spares_models: bool,
+    pub ticket: Ticket,
 }
 
 impl ChatRequest {
-    pub(super) fn check(&self) -> Result<()> {
+    /// Applies the limits that need no model. It is cheap, so call it before copying a request.
+    pub fn check(&self) -> Result<()> {
         self.options.check()?;
         check_range("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
         check_range("top_logprobs", self.logprobs, 0..=MAX_TOP_LOGPROBS)?;

@@ -29,7 +29,7 @@ async fn the_watcher_gives_way_in_order_and_recovers() {
         "{failure}"
     );
     let decisions: Vec<String> =
-        rig.pool.decisions().into_iter().rev().map(|decision| decision.text).collect();
+        rig.pool.notifier().decisions().into_iter().rev().map(|decision| decision.text).collect();
     let places =
         ["Shrank the caches", "Unloaded qwen3", "Paused", "Stopped the newest"].map(|step| {
             decisions

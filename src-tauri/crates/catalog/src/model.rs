@@ -1,0 +1,290 @@
+//! All that is known of a model without loading it. When its files change, it is examined anew.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use perch_cache::Key;
+use perch_checkpoint::{
+    Checkpoint, Detection, Stamp, fingerprint, is_classifier, read_config, read_json, sentence,
+};
+use perch_models::{Blueprint, Costs, DeviceKind, Precision};
+use perch_settings::{Kind, ModelSettings};
+use serde_json::{Map, Value};
+
+use crate::discover::{Found, name_of};
+use crate::drafter::Choice;
+use crate::registry::Identity;
+
+/// What `generation_config.json` may set, under its name there and under Perch's.
+const GENERATION_FIELDS: [(&str, &str); 7] = [
+    ("max_new_tokens", "max_tokens"),
+    ("temperature", "temperature"),
+    ("top_p", "top_p"),
+    ("top_k", "top_k"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "repetition_penalty"),
+    ("presence_penalty", "presence_penalty"),
+];
+
+/// Where in its files a load found something broken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fault {
+    Text,
+    Tower,
+}
+
+pub struct Model {
+    /// What its settings are stored under.
+    pub key: String,
+    /// What users and clients call it.
+    pub id: String,
+    /// Differs from that of every other model, and of this one before its files changed.
+    pub version: u64,
+    pub dir: PathBuf,
+    /// Its folder's or its repository's, which namesakes share.
+    pub name: String,
+    /// `org/repo`, or `parent/folder`.
+    pub long_name: String,
+    pub size_bytes: u64,
+    pub tokenizer_file_bytes: u64,
+    pub family: String,
+    pub quantization: Option<String>,
+    pub detection: Detection,
+    pub detected_kind: Kind,
+    /// Or a sentence that says why it cannot run.
+    pub blueprint: Result<Arc<Blueprint>, String>,
+    /// What applies where neither a request nor the settings say.
+    pub defaults: ModelSettings,
+    precision: Precision,
+    /// The files' sizes and times when their contents were last known to be these.
+    stamp: Mutex<Option<Stamp>>,
+    /// Taken when it is first used. `None` if the files changed or failed meanwhile.
+    fingerprint: OnceLock<Option<[u8; 32]>>,
+    faults: Mutex<HashMap<Fault, String>>,
+    /// By `draft_model`, or `None` for its own multi-token prediction head.
+    pub(crate) drafters: Mutex<HashMap<Option<String>, Choice>>,
+}
+
+pub(crate) fn new_version() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Model {
+    pub(crate) fn missing(Identity { key, id }: Identity, dir: PathBuf) -> Self {
+        let reason =
+            format!("Its folder, {}, is missing. It loads again when that is back.", dir.display());
+        Self {
+            version: new_version(),
+            name: id.clone(),
+            long_name: name_of(&dir),
+            size_bytes: 0,
+            tokenizer_file_bytes: 0,
+            family: "unknown".into(),
+            quantization: None,
+            detection: Detection { has_tower: false, reason: "Its files cannot be read.".into() },
+            detected_kind: Kind::Llm,
+            blueprint: Err(reason),
+            defaults: ModelSettings::default(),
+            precision: Precision::default(),
+            stamp: Mutex::default(),
+            fingerprint: OnceLock::new(),
+            faults: Mutex::default(),
+            drafters: Mutex::default(),
+            key,
+            id,
+            dir,
+        }
+    }
+
+    pub(crate) fn examine(identity: Identity, found: Found, precision: Precision) -> Self {
+        let Found { dir, long_name, .. } = found;
+        let (stamp, name) = (Stamp::of(&dir), name_of(Path::new(&long_name)));
+        let config = read_config(&dir).unwrap_or_default();
+        let checkpoint = Checkpoint::open(&dir);
+        let mut detection =
+            checkpoint.as_ref().map(Checkpoint::detect).unwrap_or_else(|_| Detection {
+                has_tower: config["vision_config"].is_object(),
+                reason: "Judged by the config alone, because the weights cannot be read.".into(),
+            });
+        let blueprint = checkpoint.and_then(|checkpoint| Blueprint::new(checkpoint, precision));
+        let generation = read_json(&dir.join("generation_config.json")).ok().flatten();
+        let window = blueprint.as_ref().ok().map(|blueprint| blueprint.context_window());
+        let is_encoder =
+            blueprint.as_ref().is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
+        let mut detected_kind = if detection.has_tower { Kind::Vlm } else { Kind::Llm };
+        if let Some((kind, reason)) = retrieval_kind(&dir, &name, &config, is_encoder) {
+            (detected_kind, detection.reason) = (kind, reason.into());
+        }
+        Self {
+            size_bytes: stamp.size_bytes,
+            tokenizer_file_bytes: dir
+                .join("tokenizer.json")
+                .metadata()
+                .map_or(0, |file| file.len()),
+            family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
+            quantization: config["quantization"]["bits"].as_u64().map(|bits| format!("{bits}-bit")),
+            defaults: defaults(&generation.unwrap_or_default(), window),
+            blueprint: blueprint.map(Arc::new).map_err(sentence),
+            stamp: Mutex::new(Some(stamp)),
+            name,
+            long_name,
+            detection,
+            detected_kind,
+            precision,
+            ..Self::missing(identity, dir)
+        }
+    }
+
+    pub fn missing_notice(&self) -> String {
+        format!("The folder of {} is missing. The model loads again when it is back.", self.id)
+    }
+
+    /// A cheap look at the files' sizes and times. If it fails, a scan finds out more.
+    pub fn looks_unchanged(&self) -> bool {
+        Some(Stamp::of(&self.dir)) == *self.stamp.lock()
+    }
+
+    /// Touching a file, or adding one that Perch does not read, changes nothing.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        let stamp = Some(Stamp::of(&self.dir));
+        if stamp == *self.stamp.lock() {
+            return true;
+        }
+        let Some(Some(known)) = self.fingerprint.get() else { return false };
+        // A passing read error is no reason to unload it. The next scan looks again.
+        let Ok(now) = fingerprint(&self.dir) else { return true };
+        if now == *known {
+            *self.stamp.lock() = stamp;
+        }
+        now == *known
+    }
+
+    /// Stands for these weights, as this Perch computes with them, in the caches. The first call
+    /// reads files.
+    pub fn cache_key(&self) -> Key {
+        let take = || fingerprint(&self.dir).ok().filter(|_| self.looks_unchanged());
+        let contents = match self.fingerprint.get_or_init(take) {
+            Some(hash) => hash.to_vec(),
+            None => {
+                format!("{} {} {:?}", std::process::id(), self.version, self.stamp.lock()).into()
+            }
+        };
+        let arithmetic = format!(
+            "{} {:?} {:?}",
+            env!("CARGO_PKG_VERSION"),
+            self.precision,
+            DeviceKind::current()
+        );
+        Key::of(&[&contents, self.key.as_bytes(), arithmetic.as_bytes()])
+    }
+
+    /// The same, if the model has been loaded before. It reads no files.
+    pub fn known_cache_key(&self) -> Option<Key> {
+        self.fingerprint.get().map(|_| self.cache_key())
+    }
+
+    /// Remembered until its files change, or they are read again.
+    pub fn record_fault(&self, fault: Fault, reason: String) {
+        self.faults.lock().insert(fault, reason);
+    }
+
+    pub fn forget_faults(&self) {
+        self.faults.lock().clear();
+        self.drafters.lock().retain(|_, choice| choice.drafter.is_ok());
+    }
+
+    /// Why the tower that its files hold cannot be used.
+    pub fn tower_problem(&self) -> Option<String> {
+        let blueprint = self.blueprint.as_ref().ok().filter(|_| self.detection.has_tower)?;
+        let recorded = self.faults.lock().get(&Fault::Tower).cloned();
+        blueprint.tower.as_ref().err().map(sentence).or(recorded)
+    }
+
+    /// Why it cannot be loaded as the kind that it is set to be.
+    pub fn problem(&self, settings: &ModelSettings) -> Option<String> {
+        let in_tower = || {
+            let problem = self.tower_problem().filter(|_| self.kind(settings) == Kind::Vlm)?;
+            Some(format!(
+                "Its vision tower is broken. {problem} Choose Treat as LLM to use it for text."
+            ))
+        };
+        let recorded = self.faults.lock().get(&Fault::Text).cloned();
+        self.blueprint.as_ref().err().cloned().or(recorded).or_else(in_tower)
+    }
+
+    pub fn can_be(&self, kind: Kind) -> bool {
+        let is_encoder = self
+            .blueprint
+            .as_ref()
+            .is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
+        kind == self.detected_kind || !is_encoder && (kind != Kind::Vlm || self.detection.has_tower)
+    }
+
+    /// No override can make a model what its files are not.
+    pub fn kind(&self, settings: &ModelSettings) -> Kind {
+        settings.model_type_override.filter(|&kind| self.can_be(kind)).unwrap_or(self.detected_kind)
+    }
+}
+
+/// What marks a model as one for embedding or reranking, if anything does.
+fn retrieval_kind(
+    dir: &Path,
+    name: &str,
+    config: &Value,
+    is_encoder: bool,
+) -> Option<(Kind, &'static str)> {
+    let modules =
+        read_json(&dir.join("modules.json")).ok().flatten().unwrap_or_default().to_string();
+    let is_named = |word| !is_encoder && name.to_lowercase().contains(word);
+    [
+        (
+            is_classifier(config),
+            Kind::Reranker,
+            "The config describes a classifier that gives a score.",
+        ),
+        (
+            modules.contains("LogitScore") && !is_encoder,
+            Kind::Reranker,
+            "Its sentence-transformers modules give a score.",
+        ),
+        (
+            modules.contains("Pooling"),
+            Kind::Embedding,
+            "Its sentence-transformers modules pool its output.",
+        ),
+        (is_encoder, Kind::Embedding, "It is an encoder with no head."),
+        // Qwen3's forms differ from its chat models in nothing but their training.
+        (is_named("rerank"), Kind::Reranker, "Its name says that it reranks."),
+        (is_named("embed"), Kind::Embedding, "Its name says that it embeds."),
+    ]
+    .into_iter()
+    .find_map(|(holds, kind, reason)| holds.then_some((kind, reason)))
+}
+
+/// Replies are greedy unless the file asks for sampling. A value out of range is passed over.
+fn defaults(generation: &Value, window: Option<usize>) -> ModelSettings {
+    let samples = generation["do_sample"].as_bool();
+    let mut settings = ModelSettings {
+        max_context_window: window.map(|window| window as u32),
+        temperature: Some(if samples == Some(true) { 1.0 } else { 0.0 }),
+        top_p: Some(1.0),
+        top_k: Some(0),
+        min_p: Some(0.0),
+        repetition_penalty: Some(1.0),
+        presence_penalty: Some(0.0),
+        mtp_enabled: Some(false),
+        prompt_lookup: Some(false),
+        ..ModelSettings::default()
+    };
+    for (theirs, ours) in GENERATION_FIELDS {
+        if !generation[theirs].is_null() && (ours != "temperature" || samples != Some(false)) {
+            let patch = Map::from_iter([(ours.to_owned(), generation[theirs].clone())]);
+            settings = settings.patched(&patch).unwrap_or(settings);
+        }
+    }
+    settings
+}

@@ -1,0 +1,65 @@
+//! Which files of a folder make up the model, and a hash of their contents.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use crate::{SIDE_TABLE_FILE, shards};
+
+const CONFIGS: [&str; 14] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+    shards::INDEX,
+];
+/// A model up to this size is hashed whole, in under a second.
+const SMALL_MODEL_BYTES: u64 = 1 << 30;
+const SMALL_FILE_BYTES: u64 = 64 << 20;
+const SAMPLES: u64 = 64;
+
+/// The files that Perch reads to run the model. Of an unfinished download, the shards so far.
+pub fn files_in_use(dir: &Path) -> Vec<PathBuf> {
+    let weights = shards::find(dir).map(|shards| shards.files).unwrap_or_else(|_| {
+        let is_shard = |name: &String| name.starts_with("model") && name.ends_with(".safetensors");
+        shards::file_names(dir).into_iter().filter(is_shard).collect()
+    });
+    let names =
+        CONFIGS.into_iter().chain([SIDE_TABLE_FILE]).chain(weights.iter().map(|name| &**name));
+    names.map(|name| dir.join(name)).filter(|path| path.is_file()).collect()
+}
+
+/// Changes when the contents of [`files_in_use`] do. Reading all of a large model would take too
+/// long, so there a large file counts by its size, its modification time and samples of it.
+pub fn fingerprint(dir: &Path) -> io::Result<[u8; 32]> {
+    let paths = files_in_use(dir);
+    let total: u64 = paths.iter().flat_map(|path| path.metadata()).map(|file| file.len()).sum();
+    let mut hasher = blake3::Hasher::new();
+    for path in paths {
+        let file = File::open(&path)?;
+        let status = file.metadata()?;
+        hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+        hasher.update(&status.len().to_le_bytes());
+        if total <= SMALL_MODEL_BYTES || status.len() <= SMALL_FILE_BYTES {
+            hasher.update_reader(file)?;
+            continue;
+        }
+        hasher.update(&status.mtime().to_le_bytes()).update(&status.mtime_nsec().to_le_bytes());
+        let mut sample = [0; 4096];
+        for index in 0..SAMPLES {
+            file.read_exact_at(&mut sample, status.len() / SAMPLES * index)?;
+            hasher.update(&sample);
+        }
+    }
+    Ok(hasher.finalize().into())
+}

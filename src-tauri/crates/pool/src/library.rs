@@ -1,0 +1,100 @@
+//! The models on disk: finding one by name, and adding or removing folders and downloads.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use perch_catalog::Model;
+
+use crate::{Code, Pool, Result, Starter, blocking};
+
+impl Pool {
+    /// Brings the list up to date. A model that was on, and whose files changed, is loaded again.
+    pub async fn rescan(&self) -> Result<()> {
+        self.scan(None).await
+    }
+
+    /// The model whose key is `reread` is examined anew even if its files have not changed.
+    pub(crate) async fn scan(&self, reread: Option<String>) -> Result<()> {
+        let pool = self.clone();
+        blocking(move || {
+            if pool.catalog().scan(reread.as_deref()) {
+                pool.guard.tick();
+                pool.bring_back();
+                pool.notifier().changed();
+            }
+        })
+        .await
+    }
+
+    /// By id, alias or `org/repo`, as the files are now.
+    pub(crate) async fn find(&self, name: &str) -> Result<Arc<Model>> {
+        if let Some(model) = self.catalog().look_up(name)
+            && let Some(model) = blocking(move || model.looks_unchanged().then_some(model)).await?
+        {
+            return Ok(model);
+        }
+        self.rescan().await?;
+        self.catalog().look_up(name).ok_or_else(|| match self.missing_named(name) {
+            Some(model) => Code::ModelNotFound.because(model.missing_notice()),
+            None if name.is_empty() => Code::InvalidRequest
+                .because("Name a `model`, or make one the default with `is_default`."),
+            None => Code::ModelNotFound.because(self.catalog().explain_unknown(name)),
+        })
+    }
+
+    /// The same, but an unknown name stands for the default model if the settings say so.
+    pub(crate) async fn find_or_default(&self, name: &str) -> Result<Arc<Model>> {
+        let falls_back =
+            self.shared.options.falls_back_to_default || self.settings().fallback_to_default;
+        self.find(name).await.or_else(|failure| {
+            let default = self.catalog().look_up("");
+            default.filter(|_| falls_back && failure.code == Code::ModelNotFound).ok_or(failure)
+        })
+    }
+
+    /// Pinned models that are on, and whose folders are away.
+    pub(crate) fn missing(&self) -> Vec<Arc<Model>> {
+        let keys: Vec<String> = self.guard.core().session.wanted_back.keys().cloned().collect();
+        keys.iter().filter_map(|key| self.catalog().missing(key)).map(Arc::new).collect()
+    }
+
+    pub(crate) fn missing_named(&self, name: &str) -> Option<Arc<Model>> {
+        let alias = |model: &Model| self.settings().model(&model.key).model_alias;
+        self.missing()
+            .into_iter()
+            .find(|model| model.id == name || alias(model).as_deref() == Some(name))
+    }
+
+    /// What to move to the Trash for the model to be gone.
+    pub async fn model_files(&self, name: &str) -> Result<Vec<PathBuf>> {
+        let (pool, model) = (self.clone(), self.find(name).await?);
+        blocking(move || pool.catalog().own_files(&model)).await
+    }
+
+    pub async fn add_folder(&self, path: PathBuf) -> Result<()> {
+        if let Some(problem) = self.catalog().problem_with_folder(&path) {
+            return Err(Code::InvalidRequest.because(problem));
+        }
+        if self.catalog().folders().iter().all(|folder| folder.path != path) {
+            self.edit_settings(|settings| settings.model_dirs.push(path)).await?;
+        }
+        self.rescan().await
+    }
+
+    pub async fn remove_folder(&self, path: PathBuf) -> Result<()> {
+        self.edit_settings(move |settings| settings.model_dirs.retain(|dir| *dir != path)).await?;
+        self.rescan().await
+    }
+
+    /// Gives the model's id.
+    pub async fn download(&self, repo: &str) -> Result<String> {
+        let repo = self.hub().download(repo).await?;
+        self.rescan().await?;
+        Ok(self.find(&repo.replace('/', "--")).await?.id.clone())
+    }
+
+    /// A few models that run well here. The first is a small vision model.
+    pub fn starters(&self) -> Vec<Starter> {
+        perch_hub::starters(self.guard.core().reading.system.working_set.unwrap_or(0))
+    }
+}
