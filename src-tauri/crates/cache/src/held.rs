@@ -183,6 +183,11 @@ impl Cache {
         }
     }
 
+    /// Frees all finished states without saving them.
+    pub fn drop_held(&self) {
+        self.0.index.lock().held.clear();
+    }
+
     /// A chat seldom goes back to an ending that it has left, so that needs no RAM if there is a disk.
     fn send_to_disk(&self, chain: &Chain, start: usize) {
         let (mut index, end) = (self.0.index.lock(), chain.tokens());

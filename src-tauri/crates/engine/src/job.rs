@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use tokio::sync::oneshot;
 
+use crate::status::FailureWatch;
 use crate::worker::Command;
 use crate::{Error, Weights};
 
@@ -195,11 +196,21 @@ pub struct JobHandle {
     pub(crate) events: UnboundedReceiver<Event>,
     /// How many tokens the reader wants; the most until it stops.
     pub(crate) wanted: Arc<AtomicUsize>,
+    /// `None` once the job's last event has been read.
+    pub(crate) failure: Option<FailureWatch>,
 }
 
 impl JobHandle {
     pub async fn next(&mut self) -> Event {
-        self.events.recv().await.unwrap_or(Event::Failed(Error::Stopped))
+        let event = match (self.events.recv().await, &mut self.failure) {
+            (Some(event), _) => event,
+            (None, Some(failure)) => Event::Failed(failure.error().await),
+            (None, None) => Event::Failed(Error::Stopped),
+        };
+        if matches!(event, Event::Finished(..) | Event::Failed(_)) {
+            self.failure = None;
+        }
+        event
     }
 
     /// Ends the job within a step, and keeps all but the reply's first `tokens` out of the cache.

@@ -12,7 +12,11 @@ mod options;
 mod sampler;
 mod schedule;
 mod sequence;
+mod status;
 mod step;
+mod supervisor;
+#[cfg(test)]
+mod tests;
 mod weights;
 mod worker;
 
@@ -24,7 +28,7 @@ use parking_lot::Mutex;
 use perch_cache::Cache;
 use perch_ledger::{Ledger, Reservation, Shortfall};
 use perch_models::KernelCheck;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 pub use device::MlxMemory;
 pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
@@ -39,6 +43,8 @@ pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
 pub use weights::Weights;
 
+use self::status::{FailureWatch, Status};
+use self::supervisor::Supervisor;
 use self::worker::Command;
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -70,6 +76,7 @@ pub struct Engine {
     commands: mpsc::Sender<Command>,
     buffer_bytes: Arc<AtomicU64>,
     is_stopping: Arc<AtomicBool>,
+    status: watch::Receiver<Status>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -87,12 +94,31 @@ impl Engine {
         let (outbox, buffer_bytes) = (commands.clone(), Arc::<AtomicU64>::default());
         let headroom = headroom::Headroom::new(ledger, cache, relief, buffer_bytes.clone());
         let is_stopping = Arc::<AtomicBool>::default();
-        let stopping = is_stopping.clone();
+        let (publisher, status) = watch::channel(Status { restarts: 0, is_running: true });
+        let supervisor = Supervisor {
+            options,
+            inbox,
+            outbox,
+            headroom,
+            is_stopping: is_stopping.clone(),
+            status: publisher,
+        };
         // MLX frees a graph by recursion.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
-        let thread = builder
-            .spawn(move || worker::Worker::new(options, outbox, headroom, stopping).run(&inbox))?;
-        Ok(Self { commands, buffer_bytes, is_stopping, thread: Mutex::new(Some(thread)) })
+        let thread = builder.spawn(move || supervisor.run())?;
+        Ok(Self { commands, buffer_bytes, is_stopping, status, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// How often the worker has panicked and been replaced. Each time, all requests fail and all
+    /// weights are freed, so earlier [`Weights`] are of no use. It goes up before any request fails.
+    pub fn restarts(&self) -> u64 {
+        self.status.borrow().restarts
+    }
+
+    /// `false` from a panic until the new worker is up, and after shut-down. A request that is sent
+    /// during a restart waits for the new worker.
+    pub fn is_running(&self) -> bool {
+        self.status.has_changed().is_ok() && self.status.borrow().is_running
     }
 
     /// `reservation` covers the peak of the load. Dropping the future cancels it.
@@ -102,28 +128,19 @@ impl Engine {
         reservation: Reservation,
         progress: impl Fn(f32) + Send + 'static,
     ) -> Result<Weights> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Command::Load(load::Request {
-            source,
-            reservation,
-            progress: Box::new(progress),
-            reply,
-        }));
-        answer.await.unwrap_or(Err(Error::Stopped))
+        let progress = Box::new(progress);
+        self.ask(|reply| Command::Load(load::Request { source, reservation, progress, reply }))
+            .await?
     }
 
     /// Gives some numbers for each passage. Dropping the future cancels it.
     pub async fn embed(&self, job: EmbeddingJob) -> Result<Vec<Vec<f32>>> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Command::Read(job, reply));
-        answer.await.unwrap_or(Err(Error::Stopped))
+        self.ask(|reply| Command::Read(job, reply)).await?
     }
 
     /// Compares each custom kernel with its twin in MLX's own operations.
     pub async fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Command::CheckKernels(reply));
-        answer.await.unwrap_or(Err(Error::Stopped))
+        self.ask(Command::CheckKernels).await?
     }
 
     /// Dropping the ticket cancels the job.
@@ -131,15 +148,14 @@ impl Engine {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
         let wanted = Arc::new(AtomicUsize::new(usize::MAX));
         let client = job::Client { events, wanted: wanted.clone(), engine: self.commands.clone() };
+        let failure = Some(FailureWatch::new(&self.status));
         self.send(Command::Generate(Box::new(job), client));
-        JobHandle { events: receiver, wanted }
+        JobHandle { events: receiver, wanted, failure }
     }
 
     /// Waits until all weights that were let go before this call, and MLX's spare buffers, are freed.
     pub async fn catch_up(&self) {
-        let (reply, answer) = oneshot::channel();
-        self.send(Command::CatchUp(reply));
-        answer.await.unwrap_or_default();
+        self.ask(Command::CatchUp).await.unwrap_or_default();
     }
 
     /// What is set aside for MLX's spare buffers.
@@ -159,6 +175,16 @@ impl Engine {
             && thread.join().is_err()
         {
             tracing::error!("the engine thread panicked");
+        }
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let mut failure = FailureWatch::new(&self.status);
+        self.send(command(reply));
+        match answer.await {
+            Ok(answer) => Ok(answer),
+            Err(_) => Err(failure.error().await),
         }
     }
 

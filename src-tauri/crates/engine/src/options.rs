@@ -17,6 +17,9 @@ pub enum Stage {
     Save,
     /// Embedding or reranking.
     Embed,
+    /// Each round of the worker's loop that has a running sequence. It is outside any guard, so a
+    /// panic in the probe restarts the engine. An error from the probe is ignored.
+    Schedule,
 }
 
 /// Called after each step. Tests fail a step through it.
@@ -53,12 +56,16 @@ impl EngineOptions {
 
     /// Contains a panic in work that is no step of its own.
     pub(crate) fn contained<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-            let message = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            Err(Error::Device(format!("internal error: {}", message.unwrap_or("unknown"))))
-        })
+        catch_panic(work)?
     }
+}
+
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Error::Device(format!("internal error: {}", message.unwrap_or("unknown")))
+    })
 }

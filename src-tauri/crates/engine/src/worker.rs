@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use perch_cache::Key;
@@ -14,6 +14,7 @@ use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::sequence::{Models, Sequence};
+use crate::status::restarted;
 use crate::step::{Context, Turn};
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
 
@@ -40,30 +41,28 @@ struct Resident {
     _reservation: Reservation,
 }
 
-pub(crate) struct Worker {
-    options: EngineOptions,
-    outbox: mpsc::Sender<Command>,
+pub(crate) struct Worker<'a> {
+    options: &'a EngineOptions,
+    outbox: &'a mpsc::Sender<Command>,
     loads: VecDeque<Load>,
     readings: VecDeque<Reading>,
     /// Oldest first.
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
-    headroom: Headroom,
-    is_stopping: Arc<AtomicBool>,
-    last_id: u64,
+    headroom: &'a mut Headroom,
+    is_stopping: &'a AtomicBool,
     last_turn: u64,
     /// The models that could not move at their last turn, with what they lacked if it was memory.
     stuck: HashMap<u64, Option<Shortfall>>,
 }
 
-impl Worker {
+impl<'a> Worker<'a> {
     pub fn new(
-        options: EngineOptions,
-        outbox: mpsc::Sender<Command>,
-        headroom: Headroom,
-        is_stopping: Arc<AtomicBool>,
+        options: &'a EngineOptions,
+        outbox: &'a mpsc::Sender<Command>,
+        headroom: &'a mut Headroom,
+        is_stopping: &'a AtomicBool,
     ) -> Self {
-        device::wire(options.working_set);
         Self {
             options,
             outbox,
@@ -73,13 +72,13 @@ impl Worker {
             residents: HashMap::new(),
             headroom,
             is_stopping,
-            last_id: 0,
             last_turn: 0,
             stuck: HashMap::new(),
         }
     }
 
-    pub fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+    pub fn run(&mut self, inbox: &mpsc::Receiver<Command>) {
+        device::wire(self.options.working_set);
         loop {
             for command in self.rest(inbox).into_iter().chain(inbox.try_iter()) {
                 match command {
@@ -99,6 +98,7 @@ impl Worker {
                                 job,
                                 reply,
                             )),
+                            None => drop(reply.send(Err(restarted()))),
                             _ => drop(reply.send(Err(Error::Device(
                                 "the job lacks a model that reads text".into(),
                             )))),
@@ -177,12 +177,12 @@ impl Worker {
         };
         let load::Request { reservation, reply, .. } = load.request;
         let handle = result.map(|weights| {
-            self.last_id += 1;
+            let handle = Weights::new(self.outbox.clone());
             self.residents.insert(
-                self.last_id,
+                handle.id(),
                 Resident { weights, cache_key: None, _reservation: reservation },
             );
-            Weights::new(self.last_id, self.outbox.clone())
+            handle
         });
         drop(reply.send(handle));
     }
@@ -204,6 +204,12 @@ impl Worker {
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {
+        // Weights stay resident for as long as they have a handle, unless a restart freed them.
+        let is_stale = |weights: &Weights| !self.residents.contains_key(&weights.id());
+        if is_stale(&job.text) || job.tower.iter().chain(&job.drafter).any(is_stale) {
+            drop(job);
+            return client.send(Event::Failed(restarted()));
+        }
         self.residents.entry(job.text.id()).and_modify(|text| text.cache_key = Some(job.model_key));
         let find =
             |weights: &Weights| self.residents.get(&weights.id()).map(|resident| &resident.weights);
@@ -241,12 +247,14 @@ impl Worker {
             return;
         };
         self.last_turn = model;
+        if let Some(probe) = &self.options.probe {
+            drop(probe(Stage::Schedule));
+        }
         let has_streams = self.running.iter().any(|own| own.is_streaming() && own.is_live());
-        let context =
-            Context { options: &self.options, has_streams, is_stopping: &self.is_stopping };
+        let context = Context { options: self.options, has_streams, is_stopping: self.is_stopping };
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
-        match step::take_turn(sequences, context, &mut self.headroom) {
+        match step::take_turn(sequences, context, self.headroom) {
             Turn::Worked => {
                 self.stuck.clear();
                 self.headroom.moved();
