@@ -179,6 +179,16 @@ impl Index {
         keys.into_iter().for_each(|key| self.remove(key));
     }
 
+    pub fn held_bytes(&self, which: impl Fn(&Held) -> bool) -> u64 {
+        self.held.iter().filter(|held| which(held)).map(|held| held.bytes).sum()
+    }
+
+    /// Frees the evicted states that have nothing left to write.
+    pub fn release_held(&mut self) {
+        let has_disk = self.has_disk();
+        self.held.retain(|held| !held.is_leaving || has_disk && held.is_unwritten());
+    }
+
     /// Of the prefixes that are staying in RAM.
     pub fn prefix_bytes(&self) -> u64 {
         self.prefixes.bytes + self.held_bytes(|held| !held.is_leaving)

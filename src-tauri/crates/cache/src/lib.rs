@@ -1,6 +1,7 @@
 //! Prompt prefixes and image features, in RAM and on disk. Entries are plain bytes, so there is no
 //! MLX here, and any thread may store, fetch or shed.
 
+mod claim;
 mod disk;
 mod file;
 mod held;
@@ -17,7 +18,8 @@ use std::sync::{Arc, mpsc};
 use parking_lot::Mutex;
 use perch_ledger::{GIB, Ledger, Reservation};
 
-pub use held::{Claim, Finished, State};
+pub use claim::Claim;
+pub use held::{Finished, State};
 pub use key::{BLOCK_TOKENS, Chain, Key, Kind, Label};
 pub use prefix::{Hit, Piece, Query};
 

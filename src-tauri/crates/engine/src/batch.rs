@@ -4,7 +4,7 @@
 //! and the host reads them only once that step is under way, so the device never waits for the host.
 
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use mlx_rs::memory::reset_peak_memory;
@@ -12,8 +12,16 @@ use perch_models::{Work, submit, wait};
 
 use crate::drafting::Plan;
 use crate::sequence::Sequence;
-use crate::step::Context;
 use crate::{EngineOptions, MlxMemory, Result, Stage, StepWork, sampler, working_bytes};
+
+/// What a turn depends on beside its own sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub options: &'a EngineOptions,
+    /// Some model is streaming a reply.
+    pub has_streams: bool,
+    pub is_stopping: &'a AtomicBool,
+}
 
 /// Each sequence, with how many of its tokens run.
 pub(crate) type Batch<'a> = Vec<(&'a mut Sequence, usize)>;

@@ -31,6 +31,8 @@ pub struct EmbeddingJob {
     pub reservation: Reservation,
 }
 
+pub(crate) type EmbeddingReply = oneshot::Sender<Result<Vec<Vec<f32>>>>;
+
 fn chunk_tokens(costs: &Costs) -> usize {
     match costs {
         Costs::Decoder(costs) => costs.chunk_tokens(0),
@@ -88,15 +90,11 @@ pub(crate) struct Reading {
     states: Vec<SequenceState>,
     results: Vec<Vec<f32>>,
     job: EmbeddingJob,
-    pub reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
+    pub reply: EmbeddingReply,
 }
 
 impl Reading {
-    pub fn new(
-        reader: Reader,
-        job: EmbeddingJob,
-        reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
-    ) -> Self {
+    pub fn new(reader: Reader, job: EmbeddingJob, reply: EmbeddingReply) -> Self {
         Self { reader, states: Vec::new(), results: Vec::new(), job, reply }
     }
 

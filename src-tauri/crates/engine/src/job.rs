@@ -1,18 +1,17 @@
 //! What goes into the engine for one reply, and what comes out.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::task::Waker;
 
 use perch_cache::{Claim, Key};
 use perch_ledger::Reservation;
 use perch_prompt::{Constraint, Prompt, RgbImage};
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
-
 use tokio::sync::oneshot;
 
 use crate::status::FailureWatch;
-use crate::worker::Command;
 use crate::{Error, Weights};
 
 pub struct Job {
@@ -170,23 +169,23 @@ pub enum Event {
 #[derive(Debug)]
 pub struct PixelRequest {
     pub(crate) reply: oneshot::Sender<Vec<RgbImage>>,
-    pub(crate) engine: mpsc::Sender<Command>,
+    pub(crate) engine: Waker,
 }
 
 impl PixelRequest {
     pub fn supply(self, views: Vec<RgbImage>) {
         drop(self.reply.send(views));
-        drop(self.engine.send(Command::Wake));
+        self.engine.wake();
     }
 }
 
 #[derive(Debug)]
-pub struct Receipt(Option<oneshot::Sender<()>>, mpsc::Sender<Command>);
+pub struct Receipt(Option<oneshot::Sender<()>>, Waker);
 
 impl Drop for Receipt {
     fn drop(&mut self) {
         self.0 = None;
-        drop(self.1.send(Command::Wake));
+        self.1.wake_by_ref();
     }
 }
 
@@ -225,7 +224,7 @@ impl JobHandle {
 pub(crate) struct Client {
     pub events: UnboundedSender<Event>,
     pub wanted: Arc<AtomicUsize>,
-    pub engine: mpsc::Sender<Command>,
+    pub engine: Waker,
 }
 
 impl Client {

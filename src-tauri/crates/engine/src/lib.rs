@@ -1,6 +1,7 @@
 //! The one thread that owns MLX. Everything else talks to it in plain data, through [`Engine`].
 
 mod batch;
+mod command;
 mod device;
 mod drafting;
 mod embedding;
@@ -43,9 +44,9 @@ pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
 pub use weights::Weights;
 
+use self::command::Command;
 use self::status::{FailureWatch, Status};
 use self::supervisor::Supervisor;
-use self::worker::Command;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -147,7 +148,11 @@ impl Engine {
     pub fn submit(&self, job: Job) -> JobHandle {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
         let wanted = Arc::new(AtomicUsize::new(usize::MAX));
-        let client = job::Client { events, wanted: wanted.clone(), engine: self.commands.clone() };
+        let client = job::Client {
+            events,
+            wanted: wanted.clone(),
+            engine: command::waker(self.commands.clone()),
+        };
         let failure = Some(FailureWatch::new(&self.status));
         self.send(Command::Generate(Box::new(job), client));
         JobHandle { events: receiver, wanted, failure }

@@ -1,13 +1,11 @@
 //! One turn of one model: restore, encode, run a batch, record.
 
-use std::sync::atomic::AtomicBool;
-
 use perch_ledger::Shortfall;
 
-use crate::batch::{self, measured};
+use crate::batch::{self, Context, measured};
 use crate::headroom::Headroom;
 use crate::sequence::{Lack, Sequence};
-use crate::{EngineOptions, Result, Stage, schedule};
+use crate::{Result, Stage, schedule};
 
 pub(crate) enum Turn {
     Worked,
@@ -15,15 +13,6 @@ pub(crate) enum Turn {
     Waiting,
     /// Nothing can be done for want of memory.
     Stalled(Shortfall),
-}
-
-/// What a turn depends on beside its own sequences.
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    pub options: &'a EngineOptions,
-    /// Some model is streaming a reply.
-    pub has_streams: bool,
-    pub is_stopping: &'a AtomicBool,
 }
 
 /// Advances `sequences`, which share a model and come oldest first.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use crate::command::Command;
 use crate::headroom::Headroom;
 use crate::options::catch_panic;
 use crate::status::Status;
-use crate::worker::{Command, Worker};
+use crate::worker::Worker;
 use crate::{EngineOptions, device};
 
 /// Keeps a panic that repeats from spinning.

@@ -1,34 +1,38 @@
 //! A handle on weights that live on the engine's thread. They are freed with the last handle.
 
+use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
 
-use crate::worker::Command;
-
-#[derive(Debug)]
 struct Owner {
     id: u64,
-    engine: mpsc::Sender<Command>,
+    free: Box<dyn Fn(u64) + Send + Sync>,
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        drop(self.engine.send(Command::Free(self.id)));
+        (self.free)(self.id);
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Weights(Arc<Owner>);
 
 impl Weights {
-    /// No id is used twice, so a handle from before a restart never names newer weights.
-    pub(crate) fn new(engine: mpsc::Sender<Command>) -> Self {
+    /// `free` is called with the id when the last handle is dropped. No id is used twice, so a
+    /// handle from before a restart never names newer weights.
+    pub(crate) fn new(free: impl Fn(u64) + Send + Sync + 'static) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Owner { id, engine }))
+        Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), free: Box::new(free) }))
     }
 
     pub(crate) fn id(&self) -> u64 {
         self.0.id
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Weights").field(&self.0.id).finish()
     }
 }

@@ -7,32 +7,20 @@ use std::time::Duration;
 
 use perch_cache::Key;
 use perch_ledger::{Reservation, Shortfall};
-use tokio::sync::oneshot;
 
-use crate::embedding::{EmbeddingJob, Reader, Reading};
+use crate::batch::Context;
+use crate::command::Command;
+use crate::embedding::{EmbeddingJob, EmbeddingReply, Reader, Reading};
 use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::sequence::{Models, Sequence};
 use crate::status::restarted;
-use crate::step::{Context, Turn};
+use crate::step::Turn;
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
 
 /// How often a job that waits is checked for having been cancelled.
 const POLL: Duration = Duration::from_millis(20);
-
-pub(crate) enum Command {
-    Load(load::Request),
-    Generate(Box<Job>, Client),
-    Read(EmbeddingJob, oneshot::Sender<crate::Result<Vec<Vec<f32>>>>),
-    CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
-    Free(u64),
-    CatchUp(oneshot::Sender<()>),
-    AbortNewest(Shortfall),
-    /// Another thread has delivered something.
-    Wake,
-    ShutDown,
-}
 
 struct Resident {
     weights: Loaded,
@@ -84,26 +72,7 @@ impl<'a> Worker<'a> {
                 match command {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
-                    Command::Read(job, reply) => {
-                        match self
-                            .residents
-                            .get(&job.weights.id())
-                            .map(|resident| &resident.weights)
-                        {
-                            Some(Loaded::Text(decoder, _)) => self.readings.push_back(
-                                Reading::new(Reader::Decoder(decoder.clone()), job, reply),
-                            ),
-                            Some(Loaded::Encoder(bert)) => self.readings.push_back(Reading::new(
-                                Reader::Encoder(bert.clone()),
-                                job,
-                                reply,
-                            )),
-                            None => drop(reply.send(Err(restarted()))),
-                            _ => drop(reply.send(Err(Error::Device(
-                                "the job lacks a model that reads text".into(),
-                            )))),
-                        }
-                    }
+                    Command::Read(job, reply) => self.start_reading(job, reply),
                     Command::CheckKernels(reply) => drop(reply.send(
                         self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
@@ -177,7 +146,8 @@ impl<'a> Worker<'a> {
         };
         let load::Request { reservation, reply, .. } = load.request;
         let handle = result.map(|weights| {
-            let handle = Weights::new(self.outbox.clone());
+            let outbox = self.outbox.clone();
+            let handle = Weights::new(move |id| drop(outbox.send(Command::Free(id))));
             self.residents.insert(
                 handle.id(),
                 Resident { weights, cache_key: None, _reservation: reservation },
@@ -185,6 +155,22 @@ impl<'a> Worker<'a> {
             handle
         });
         drop(reply.send(handle));
+    }
+
+    fn start_reading(&mut self, job: EmbeddingJob, reply: EmbeddingReply) {
+        let reader = match self.residents.get(&job.weights.id()).map(|resident| &resident.weights) {
+            Some(Loaded::Text(decoder, _)) => Ok(Reader::Decoder(decoder.clone())),
+            Some(Loaded::Encoder(bert)) => Ok(Reader::Encoder(bert.clone())),
+            Some(_) => Err(Error::Device("the job lacks a language model or an encoder".into())),
+            None => Err(restarted()),
+        };
+        match reader {
+            Ok(reader) => self.readings.push_back(Reading::new(reader, job, reply)),
+            Err(error) => {
+                drop(job);
+                drop(reply.send(Err(error)));
+            }
+        }
     }
 
     fn advance_reading(&mut self) {

@@ -11,7 +11,6 @@ use perch_prompt::ImageProcessor;
 use serde_json::Value;
 
 use crate::device::Device;
-use crate::draft_blueprint::is_lone_head;
 use crate::families::{self, Family};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
@@ -53,6 +52,11 @@ impl ModelSpec {
     pub fn image_processor(&self) -> Option<Result<Arc<dyn ImageProcessor>>> {
         Some(self.vision.clone()?.map(|vision| vision.processor))
     }
+}
+
+/// Whether the config is of a head that was split from its model, and cannot run by itself.
+pub(crate) fn is_lone_head(config: &Value) -> bool {
+    config["model_type"].as_str().is_some_and(|model_type| model_type.ends_with("_mtp"))
 }
 
 /// Whether Perch can run a model of this config, as far as the config shows.

@@ -5,9 +5,6 @@ use std::sync::LazyLock;
 use mlx_rs::Dtype;
 use perch_ledger::MIB;
 
-use crate::backend::has_cpu_kernels;
-use crate::weights::element_bytes;
-
 const MIN_QUERIES: u64 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -42,6 +39,33 @@ impl DeviceKind {
 
     pub fn is_metal(self) -> bool {
         self != Self::Cpu
+    }
+}
+
+/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
+pub fn kernels_enabled() -> bool {
+    static ENABLED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
+    *ENABLED
+}
+
+/// Whether the x86 kernels stand in for MLX's operations on arrays of this type.
+pub(crate) fn has_cpu_kernels(dtype: Dtype) -> bool {
+    #[cfg(cpu_kernels)]
+    let is_supported = perch_kernels::Kernels::detect().is_some();
+    #[cfg(not(cpu_kernels))]
+    let is_supported = false;
+    is_supported
+        && dtype == Dtype::Float32
+        && kernels_enabled()
+        && DeviceKind::current() == DeviceKind::Cpu
+}
+
+pub(crate) fn element_bytes(dtype: Dtype) -> u64 {
+    match dtype {
+        Dtype::Uint8 => 1,
+        Dtype::Bfloat16 | Dtype::Float16 => 2,
+        _ => 4,
     }
 }
 

@@ -5,14 +5,10 @@ use std::sync::Arc;
 use perch_checkpoint::{Checkpoint, Error, Result};
 use perch_ledger::Reservation;
 
+use crate::blueprint::is_lone_head;
 use crate::text::DraftHead;
 use crate::weights::Manifest;
 use crate::{Blueprint, Costs, Decoder, DecoderSpec, Drafter, LoadEstimate, Loading, Precision};
-
-/// Whether the config is of a head that was split from its model, and cannot run by itself.
-pub(crate) fn is_lone_head(config: &serde_json::Value) -> bool {
-    config["model_type"].as_str().is_some_and(|model_type| model_type.ends_with("_mtp"))
-}
 
 #[derive(Debug)]
 enum Form {

@@ -5,28 +5,32 @@
 
 mod backend;
 mod blueprint;
+mod bytes;
 mod device;
 mod draft_blueprint;
 mod families;
+mod features;
+mod kernel_checks;
 mod layers;
 mod ops;
 mod pacer;
-mod state;
 mod text;
 mod vision;
 mod weights;
 mod work;
 
-pub use backend::{KernelCheck, check_kernels, forget_chains, fused, kernels_enabled};
+pub use backend::{forget_chains, fused};
 pub use blueprint::{Blueprint, Costs, ModelSpec, bytes_left_on_disk, check_config};
-pub use device::{DeviceKind, Precision, working_bytes};
+pub use device::{DeviceKind, Precision, kernels_enabled, working_bytes};
 pub use draft_blueprint::DraftBlueprint;
+pub use features::Features;
+pub use kernel_checks::{KernelCheck, check_kernels};
 pub use ops::{ArrayExt, list};
-pub use state::{Bookmark, SequenceState};
 pub use text::{
-    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment, TextCosts,
+    Bert, BertCosts, BertSpec, Bookmark, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment,
+    SequenceState, TextCosts,
 };
-pub use vision::{Encoding, Features, Tower, TowerCosts};
+pub use vision::{Encoding, Tower, TowerCosts};
 pub use weights::{LoadError, LoadEstimate, Loading};
 pub use work::{Work, submit, wait};
 

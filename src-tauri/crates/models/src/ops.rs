@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, Dtype, Stream};
+use mlx_rs::{Array, Dtype, Stream, random};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
 /// Runs a function of mlx-c that writes one array.
@@ -149,6 +149,11 @@ pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
 pub fn list<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
     // SAFETY: the shape and the type are those of the slice, which MLX copies.
     unsafe { Array::from_raw_data(values.as_ptr().cast(), &[values.len() as i32], T::DTYPE) }
+}
+
+/// Seeded random values from -1 to 1, for checking kernels.
+pub(crate) fn noise(seed: u64, shape: &[i32]) -> Result<Array> {
+    random::uniform::<f32, f32>(-1.0, 1.0, shape, &random::key(seed)?)
 }
 
 /// The left indices of a gathered product. MLX would launch a kernel to count them, but it takes

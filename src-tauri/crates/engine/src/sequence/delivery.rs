@@ -7,7 +7,6 @@ use perch_cache::{Blob, Cache, Key};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::job::Client;
-use crate::worker::Command;
 
 pub(super) enum Delivery {
     Unasked(Key),
@@ -24,7 +23,7 @@ impl Delivery {
                     let ((reply, answer), engine) = (oneshot::channel(), client.engine.clone());
                     cache.fetch(*key, move |blob| {
                         drop(reply.send(blob));
-                        drop(engine.send(Command::Wake));
+                        engine.wake();
                     });
                     Self::Asked(answer)
                 }

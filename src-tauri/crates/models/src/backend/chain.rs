@@ -65,8 +65,8 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::twins::noise;
-    use crate::layers::Activation;
+    use crate::backend::Activation;
+    use crate::ops::noise;
 
     #[test]
     fn a_compiled_chain_equals_its_steps_at_any_shape_and_variant() {

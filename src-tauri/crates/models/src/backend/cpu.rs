@@ -6,13 +6,12 @@ use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_kernels::{Curve, Kernels, Visibility};
 
-use super::{Backend, DeltaInputs, Mask, Plain, Weights};
-use crate::layers::{Activation, Rotation};
+use super::{Activation, Backend, DeltaInputs, Mask, Plain, Rotation, Weights};
 use crate::ops::Packed;
 
 struct Cpu(Kernels);
 
-pub(super) fn kernels() -> Option<&'static dyn Backend> {
+pub(crate) fn kernels() -> Option<&'static dyn Backend> {
     static CPU: LazyLock<Option<Cpu>> = LazyLock::new(|| Kernels::detect().map(Cpu));
     CPU.as_ref().map(|cpu| cpu as _)
 }

@@ -1,6 +1,7 @@
 //! The few operations that a custom kernel may stand in for. Layers call them, and do not know
 //! which kind runs.
 
+mod activation;
 mod chain;
 #[cfg(cpu_kernels)]
 mod cpu;
@@ -8,20 +9,19 @@ pub(crate) mod delta_rule;
 mod guarded;
 pub(crate) mod metal;
 mod plain;
-mod twins;
+mod rotation;
+mod sinkhorn;
 
-use std::sync::LazyLock;
-
+use mlx_rs::Array;
 use mlx_rs::error::Result;
-use mlx_rs::{Array, Dtype};
 
+pub(crate) use activation::Activation;
 pub use chain::{forget_chains, fused};
 pub(crate) use delta_rule::DeltaInputs;
-pub use twins::{KernelCheck, check_kernels};
+pub(crate) use plain::Plain;
+pub(crate) use rotation::{Rotation, rotate};
 
-use self::plain::Plain;
-use crate::DeviceKind;
-use crate::layers::{Activation, Rotation};
+use crate::device::has_cpu_kernels;
 use crate::ops::Packed;
 
 /// `[outputs, inputs]`, or a stack of such matrices.
@@ -76,32 +76,15 @@ pub(crate) trait Backend: Sync {
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)>;
 }
 
-/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
-pub fn kernels_enabled() -> bool {
-    static ENABLED: LazyLock<bool> =
-        LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
-    *ENABLED
-}
-
 #[cfg(cpu_kernels)]
-use cpu::kernels as cpu_kernels;
+pub(crate) use cpu::kernels as cpu_kernels;
 
 #[cfg(not(cpu_kernels))]
-fn cpu_kernels() -> Option<&'static dyn Backend> {
+pub(crate) fn cpu_kernels() -> Option<&'static dyn Backend> {
     None
-}
-
-fn kernels_for(dtype: Dtype) -> Option<&'static dyn Backend> {
-    cpu_kernels().filter(|_| {
-        dtype == Dtype::Float32 && kernels_enabled() && DeviceKind::current() == DeviceKind::Cpu
-    })
-}
-
-pub(crate) fn has_cpu_kernels(dtype: Dtype) -> bool {
-    kernels_for(dtype).is_some()
 }
 
 /// The one for arrays like `x`.
 pub(crate) fn backend(x: &Array) -> &'static dyn Backend {
-    kernels_for(x.dtype()).unwrap_or(&Plain)
+    cpu_kernels().filter(|_| has_cpu_kernels(x.dtype())).unwrap_or(&Plain)
 }

@@ -4,13 +4,13 @@ use mlx_rs::error::Result;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::metal::Sinkhorn;
-use super::{Backend, DeltaInputs, Mask, Weights, delta_rule, fused};
+use super::metal::{DeltaRule, Sinkhorn};
+use super::sinkhorn::sinkhorn;
+use super::{Activation, Backend, DeltaInputs, Mask, Rotation, Weights, delta_rule, fused, rotate};
 use crate::DeviceKind;
-use crate::layers::{Activation, Rotation, rotate};
 use crate::ops::{ArrayExt, gather_matmul};
 
-pub(super) struct Plain;
+pub(crate) struct Plain;
 
 impl Backend for Plain {
     fn product(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
@@ -109,15 +109,10 @@ impl Backend for Plain {
     }
 
     fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {
-        delta_rule::run(inputs, memory)
+        let Some(kernel) = DeltaRule::checked(inputs.sizes(), inputs.dtype) else {
+            return delta_rule::with_operations(inputs, memory);
+        };
+        let (outputs, mut states) = kernel.run(inputs, &[(memory.clone(), inputs.keys.dim(0))])?;
+        Ok((outputs, states.remove(0)))
     }
-}
-
-pub(super) fn sinkhorn(scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
-    let eps = Array::from_f32(eps);
-    let mut matrix = ops::softmax_axis(scores, 2, true)?.add(&eps)?;
-    for pass in 1..2 * rounds {
-        matrix = matrix.divide(matrix.sum_axis(2 - pass % 2, true)?.add(&eps)?)?;
-    }
-    Ok(matrix)
 }

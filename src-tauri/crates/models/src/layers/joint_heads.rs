@@ -9,8 +9,8 @@ use std::cell::OnceCell;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 
-use super::{AttentionSpec, Projections, rotate};
-use crate::backend::{backend, fused};
+use super::{AttentionSpec, Projections};
+use crate::backend::{backend, fused, rotate};
 use crate::ops::ArrayExt;
 use crate::weights::Param;
 

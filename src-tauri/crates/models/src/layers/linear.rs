@@ -4,51 +4,17 @@ use std::ops::Range;
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
-use perch_checkpoint::{Error, Result as Declared};
+use perch_checkpoint::Result as Declared;
 
 use crate::backend::{Weights, backend, fused};
 use crate::ops::{ArrayExt, Packed, Scheme};
-use crate::weights::{Param, Scope};
+use crate::weights::{Param, Scope, packing};
 
 /// `[outputs, inputs]`, or a stack of such matrices.
 #[derive(Debug, Clone)]
 pub(crate) enum Matrix {
     Dense(Param),
     Quantized { weight: Param, scales: Param, biases: Option<Param>, scheme: Scheme, dtype: Dtype },
-}
-
-/// The scheme is read off the tensors: configs key per-layer settings by names that converters
-/// change, and shapes cannot be stale.
-fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<Scheme> {
-    let whole = |total: i64, by: i32| {
-        (by > 0 && total % i64::from(by) == 0).then(|| (total / i64::from(by)) as i32)
-    };
-    let (bits, group) =
-        (whole(32 * i64::from(packed_width), inputs)?, whole(inputs.into(), groups)?);
-    let mode = match (scales, bits, group) {
-        (Dtype::Uint8, 4, 32) => c"mxfp4",
-        (Dtype::Uint8, 8, 32) => c"mxfp8",
-        (Dtype::Uint8, 4, 16) => c"nvfp4",
-        (_, 2..=6 | 8, 32 | 64 | 128) if scales.is_float() => c"affine",
-        _ => return None,
-    };
-    Some(Scheme { bits, group, mode })
-}
-
-/// How the rows of `inputs` values in the scope's `weight` are packed, if they are.
-pub(crate) fn packing(scope: &Scope, inputs: i32) -> Declared<Option<Scheme>> {
-    if scope.stored_type("weight")?.is_float() {
-        return Ok(None);
-    }
-    let width = |name| Ok(scope.shape(name)?.last().copied().unwrap_or(0));
-    let (packed_width, groups) = (width("weight")?, width("scales")?);
-    scheme(inputs, packed_width, groups, scope.stored_type("scales")?).map(Some).ok_or_else(|| {
-        Error::Broken(format!(
-            "tensor {} has shape {:?} and {groups} scales a row, which fits no quantization of {inputs} inputs",
-            scope.name("weight"),
-            scope.shape("weight").unwrap_or_default()
-        ))
-    })
 }
 
 impl Matrix {

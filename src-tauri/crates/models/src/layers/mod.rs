@@ -2,6 +2,7 @@
 //! axis: a batch is the tokens of several sequences, end to end.
 
 mod attention;
+mod attention_spec;
 mod bundle;
 mod convolution;
 mod delta_net;
@@ -17,17 +18,21 @@ mod norm;
 mod rope;
 mod streams;
 
-pub(crate) use attention::{Attention, AttentionSpec, Projections};
+pub(crate) use attention::Attention;
+pub(crate) use attention_spec::{AttentionSpec, Projections};
 pub(crate) use bundle::Bundle;
 pub(crate) use convolution::{Convolution, GatedConvolution};
-pub(crate) use delta_net::{Decay, DeltaKernels, DeltaNet, DeltaProjections, DeltaSpec};
+pub(crate) use delta_net::{DeltaKernels, DeltaNet, DeltaProjections};
 pub(crate) use experts::{Experts, ExpertsSpec, Scoring};
 pub(crate) use heads::Heads;
 pub(crate) use indexer::{IndexSpec, Indexer};
 pub(crate) use latent::{LatentAttention, LatentSpec};
-pub(crate) use linear::{Linear, Matrix, packing};
-pub(crate) use mlp::{Activation, Gating, Mlp};
+pub(crate) use linear::{Linear, Matrix};
+pub(crate) use mlp::{Gating, Mlp};
 pub(crate) use ngrams::{NgramSpec, Ngrams};
 pub(crate) use norm::{Norm, RESIDUAL_SHRINKAGE, Residual, RmsStyle};
-pub(crate) use rope::{RopeSpec, Rotation, rotate};
+pub(crate) use rope::RopeSpec;
 pub(crate) use streams::{GatedStreams, MixedStreams, StreamNorm, StreamsSpec};
+
+pub(crate) use crate::backend::delta_rule::{Decay, DeltaSpec};
+pub(crate) use crate::backend::{Activation, Rotation};

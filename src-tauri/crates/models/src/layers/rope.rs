@@ -1,14 +1,12 @@
 //! Rotary positions, along one axis or several.
 
-use std::cell::OnceCell;
 use std::f64::consts::TAU;
 
-use mlx_rs::error::Result;
-use mlx_rs::{Array, ops};
+use mlx_rs::Array;
 use perch_checkpoint::{Error, Result as Declared, Section};
 
 use crate::DeviceKind;
-use crate::ops::ArrayExt;
+use crate::backend::Rotation;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct RopeSpec {
@@ -200,7 +198,9 @@ impl RopeSpec {
                 positions.iter().map(|position| 1.0 + rate * ((position[0] / span) as f32).ln_1p());
             Array::from_iter(gains, &[positions.len() as i32, 1, 1])
         });
-        Rotation { query_gains, whole_heads, ..Rotation::new(turns, self.runs) }
+        let mut rotation = Rotation::new(turns, self.runs);
+        (rotation.query_gains, rotation.whole_heads) = (query_gains, whole_heads);
+        rotation
     }
 
     /// Channels that rope leaves alone become runs with an angle of zero.
@@ -219,41 +219,4 @@ impl RopeSpec {
         let shape = [turns.len() / turned, 1, runs, 2, per_run].map(|size| size as i32);
         [by_first, by_second].map(|factors| Array::from_slice(&factors, &shape))
     }
-}
-
-/// The turn of each token of a step, whatever its sequence. All layers share it.
-#[derive(Debug)]
-pub(crate) struct Rotation {
-    /// `[tokens, turned channels]`: for each run, its cosines and then its sines.
-    pub turns: Array,
-    pub runs: i32,
-    /// `[tokens, 1, 1]`
-    pub query_gains: Option<Array>,
-    /// On Metal, [`Self::factors`] for all the channels of a head, which cost no launch.
-    pub whole_heads: Option<[Array; 2]>,
-    factors: OnceCell<[Array; 2]>,
-}
-
-impl Rotation {
-    pub fn new(turns: Array, runs: i32) -> Self {
-        Self { turns, runs, query_gains: None, whole_heads: None, factors: OnceCell::new() }
-    }
-
-    /// What a run's first half and its second give to both: each `[tokens, 1, runs, 2, pairs]`.
-    pub fn factors(&self, width: i32) -> Result<&[Array; 2]> {
-        let is_whole =
-            |[first, _]: &&[Array; 2]| first.shape()[2..].iter().product::<i32>() == width;
-        if let Some(factors) = self.whole_heads.as_ref().filter(is_whole).or(self.factors.get()) {
-            return Ok(factors);
-        }
-        let by_first = self.turns.reshape(&[self.turns.dim(0), 1, self.runs, 2, -1])?;
-        let (cos, sin) = by_first.halves(3)?;
-        let by_second = ops::concatenate(&[sin.negative()?, cos], 3)?;
-        Ok(self.factors.get_or_init(|| [by_first, by_second]))
-    }
-}
-
-/// The halves of each run of channels, times their [`Rotation::factors`].
-pub(crate) fn rotate([first, by_first, second, by_second]: [&Array; 4]) -> Result<Array> {
-    first.multiply(by_first)?.add(second.multiply(by_second)?)?.as_dtype(first.dtype())
 }

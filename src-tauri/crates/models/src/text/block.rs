@@ -8,11 +8,11 @@ use super::DecoderSpec;
 use super::batch::Batch;
 use super::connection::Connection;
 use super::feed_forward::FeedForward;
+use super::layout::Slots;
 use super::mixer::Mixer;
 use super::per_layer::PerLayerGate;
 use crate::layers::{Ngrams, RmsStyle};
 use crate::ops::ArrayExt;
-use crate::state::Slots;
 use crate::weights::{Param, Scope};
 
 #[derive(Debug)]

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::layout::{Layout, TrackSpec};
 use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device, DeviceKind};
 use crate::layers::{NgramSpec, StreamsSpec};
-use crate::state::{Layout, TrackSpec};
 
 /// Below this many tokens, a prefill on the CPU mostly waits for the weights to be read.
 const MIN_CPU_CHUNK: usize = 4;

@@ -10,7 +10,7 @@ use super::batch::{Batch, pick_rows};
 use super::block::Block;
 use super::connection::{Exit, spread};
 use super::per_layer::PerLayerInputs;
-use super::{DecoderSpec, MixerSpec, NormOffset, Segment, TextCosts};
+use super::{DecoderSpec, MixerSpec, NormOffset, Output, Segment, TextCosts};
 use crate::backend::fused;
 use crate::layers::{Convolution, Matrix, RESIDUAL_SHRINKAGE, RmsStyle};
 use crate::ops::{ArrayExt, list};
@@ -37,15 +37,6 @@ pub struct Decoder {
     blocks: Vec<Block>,
     exit: Exit,
     head: Matrix,
-}
-
-/// What a step gives, lazily.
-#[derive(Default)]
-pub struct Output {
-    /// `[rows, vocabulary]`, with a row for each token that wanted one.
-    pub logits: Option<Array>,
-    /// What a draft head reads: `[tokens, width]`, for each segment that wanted it.
-    pub hidden: Vec<Array>,
 }
 
 /// The language model's place in the checkpoint, and how its norms are stored there.

@@ -5,12 +5,12 @@ use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
 use super::batch::{Batch, each_sequence};
+use super::layout::Slots;
 use super::{DecoderSpec, MixerSpec, SelfAttention};
 use crate::layers::{
     Attention, DeltaNet, GatedConvolution, Heads, Indexer, LatentAttention, Linear, RmsStyle,
 };
 use crate::ops::ArrayExt;
-use crate::state::Slots;
 use crate::weights::Scope;
 
 #[derive(Debug)]

@@ -4,10 +4,10 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 
 use super::batch::{Batch, each_sequence};
+use super::layout::Slots;
 use crate::backend::metal::MAX_SEQUENCES;
 use crate::layers::{DeltaKernels, DeltaNet, DeltaProjections};
 use crate::ops::ArrayExt;
-use crate::state::Slots;
 
 impl Batch<'_, '_> {
     /// Gives what each token reads from the state: `[tokens, heads, value_dim]`.

@@ -102,6 +102,15 @@ impl<'a> Segment<'a> {
     }
 }
 
+/// What a step gives, lazily.
+#[derive(Default)]
+pub struct Output {
+    /// `[rows, vocabulary]`, with a row for each token that wanted one.
+    pub logits: Option<Array>,
+    /// What a draft head reads: `[tokens, width]`, for each segment that wanted it.
+    pub hidden: Vec<Array>,
+}
+
 /// The part of one view that falls in a segment.
 pub struct ImageRows<'a> {
     pub(super) features: &'a Features,

@@ -2,11 +2,11 @@
 
 use mlx_rs::Dtype;
 
+use super::layout::{Layout, TrackSpec};
 use crate::layers::{
     Activation, AttentionSpec, DeltaSpec, ExpertsSpec, Gating, IndexSpec, LatentSpec, NgramSpec,
     RopeSpec, Scoring, StreamsSpec,
 };
-use crate::state::{Layout, TrackSpec};
 use crate::weights::Aliases;
 
 #[derive(Debug, Clone)]

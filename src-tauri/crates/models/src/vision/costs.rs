@@ -4,8 +4,7 @@ use mlx_rs::Dtype;
 use perch_prompt::Size;
 
 use super::EncoderSpec;
-use crate::device::Device;
-use crate::weights::element_bytes;
+use crate::device::{Device, element_bytes};
 
 #[derive(Debug, Clone)]
 pub struct TowerCosts {

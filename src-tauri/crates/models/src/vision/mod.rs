@@ -33,9 +33,10 @@ pub(crate) use siglip::{Connector, SiglipSpec};
 
 use self::encoder::EncoderBlock;
 use self::patches::PatchGrid;
+use crate::Features;
+use crate::bytes::take_array;
 use crate::layers::Rotation;
 use crate::pacer::Pacer;
-use crate::state::{bytes_of, take_array};
 use crate::weights::Manifest;
 
 #[derive(Debug, Clone)]
@@ -72,22 +73,6 @@ pub(crate) trait Ends: Debug {
 
     /// From `[patches, hidden]` to `[tokens, the language model's width]`.
     fn project(&self, hidden: &Array, grid: &PatchGrid) -> Result<Array>;
-}
-
-/// All that the language model needs of one view.
-#[derive(Debug, Clone)]
-pub struct Features {
-    /// Each `[tokens, width]`: the embeddings, then what is added after each early layer.
-    pub depths: Vec<Array>,
-}
-
-impl Features {
-    pub fn write(&self, out: &mut Vec<u8>) -> Result<()> {
-        for depth in &self.depths {
-            out.extend_from_slice(bytes_of(&depth.contiguous()?)?);
-        }
-        Ok(())
-    }
 }
 
 #[derive(Debug)]

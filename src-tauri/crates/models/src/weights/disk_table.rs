@@ -4,10 +4,10 @@ use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Error, Result as Declared, Tensor};
 
-use super::{Param, Scope};
-use crate::layers::packing;
+use super::{Param, Scope, packing};
+use crate::bytes::take_array;
+use crate::device::element_bytes;
 use crate::ops::{Packed, Scheme};
-use crate::state::take_array;
 
 /// Reads in flight at once, for a prefill. A disk is far faster with a queue.
 const READERS: usize = 8;
@@ -98,7 +98,7 @@ impl DiskTable {
 
     fn read_part(&self, part: usize, rows: &[u64]) -> Result<Array> {
         let (dtype, width) = self.parts[part];
-        let each = width as usize * super::element_bytes(dtype) as usize;
+        let each = width as usize * element_bytes(dtype) as usize;
         let mut bytes = vec![0; rows.len() * each];
         let mut wanted: Vec<_> = rows.iter().copied().zip(bytes.chunks_mut(each)).collect();
         wanted.sort_unstable_by_key(|(row, _)| *row);

@@ -7,7 +7,8 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Tensor;
 use perch_ledger::{MIB, Reservation};
 
-use super::{Manifest, Wanted, element_bytes};
+use super::{Manifest, Wanted};
+use crate::device::element_bytes;
 
 /// About a second of reading.
 const BYTES_PER_STEP: u64 = 256 * MIB;

@@ -4,6 +4,7 @@
 mod disk_table;
 mod joining;
 mod loading;
+mod quantization;
 mod scope;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -16,11 +17,11 @@ use perch_checkpoint::{Checkpoint, Tensor};
 
 pub(crate) use disk_table::DiskTable;
 pub use loading::{LoadError, LoadEstimate, Loading};
+pub(crate) use quantization::packing;
 pub(crate) use scope::{Aliases, Scope};
 
 use crate::Precision;
-use crate::backend::has_cpu_kernels;
-use crate::device::Device;
+use crate::device::{Device, has_cpu_kernels};
 use crate::ops::Scheme;
 
 /// A declared tensor. [`Loading`] hands a model out only once all of its parameters are filled.
@@ -132,13 +133,5 @@ fn mlx_dtype(dtype: perch_checkpoint::Dtype) -> Option<Dtype> {
         U32 => Some(Dtype::Uint32),
         U8 => Some(Dtype::Uint8),
         _ => None,
-    }
-}
-
-pub(crate) fn element_bytes(dtype: Dtype) -> u64 {
-    match dtype {
-        Dtype::Uint8 => 1,
-        Dtype::Bfloat16 | Dtype::Float16 => 2,
-        _ => 4,
     }
 }

@@ -5,12 +5,13 @@
 //! ```
 
 mod chunked;
+mod spec;
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops, random};
 
-use super::metal::DeltaRule;
-use crate::layers::DeltaSpec;
+pub(crate) use spec::{Decay, DeltaSpec};
+
 use crate::ops::ArrayExt;
 
 /// The arrays are in float32.
@@ -58,25 +59,6 @@ pub(crate) type Sizes = [i32; 5];
 /// The outputs, `[tokens, value_heads, value_dim]`, and the new memory.
 type Outcome = (Array, Array);
 
-/// By MLX's own operations, which hold more than the kernel does.
-pub(crate) fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
-    let decays = spec.decays_per_head();
-    let size = tokens.next_power_of_two().min(chunked::chunk(decays) as u64);
-    let (keys, values) = (spec.key_dim as u64, spec.value_dim as u64);
-    let per_token = spec.value_heads as u64
-        * (9 * keys + 7 * values + 12 * size + (decays as u64 - 1) * (4 + 3 * size));
-    4 * (tokens.next_multiple_of(size) * per_token
-        + (1 + 2 * tokens.div_ceil(size)) * spec.memory_elements())
-}
-
-pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-    let Some(kernel) = DeltaRule::checked(inputs.sizes(), inputs.dtype) else {
-        return with_operations(inputs, memory);
-    };
-    let (outputs, mut states) = kernel.run(inputs, &[(memory.clone(), inputs.keys.dim(0))])?;
-    Ok((outputs, states.remove(0)))
-}
-
 pub(super) fn with_operations(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     if inputs.keys.dim(0) == 1 { one_token(inputs, memory) } else { chunked::run(inputs, memory) }
 }
@@ -101,7 +83,7 @@ fn one_token(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
     Ok((memory.matmul(query)?.reshape(&[1, heads, -1])?, memory))
 }
 
-pub(super) fn sample(
+pub(crate) fn sample(
     tokens: i32,
     [key_heads, heads, value_dim, key_dim, decays]: Sizes,
 ) -> Result<(DeltaInputs, Array)> {

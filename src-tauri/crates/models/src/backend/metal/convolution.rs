@@ -7,11 +7,9 @@ use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 
 use super::{LANES, MIN_STATE_ELEMENTS, Pairs, Ragged, Source, TRIAL_COUNTS};
-use crate::backend::delta_rule::Sizes;
+use crate::backend::delta_rule::{DeltaSpec, Sizes};
 use crate::backend::guarded::Guarded;
-use crate::backend::twins::noise;
-use crate::layers::DeltaSpec;
-use crate::ops::ArrayExt;
+use crate::ops::{ArrayExt, noise};
 
 pub(crate) struct DeltaConvolution {
     kernel: Ragged,

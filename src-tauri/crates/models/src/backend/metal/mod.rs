@@ -14,6 +14,7 @@ pub(crate) use delta_rule::DeltaRule;
 pub(super) use sinkhorn::Sinkhorn;
 
 use self::launch::Kernel;
+use super::delta_rule::{Decay, DeltaSpec};
 use crate::ops::list;
 
 /// Threads in a SIMD group on Apple GPUs.
@@ -116,14 +117,14 @@ impl Ragged {
 type Pairs = Vec<[Array; 2]>;
 
 /// Every kernel, at the sizes of Qwen3.5's heads.
-pub(super) fn compare_all() -> Result<[(&'static str, Pairs); 3]> {
-    let spec = crate::layers::DeltaSpec {
+pub(crate) fn compare_all() -> Result<[(&'static str, Pairs); 3]> {
+    let spec = DeltaSpec {
         key_heads: 1,
         value_heads: 2,
         key_dim: 128,
         value_dim: 128,
         kernel: 4,
-        decay: crate::layers::Decay::ByHead,
+        decay: Decay::ByHead,
         sigmoid_gate: false,
     };
     let counts = &TRIAL_COUNTS;

@@ -8,9 +8,8 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Kernel, LANES, Pairs, Source};
 use crate::backend::guarded::Guarded;
-use crate::backend::plain::sinkhorn;
-use crate::backend::twins::noise;
-use crate::ops::{ArrayExt, list};
+use crate::backend::sinkhorn::sinkhorn;
+use crate::ops::{ArrayExt, list, noise};
 
 /// The side, the rounds, and the bits of the epsilon.
 type Form = (i32, i32, u32);

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::backend::guarded::agree;
-use crate::layers::{Decay, DeltaSpec};
 
 /// Sequences shorter and longer than the convolution, and every variant of the kernels.
 const BATCHES: [&[i32]; 4] = [&[67], &[1, 1], &[2, 9, 1], &[1, 3, 1, 1, 4, 1, 2, 1]];

@@ -8,34 +8,12 @@ use mlx_rs::{Array, ops};
 
 use crate::ops::{ArrayExt, scalar};
 use crate::pacer::Pacer;
+use crate::text::layout::{STEP, TrackSpec};
 
-const STEP: usize = 256;
 const HEAD_AXIS: i32 = 1;
 const TOKEN_AXIS: i32 = 2;
 /// A buffer of this size is not left to pile up with others when it is outgrown.
 const LARGE_BYTES: usize = 256 << 10;
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct TrackSpec {
-    pub heads: i32,
-    pub width: i32,
-    pub window: Option<usize>,
-}
-
-impl TrackSpec {
-    pub fn elements_per_token(&self) -> u64 {
-        self.heads as u64 * self.width as u64
-    }
-
-    /// The most slots that the buffer has once `length` tokens came, at most `chunk` at a time.
-    pub fn capacity(&self, length: usize, chunk: usize) -> usize {
-        match self.window {
-            // The spare half step keeps a full window from being moved on every token.
-            Some(window) => (length.min(window - 1 + chunk) + STEP / 2).next_multiple_of(STEP),
-            None => length.next_multiple_of(STEP),
-        }
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Track {

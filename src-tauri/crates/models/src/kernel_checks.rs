@@ -1,12 +1,12 @@
 //! Compares every custom kernel of this machine with its twin in plain operations.
 
 use mlx_rs::error::Result;
-use mlx_rs::{Array, ops, random};
+use mlx_rs::{Array, ops};
 
-use super::{Backend, Mask, Plain, Weights, cpu_kernels, delta_rule, metal};
 use crate::DeviceKind;
+use crate::backend::{Backend, Mask, Plain, Weights, cpu_kernels, delta_rule, metal};
 use crate::layers::{Activation, RopeSpec};
-use crate::ops::{ArrayExt, Packed, Scheme};
+use crate::ops::{ArrayExt, Packed, Scheme, noise};
 
 #[derive(Debug, Clone)]
 pub struct KernelCheck {
@@ -71,10 +71,6 @@ pub fn check_kernels() -> Result<Vec<KernelCheck>> {
         }
     }
     Ok(checks)
-}
-
-pub(super) fn noise(seed: u64, shape: &[i32]) -> Result<Array> {
-    random::uniform::<f32, f32>(-1.0, 1.0, shape, &random::key(seed)?)
 }
 
 /// Sizes straddle the kernels' tiles, and some inputs are strided views.

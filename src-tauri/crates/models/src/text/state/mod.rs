@@ -1,6 +1,5 @@
 //! All that a sequence remembers. Models hold only weights.
 
-mod bytes;
 mod recurrent;
 mod rewind;
 mod snapshot;
@@ -9,37 +8,12 @@ mod track;
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-pub(crate) use bytes::{bytes_of, take_array};
 pub use rewind::Bookmark;
-pub(crate) use track::TrackSpec;
 
 use self::recurrent::{Memory, Recent};
 use self::track::Track;
 use crate::TextCosts;
 use crate::pacer::Pacer;
-
-/// The state that some layers keep. Estimates, snapshots and roll-backs know these three kinds, and
-/// nothing of the layers.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Layout {
-    pub tracks: Vec<TrackSpec>,
-    pub recents: Vec<[i32; 2]>,
-    pub memories: Vec<[i32; 3]>,
-}
-
-/// Where a layer's own state starts, in each kind.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Slots {
-    pub track: usize,
-    pub recent: usize,
-    pub memory: usize,
-}
-
-impl Layout {
-    pub fn end(&self) -> Slots {
-        Slots { track: self.tracks.len(), recent: self.recents.len(), memory: self.memories.len() }
-    }
-}
 
 #[derive(Debug, Default)]
 pub struct SequenceState {

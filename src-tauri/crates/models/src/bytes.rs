@@ -3,7 +3,7 @@
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype};
 
-use crate::weights::element_bytes;
+use crate::device::element_bytes;
 
 /// The bytes of a dense array that has been handed to the device. This gives the device no work,
 /// so any thread may call it.

@@ -1,0 +1,37 @@
+//! What other threads send to the engine's thread.
+
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
+
+use perch_ledger::Shortfall;
+use tokio::sync::oneshot;
+
+use crate::embedding::EmbeddingReply;
+use crate::job::Client;
+use crate::{EmbeddingJob, Job, load};
+
+pub(crate) enum Command {
+    Load(load::Request),
+    Generate(Box<Job>, Client),
+    Read(EmbeddingJob, EmbeddingReply),
+    CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
+    Free(u64),
+    CatchUp(oneshot::Sender<()>),
+    AbortNewest(Shortfall),
+    /// Another thread has delivered something.
+    Wake,
+    ShutDown,
+}
+
+/// Ends the worker's sleep, for code that has no other command to send.
+pub(crate) fn waker(commands: mpsc::Sender<Command>) -> Waker {
+    struct WakeSender(mpsc::Sender<Command>);
+
+    impl Wake for WakeSender {
+        fn wake(self: Arc<Self>) {
+            drop(self.0.send(Command::Wake));
+        }
+    }
+
+    Arc::new(WakeSender(commands)).into()
+}

@@ -1,0 +1,136 @@
+//! The sizes of a gated delta-net layer, its memory estimates, and the convolution before the rule.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, Dtype};
+use perch_checkpoint::{Error, Result as Declared};
+
+use super::{Sizes, chunked};
+use crate::backend::{Activation, backend};
+use crate::device::Device;
+use crate::ops::ArrayExt;
+
+const LENGTH_EPS: f32 = 1e-6;
+/// The fewest tokens that MLX's own operations take through the rule at once.
+const MIN_RUN: u64 = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Decay {
+    ByHead,
+    /// Each channel of a key has its own, whose logarithm stays above this.
+    ByChannel {
+        floor: f32,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct DeltaSpec {
+    pub key_heads: i32,
+    pub value_heads: i32,
+    pub key_dim: i32,
+    pub value_dim: i32,
+    pub kernel: i32,
+    pub decay: Decay,
+    /// The output's gate is a sigmoid, and not a SiLU.
+    pub sigmoid_gate: bool,
+}
+
+impl DeltaSpec {
+    pub fn checked(self) -> Declared<Self> {
+        let sizes = [self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.kernel];
+        if self.value_heads % self.key_heads != 0
+            || self.kernel < 2
+            || sizes.iter().any(|&size| size > 4096)
+        {
+            return Err(Error::Broken(format!(
+                "the config's linear attention has impossible sizes: {self:?}"
+            )));
+        }
+        Ok(self)
+    }
+
+    pub fn decays_per_head(&self) -> i32 {
+        if self.decay == Decay::ByHead { 1 } else { self.key_dim }
+    }
+
+    pub fn memory_elements(&self) -> u64 {
+        self.value_heads as u64 * self.value_dim as u64 * self.key_dim as u64
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        [self.key_heads, self.value_heads, self.value_dim, self.key_dim, self.decays_per_head()]
+    }
+
+    /// What one token takes on its way to the rule and back.
+    pub fn bytes_per_token(&self, device: Device) -> u64 {
+        let (channels, values) =
+            (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
+        let gates = self.value_heads as u64 * (1 + self.decays_per_head() as u64);
+        match device.is_metal() {
+            true => (channels + 5 * values + gates) * device.element + 4 * (channels + gates),
+            false => {
+                self.convolving_bytes(device)
+                    + (channels + 3 * values) * device.element
+                    + 4 * (3 * values + gates)
+            }
+        }
+    }
+
+    /// What one token takes in [`Self::heads`].
+    fn convolving_bytes(&self, device: Device) -> u64 {
+        ((2 + device.convolution_copies(self.kernel)) * device.element + 4) * self.channels() as u64
+    }
+
+    /// What `tokens` of one sequence hold beside [`Self::bytes_per_token`], unless Metal's kernels
+    /// take them.
+    pub fn run_bytes(&self, tokens: u64, device: Device) -> u64 {
+        match (device.has_kernels, device.is_metal()) {
+            (true, _) => 4 * self.memory_elements(),
+            (_, true) => temporary_bytes(self, tokens) + 2 * tokens * self.convolving_bytes(device),
+            _ => temporary_bytes(self, tokens),
+        }
+    }
+
+    /// On Metal, as many as keep [`Self::run_bytes`] within a submission. So an estimate holds even
+    /// if a kernel is turned down.
+    pub fn tokens_at_once(&self, device: Device) -> u64 {
+        let runs = device.submission_bytes() / self.run_bytes(MIN_RUN, device);
+        if device.is_metal() { MIN_RUN * runs.max(1) } else { i32::MAX as u64 / 2 }
+    }
+
+    /// Queries, keys and values, each `[tokens, heads, width]` in float32. `window` is one
+    /// sequence's channels, after the rows that the convolution held.
+    pub fn heads(&self, window: &Array, taps: &Array) -> Result<[Array; 3]> {
+        let Self { key_heads, value_heads, key_dim, value_dim, .. } = *self;
+        let mixed = backend(window).convolution(window, taps, 1)?;
+        let mixed = Activation::Silu.apply(&mixed, None)?.as_dtype(Dtype::Float32)?;
+        let parts = mixed.split_at_indices(&[key_heads * key_dim, 2 * key_heads * key_dim], -1)?;
+        // An RMS norm gives a length of the root of the width.
+        let root = (key_dim as f32).sqrt();
+        let with_length = |x: &Array, length: f32| {
+            backend(x)
+                .norm(&x.reshape(&[-1, key_heads, key_dim])?, &[], LENGTH_EPS / key_dim as f32)?
+                .times(length / root)
+        };
+        Ok([
+            with_length(&parts[0], root.recip())?,
+            with_length(&parts[1], 1.0)?,
+            parts[2].reshape(&[-1, value_heads, value_dim])?,
+        ])
+    }
+
+    /// Queries, keys and values side by side.
+    pub fn channels(&self) -> i32 {
+        2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    }
+}
+
+/// By MLX's own operations, which hold more than the kernel does.
+fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
+    let decays = spec.decays_per_head();
+    let size = tokens.next_power_of_two().min(chunked::chunk(decays) as u64);
+    let (keys, values) = (spec.key_dim as u64, spec.value_dim as u64);
+    let per_token = spec.value_heads as u64
+        * (9 * keys + 7 * values + 12 * size + (decays as u64 - 1) * (4 + 3 * size));
+    4 * (tokens.next_multiple_of(size) * per_token
+        + (1 + 2 * tokens.div_ceil(size)) * spec.memory_elements())
+}

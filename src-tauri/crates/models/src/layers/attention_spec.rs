@@ -1,0 +1,135 @@
+//! The shape of an attention layer, and scaled dot-product attention within a memory bound.
+
+use mlx_rs::error::Result;
+use mlx_rs::{Array, ops};
+use perch_checkpoint::{Error, Result as Declared};
+
+use crate::backend::{Mask, backend};
+use crate::device::{AttentionShape, Device};
+use crate::ops::ArrayExt;
+use crate::pacer::Pacer;
+
+/// Shorter runs would save little arithmetic for their launches.
+const MIN_WINDOWED_QUERIES: i32 = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct AttentionSpec {
+    pub heads: i32,
+    pub kv_heads: i32,
+    pub head_dim: i32,
+    pub scale: f32,
+    pub projections: Projections,
+    pub norms_queries_and_keys: bool,
+    pub norms_values: bool,
+    /// The query projection also gives a gate for the output.
+    pub gated: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Projections {
+    Separate,
+    /// One matrix gives queries, keys and values.
+    Fused,
+    KeysAreValues,
+    /// Keys and values come from an earlier layer.
+    QueriesOnly,
+}
+
+impl AttentionSpec {
+    pub fn new(heads: i32, kv_heads: i32, head_dim: i32) -> Declared<Self> {
+        if heads % kv_heads != 0 || !(1..=4096).contains(&head_dim) || heads > 4096 {
+            return Err(Error::Broken(format!(
+                "the config's {heads} attention heads of width {head_dim} cannot share {kv_heads} key heads"
+            )));
+        }
+        Ok(Self {
+            heads,
+            kv_heads,
+            head_dim,
+            scale: (head_dim as f32).sqrt().recip(),
+            projections: Projections::Separate,
+            norms_queries_and_keys: false,
+            norms_values: false,
+            gated: false,
+        })
+    }
+
+    pub fn shape(&self, queries: u64, keys: u64) -> AttentionShape {
+        let [heads, kv_heads, head_dim] =
+            [self.heads, self.kv_heads, self.head_dim].map(|size| size as u64);
+        AttentionShape { heads, kv_heads, head_dim, queries, keys }
+    }
+
+    /// What one token takes on its way through the layer, without the scores.
+    pub fn temporary_bytes(&self, device: Device, has_rope: bool) -> u64 {
+        let (queries, keys) =
+            ((self.heads * self.head_dim) as u64, (self.kv_heads * self.head_dim) as u64);
+        let normed = u64::from(self.norms_queries_and_keys) * (queries + keys)
+            + u64::from(self.norms_values) * keys;
+        let turned =
+            u64::from(has_rope) * (queries + keys) * if device.has_kernels { 1 } else { 3 };
+        let mixed = (if device.has_kernels { 2 } else { 3 } + u64::from(self.gated)) * queries;
+        (self.width() + device.norm_copies() * normed + turned + mixed) * device.element
+    }
+
+    /// Gives `[queries, heads * width]`. Where MLX would hold the whole score matrix, the queries go
+    /// in runs that bound it.
+    pub fn attend(
+        &self,
+        [queries, keys, values]: [&Array; 3],
+        mask: Mask,
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let (count, key_count) = (queries.dim(2), keys.dim(2));
+        let at_once =
+            self.shape(count as u64, key_count as u64).queries_at_once(pacer.device) as i32;
+        let mut outputs = Vec::new();
+        for start in (0..count).step_by(at_once as usize) {
+            let run = start..count.min(start + at_once);
+            let (mask, visible) = match mask {
+                Mask::None => (mask, key_count),
+                Mask::Causal => (mask, key_count - (count - run.end)),
+                Mask::Allowed(allowed) => {
+                    (Mask::Allowed(&allowed.narrow(0, run.clone())?), key_count)
+                }
+            };
+            pacer.spend(self.shape(run.len() as u64, visible as u64).score_bytes(pacer.device))?;
+            let inputs = [
+                &queries.narrow(2, run)?,
+                &keys.narrow(2, 0..visible)?,
+                &values.narrow(2, 0..visible)?,
+            ];
+            outputs.push(pacer.note(backend(queries).attention(inputs, self.scale, mask)?));
+        }
+        ops::concatenate(&outputs, 0)
+    }
+
+    /// The same under a causal mask with a sliding window. Each run of queries meets only the keys
+    /// that its windows reach.
+    pub fn attend_in_window(
+        &self,
+        [queries, keys, values]: [&Array; 3],
+        (allowed, window): (&Array, i32),
+        pacer: &mut Pacer,
+    ) -> Result<Array> {
+        let (count, at_once) = (queries.dim(2), (window / 2).max(MIN_WINDOWED_QUERIES));
+        let past = keys.dim(2) - count;
+        let outputs = (0..count).step_by(at_once as usize).map(|start| {
+            let run = start..count.min(start + at_once);
+            let seen = (past + start + 1 - window).max(0)..past + run.end;
+            let allowed = allowed.narrow(0, run.clone())?.narrow(1, seen.clone())?;
+            let inputs = [
+                &queries.narrow(2, run)?,
+                &keys.narrow(2, seen.clone())?,
+                &values.narrow(2, seen)?,
+            ];
+            self.attend(inputs, Mask::Allowed(&allowed), pacer)
+        });
+        ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// Of queries, keys, values and the output together.
+    pub fn width(&self) -> u64 {
+        (((2 + i32::from(self.gated)) * self.heads + 2 * self.kv_heads) * self.head_dim) as u64
+    }
+}
