@@ -1,6 +1,6 @@
 //! MLX's allocator: its limits and its counters.
 
-use mlx_rs::memory;
+use mlx_rs::{Array, memory};
 
 /// The counters of MLX's allocator, which any thread may read.
 #[derive(Debug, Clone, Copy, Default)]
@@ -23,6 +23,13 @@ impl MlxMemory {
 pub(crate) fn wire(working_set: Option<u64>) {
     if let Some(Err(error)) = working_set.map(|bytes| memory::set_wired_limit(bytes as usize)) {
         tracing::warn!("MLX's memory is not wired: {}", error.what());
+    }
+}
+
+/// On macOS, weights that are loaded and freed before the GPU has done any work stay wired.
+pub(crate) fn warm_up() {
+    if let Err(error) = Array::from_f32(1.0).negative().and_then(|result| result.eval()) {
+        tracing::warn!("MLX's first operation failed: {}", error.what());
     }
 }
 

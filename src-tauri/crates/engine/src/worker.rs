@@ -67,6 +67,7 @@ impl<'a> Worker<'a> {
 
     pub fn run(&mut self, inbox: &mpsc::Receiver<Command>) {
         device::wire(self.options.working_set);
+        device::warm_up();
         loop {
             for command in self.rest(inbox).into_iter().chain(inbox.try_iter()) {
                 match command {
