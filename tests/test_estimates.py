@@ -1,4 +1,7 @@
-"""MLX's peak is never above the estimate, which is at most 1.25 times the peak plus 32 MB."""
+"""MLX's peak is never above what was reserved, or above the estimate.
+
+The estimate is at most 1.25 times the peak plus 32 MB.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,10 +43,21 @@ def measure(server, family, batches=None):
 
             with ThreadPoolExecutor(len(batch)) as pool:
                 stats += pool.map(ask, batch)
-    return [(entry["peak_bytes"], entry["predicted_bytes"]) for entry in stats]
+    return stats
 
 
-def assert_tight(pairs, backend):
+def highest_peak(stats):
+    return max(entry["peak_bytes"] for entry in stats)
+
+
+def assert_tight(stats, backend):
+    overdrawn = [
+        (entry["peak_bytes"] >> 20, entry["reserved_bytes"] >> 20)
+        for entry in stats
+        if entry["peak_bytes"] > entry["reserved_bytes"]
+    ]
+    assert not overdrawn, "megabytes of peak and reservation"
+    pairs = [(entry["peak_bytes"], entry["predicted_bytes"]) for entry in stats]
     factor, slack = (METAL_FACTOR, METAL_SLACK) if ON_METAL or backend == "metal" else (1.25, SLACK)
     wrong = [
         (peak >> 20, estimate >> 20)
@@ -66,16 +80,16 @@ def test_tiny_shapes(serve, backend, family):
 def test_shapes_that_the_slack_does_not_decide(serve, models, backend, family):
     inflate(family, models, 18 if family == "lfm2_vl" else 12)
     server = serve(models=models)
-    pairs = measure(server, family)
+    stats = measure(server, family)
     # With no wide tower or recurrent layer, only keys and values get large.
-    if max(peak for peak, _ in pairs) <= 2 * SLACK:
-        pairs += measure(server, family, [[user(words(1050, seed)) for seed in range(20, 28)]])
-    assert max(peak for peak, _ in pairs) > 2 * SLACK
-    assert_tight(pairs, backend)
+    if highest_peak(stats) <= 2 * SLACK:
+        stats += measure(server, family, [[user(words(1050, seed)) for seed in range(20, 28)]])
+    assert highest_peak(stats) > 2 * SLACK
+    assert_tight(stats, backend)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
 def test_growth_while_decoding(serve, models, backend, family):
     inflate(family, models, 8)
     stats = serve(models=models).chat(family, words(90), max_tokens=330, **endless(family))["stats"]
-    assert_tight([(stats["peak_bytes"], stats["predicted_bytes"])], backend)
+    assert_tight([stats], backend)

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use mlx_rs::memory::reset_peak_memory;
 use perch_models::{Work, submit, wait};
 
 use crate::drafting::Plan;
+use crate::measure::measured;
 use crate::sequence::Sequence;
-use crate::{EngineOptions, MlxMemory, Result, Stage, StepWork, sampler, working_bytes};
+use crate::{EngineOptions, Result, Stage, StepWork, sampler};
 
 /// What a turn depends on beside its own sequences.
 #[derive(Clone, Copy)]
@@ -25,16 +25,6 @@ pub(crate) struct Context<'a> {
 
 /// Each sequence, with how many of its tokens run.
 pub(crate) type Batch<'a> = Vec<(&'a mut Sequence, usize)>;
-
-/// The result, how high MLX's memory should go if `work` adds at most `estimate`, and how high it went.
-pub(crate) fn measured<T>(
-    estimate: u64,
-    work: impl FnOnce() -> Result<T>,
-) -> (Result<T>, u64, u64) {
-    let predicted = MlxMemory::read().active + estimate + working_bytes();
-    let result = reset_peak_memory().map_err(Into::into).and_then(|()| work());
-    (result, predicted, MlxMemory::read().peak)
-}
 
 /// `resting` are those that were in the last step, which may still be running, and are not in this one.
 pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Context) {
@@ -67,17 +57,19 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
     let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
     // A prefill chunk is waited for: its first token is due, and a checkpoint may be.
     let is_left_running = runs_ahead && is_decoding;
-    let (result, predicted, peak) = measured(estimate, || {
+    let reserved = reserved_bytes(&batch);
+    let (result, mut memory) = measured(estimate, unspent_bytes(&batch), || {
         options.guarded(stage, || forward(&mut batch, &mut resting, is_left_running, context))
     });
+    // Hidden states for an MTP head are reserved during the step.
+    memory.reserved += reserved_bytes(&batch).saturating_sub(reserved);
     if is_decoding && !is_left_running && result.is_ok() {
         batch[0].0.timings.borrow_mut().record(size, guesses, started.elapsed().as_secs_f32());
     }
     let Work { operations, waits } = Work::so_far() - work;
-    let (tokens, bytes) =
-        (size + guesses, peak.saturating_sub(predicted - estimate - working_bytes()));
+    let (tokens, bytes) = (size + guesses, memory.peak.saturating_sub(memory.before));
     for ((sequence, _), guesses) in batch.into_iter().zip(guessed) {
-        sequence.measure(predicted, peak);
+        sequence.measure(memory);
         sequence.stats.max_batch = sequence.stats.max_batch.max(size);
         if is_decoding && Work::counts_operations() {
             sequence.stats.steps.push(StepWork { guesses, tokens, operations, waits, bytes });
@@ -92,6 +84,14 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
             }
         }
     }
+}
+
+fn reserved_bytes(batch: &Batch) -> u64 {
+    batch.iter().map(|(sequence, _)| sequence.reserved_bytes()).sum()
+}
+
+fn unspent_bytes(batch: &Batch) -> u64 {
+    batch.iter().map(|(sequence, _)| sequence.unspent_bytes()).sum()
 }
 
 /// Adds guesses where they promise a gain and there is memory for them. `false` if the device failed.
@@ -111,11 +111,13 @@ fn guess(batch: &mut Batch, options: &EngineOptions) -> bool {
     if batch.iter().all(|(_, count)| *count == 1) {
         return true;
     }
+    let unspent = unspent_bytes(batch);
     let seats = batch.iter_mut().filter_map(|(sequence, _)| sequence.seat()).collect();
-    let (result, predicted, peak) =
-        measured(plan.bytes, || options.guarded(Stage::Draft, || plan.carry_out(seats, &decoder)));
+    let (result, memory) = measured(plan.bytes, unspent, || {
+        options.guarded(Stage::Draft, || plan.carry_out(seats, &decoder))
+    });
     for (sequence, _) in batch {
-        sequence.measure(predicted, peak);
+        sequence.measure(memory);
         sequence.outcome = result.clone().err().map(Err);
     }
     result.is_ok()

@@ -122,6 +122,8 @@ pub struct Stats {
     pub cached_tokens: usize,
     /// How high its steps were estimated to take MLX's memory, above the level at admission.
     pub predicted_bytes: u64,
+    /// How high the ledger's reservations let its steps take MLX's memory, above the same level.
+    pub reserved_bytes: u64,
     /// The most that MLX held during its steps, above the level at admission.
     pub peak_bytes: u64,
     /// The most sequences that shared a step with it, itself included.

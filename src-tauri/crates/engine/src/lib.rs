@@ -9,6 +9,7 @@ mod estimate;
 mod headroom;
 mod job;
 mod load;
+mod measure;
 mod options;
 mod sampler;
 mod schedule;

@@ -2,8 +2,9 @@
 
 use perch_ledger::Shortfall;
 
-use crate::batch::{self, Context, measured};
+use crate::batch::{self, Context};
 use crate::headroom::Headroom;
+use crate::measure::measured;
 use crate::sequence::{Lack, Sequence};
 use crate::{Result, Stage, schedule};
 
@@ -123,7 +124,7 @@ fn reserve(
 }
 
 fn alone(sequence: &mut Sequence, estimate: u64, work: impl FnOnce(&mut Sequence) -> Result<()>) {
-    let (result, predicted, peak) = measured(estimate, || work(sequence));
-    sequence.measure(predicted, peak);
+    let (result, memory) = measured(estimate, sequence.unspent_bytes(), || work(sequence));
+    sequence.measure(memory);
     sequence.outcome = result.err().map(Err);
 }

@@ -79,7 +79,11 @@ impl Follower {
             * self.helper.drafter.costs().hidden_bytes(tokens)
     }
 
-    fn held_bytes(&self) -> u64 {
+    pub fn reserved_bytes(&self) -> u64 {
+        self.reservation.bytes()
+    }
+
+    pub fn held_bytes(&self) -> u64 {
         self.state.as_ref().map_or(0, SequenceState::bytes) + self.hidden_bytes(self.hidden_rows())
     }
 

@@ -85,6 +85,14 @@ impl Drafting {
         self.follower.as_ref().map_or(0, |follower| follower.hidden_bytes(tokens))
     }
 
+    pub fn reserved_bytes(&self) -> u64 {
+        self.follower.as_ref().map_or(0, Follower::reserved_bytes)
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.follower.as_ref().map_or(0, Follower::held_bytes)
+    }
+
     /// After a step that gave the last `written` of `tokens`, and kept `accepted` of its guesses.
     pub fn learn(
         &mut self,

@@ -70,6 +70,11 @@ impl View {
         matches!(self.stage, Stage::Ready(_))
     }
 
+    pub fn features_bytes(&self) -> u64 {
+        let Stage::Ready(features) = &self.stage else { return 0 };
+        features.depths.iter().map(|depth| depth.nbytes() as u64).sum()
+    }
+
     /// The part of its features that falls in `chunk`.
     pub fn rows(&self, chunk: &Range<usize>) -> Option<ImageRows<'_>> {
         let Stage::Ready(features) = &self.stage else { return None };

@@ -23,6 +23,7 @@ use self::prefix::Prefix;
 use self::saving::Stored;
 use crate::drafting::{Drafting, Helper, Timings};
 use crate::job::Client;
+use crate::measure::StepMemory;
 use crate::sampler::{Choices, Sampler};
 use crate::{Event, Finish, Job, MlxMemory, RequestEstimate, Result, Stats, schedule};
 
@@ -228,11 +229,28 @@ impl Sequence {
         &self.state.0
     }
 
-    /// Notes how high MLX's memory was expected to go in one of its steps, and how high it went.
-    pub fn measure(&mut self, predicted: u64, peak: u64) {
-        let (stats, level) = (&mut self.stats, self.active_at_admission);
-        stats.predicted_bytes = stats.predicted_bytes.max(predicted.saturating_sub(level));
-        stats.peak_bytes = stats.peak_bytes.max(peak.saturating_sub(level));
+    /// What the ledger holds for it now.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.job.reservation.bytes() + self.drafting.as_ref().map_or(0, Drafting::reserved_bytes)
+    }
+
+    /// The part of its reservations that its arrays do not take up yet.
+    pub fn unspent_bytes(&self) -> u64 {
+        let allocated = self.state.0.bytes()
+            + self.views.iter().map(View::features_bytes).sum::<u64>()
+            + self.drafting.as_ref().map_or(0, Drafting::held_bytes);
+        self.reserved_bytes().saturating_sub(allocated)
+    }
+
+    /// Adds one step to the memory figures of its stats.
+    pub fn measure(&mut self, memory: StepMemory) {
+        for (most, level) in [
+            (&mut self.stats.predicted_bytes, memory.predicted),
+            (&mut self.stats.reserved_bytes, memory.reserved),
+            (&mut self.stats.peak_bytes, memory.peak),
+        ] {
+            *most = level.saturating_sub(self.active_at_admission).max(*most);
+        }
     }
 
     /// Frees what lies behind it, and reports how far it has read.
