@@ -104,3 +104,15 @@ async fn a_panic_outside_a_guard_fails_requests_frees_everything_and_restarts_th
     assert!(matches!(rig.generate(rig.job(&new, 50)).await, Err(Error::Stopped)));
     assert!(matches!(rig.load().await, Err(Error::Stopped)));
 }
+
+#[tokio::test]
+async fn a_job_that_reserved_too_little_fails_alone() {
+    let rig = Rig::new();
+    let weights = rig.load().await.unwrap();
+    let job = Job { reservation: rig.ledger.reserve(0).unwrap(), ..rig.job(&weights, 50) };
+    assert!(
+        matches!(rig.generate(job).await, Err(Error::Device(cause)) if cause.contains("reserved"))
+    );
+    assert_eq!(rig.generate(rig.job(&weights, 50)).await.unwrap().len(), 3);
+    assert_eq!(rig.engine.restarts(), 0);
+}

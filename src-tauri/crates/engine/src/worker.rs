@@ -14,6 +14,7 @@ use crate::embedding::{EmbeddingJob, EmbeddingReply, Reader, Reading};
 use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
+use crate::options::catch_panic;
 use crate::sequence::{Models, Sequence};
 use crate::status::restarted;
 use crate::step::Turn;
@@ -212,14 +213,17 @@ impl<'a> Worker<'a> {
             !job.prompt.tokens.is_empty() && job.image_keys.len() == job.prompt.images.len();
         match find(&job.text) {
             Some(Loaded::Text(decoder, timings)) if is_whole => {
-                self.headroom.cache.set_busy(true);
                 self.stuck.remove(&job.text.id());
-                self.running.push(Sequence::new(
-                    job,
-                    client,
-                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, helper },
-                    self.headroom.cache.clone(),
-                ));
+                let models =
+                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, helper };
+                let cache = &self.headroom.cache;
+                match catch_panic(|| Sequence::new(job, client.clone(), models, cache.clone())) {
+                    Ok(sequence) => {
+                        cache.set_busy(true);
+                        self.running.push(sequence);
+                    }
+                    Err(error) => client.send(Event::Failed(error)),
+                }
             }
             _ => client.send(Event::Failed(Error::Device(
                 "the job lacks a language model, a prompt or an image's key".into(),

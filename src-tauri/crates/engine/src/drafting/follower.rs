@@ -165,7 +165,6 @@ impl Follower {
             + self.hidden_bytes(self.hidden_rows() + 6 * count);
         let held = self.held_bytes();
         self.reservation.resize(whole).ok()?;
-        self.state.get_or_insert_with(|| SequenceState::new(costs, 0, &self.reservation));
         Some(whole.saturating_sub(held))
     }
 
@@ -199,7 +198,9 @@ pub(super) fn guess(all: &mut [Guessing], target: &Decoder) -> Result<()> {
                     .then(|| one.follower.take_hidden(count))
                     .transpose()?,
             );
-            one.follower.next = one.tokens.len();
+            let Follower { state, reservation, next, .. } = &mut *one.follower;
+            state.get_or_insert_with(|| SequenceState::new(helper.drafter.costs(), 0, reservation));
+            *next = one.tokens.len();
         }
         for round in 0..group[0].depth {
             let (started, taking_part) =

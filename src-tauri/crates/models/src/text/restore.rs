@@ -23,7 +23,7 @@ impl Decoder {
         used: usize,
         reservation: &Reservation,
     ) -> Result<()> {
-        reservation.assert_covers(self.costs().state_bytes(stored, 1));
+        reservation.assert_covers(self.costs().state_bytes(used, 1));
         self.fill_tracks(state, &mut bytes, |window| window.is_none().then_some((stored, used)))
     }
 

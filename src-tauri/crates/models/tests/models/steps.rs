@@ -168,3 +168,21 @@ fn weights_that_are_used_as_stored_load_with_no_second_copy() {
         assert_eq!(estimate.peak, estimate.resident, "{name}");
     }
 }
+
+#[test]
+fn a_short_prompt_restores_the_start_of_a_whole_block_within_its_own_reservation() {
+    let mut checkpoint =
+        Checkpoint::open(&crate::root().join("tests/fixtures/tiny/gemma3")).unwrap();
+    // With so wide a window, the state of a whole block is larger than that of a short prompt.
+    checkpoint.config["text_config"]["sliding_window"] = 1024.into();
+    let (ledger, blueprint) =
+        (Ledger::unlimited(), Blueprint::new(checkpoint, Precision::Float32).unwrap());
+    let decoder = blueprint.load_text(&ledger.reserve(1 << 40).unwrap()).unwrap().finish().unwrap();
+    let (costs, used, stored) = (decoder.costs(), 10, 256);
+    let reservation = ledger.reserve(costs.state_bytes(used, 1)).unwrap();
+    assert!(reservation.bytes() < costs.state_bytes(stored, 1));
+    let mut state = SequenceState::new(costs, used, &reservation);
+    let block = vec![0; costs.block_bytes(stored) as usize];
+    decoder.read_block(&mut state, &block, stored, used, &reservation).unwrap();
+    assert!((1..=reservation.bytes()).contains(&state.bytes()));
+}
