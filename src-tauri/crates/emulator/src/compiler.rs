@@ -2,23 +2,23 @@
 //! MLX keeps its own.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::fs::DirBuilder;
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 const PRELUDE: &str = include_str!("metal.h");
 
 /// The address of the program's function `launch`, which stays loaded.
 pub(crate) fn entry(program: &str) -> io::Result<*const c_void> {
     static LOADED: LazyLock<Mutex<HashMap<String, usize>>> = LazyLock::new(Mutex::default);
-    let mut loaded = LOADED.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     if !loaded.contains_key(program) {
-        loaded.insert(program.to_owned(), load(&compile(&[PRELUDE, program].concat())?)?);
+        let library = compile(&[PRELUDE, program].concat())?;
+        loaded.insert(program.to_owned(), load(&library).map_err(io::Error::other)?);
     }
     Ok(loaded[program] as *const c_void)
 }
@@ -42,7 +42,7 @@ fn compile(source: &str) -> io::Result<PathBuf> {
         return Ok(library);
     }
     let scratch = tempfile::tempdir_in(folder)?;
-    std::fs::File::create(scratch.path().join("kernel.cpp"))?.write_all(source.as_bytes())?;
+    std::fs::write(scratch.path().join("kernel.cpp"), source)?;
     let compiled = Command::new("g++")
         .args(["-std=c++20", "-O2", "-shared", "-fPIC", "kernel.cpp", "-o", "kernel.so"])
         .current_dir(&scratch)
@@ -55,15 +55,10 @@ fn compile(source: &str) -> io::Result<PathBuf> {
     Ok(library)
 }
 
-fn load(library: &Path) -> io::Result<usize> {
-    let path = CString::new(library.as_os_str().as_bytes())?;
-    // SAFETY: both are C strings, and the library is one that `compile` made.
-    let entry = unsafe {
-        let handle = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-        if handle.is_null() { handle } else { libc::dlsym(handle, c"launch".as_ptr()) }
-    };
-    match entry as usize {
-        0 => Err(io::Error::other(format!("{} cannot be loaded", library.display()))),
-        address => Ok(address),
+fn load(path: &Path) -> Result<usize, libloading::Error> {
+    // SAFETY: the library is one that `compile` made, and is never unloaded.
+    unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new(path)?));
+        Ok(*library.get::<*const c_void>(b"launch")? as usize)
     }
 }

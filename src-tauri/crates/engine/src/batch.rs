@@ -32,7 +32,7 @@ pub(crate) fn run(mut batch: Batch, mut resting: Vec<&mut Sequence>, context: Co
     let runs_ahead = batch.iter().all(|(sequence, _)| sequence.can_run_ahead());
     if batch.is_empty() || !runs_ahead {
         let all = batch.iter_mut().map(|(sequence, _)| &mut **sequence);
-        all.chain(resting.drain(..)).for_each(|sequence| sequence.land(options));
+        all.chain(resting.drain(..)).for_each(Sequence::land);
         batch.retain(|(sequence, _)| sequence.outcome.is_none());
         if batch.is_empty() {
             return;
@@ -156,9 +156,9 @@ fn forward(
     drop(previous);
 
     // The device has this step to work on, so the last one's tokens can be read.
-    resting.iter_mut().for_each(|sequence| sequence.land(context.options));
+    resting.iter_mut().for_each(|sequence| sequence.land());
     for ((sequence, _), bookmark) in batch.iter_mut().zip(bookmarks) {
-        sequence.land(context.options);
+        sequence.land();
         if let Some(bookmark) = bookmark.filter(|_| output.is_none() || sequence.outcome.is_some())
         {
             sequence.rewind(bookmark);

@@ -39,10 +39,11 @@ pub struct EngineOptions {
 impl EngineOptions {
     /// Runs one step, so that a panic in it fails that step alone.
     pub(crate) fn guarded<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.contained(|| {
+        catch_panic(|| {
             let done = work()?;
             self.probe.as_ref().map_or(Ok(()), |probe| probe(stage)).map(|()| done)
         })
+        .flatten()
     }
 
     /// A failure here costs a later miss, and not the request.
@@ -53,13 +54,9 @@ impl EngineOptions {
         });
         outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
     }
-
-    /// Contains a panic in work that is no step of its own.
-    pub(crate) fn contained<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_panic(work)?
-    }
 }
 
+/// Turns a panic into a device error.
 pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         let message = panic

@@ -5,6 +5,7 @@ use perch_ledger::Shortfall;
 use crate::batch::{self, Context};
 use crate::headroom::Headroom;
 use crate::measure::measured;
+use crate::options::catch_panic;
 use crate::sequence::{Lack, Sequence};
 use crate::{Result, Stage, schedule};
 
@@ -27,7 +28,7 @@ pub(crate) fn take_turn(
         let sequence = sequences.remove(index);
         if sequence.is_unplanned() && sequence.is_live() {
             let mut plan =
-                |own: &mut Sequence| options.contained(|| own.plan(&mut sequences, index));
+                |own: &mut Sequence| catch_panic(|| own.plan(&mut sequences, index)).flatten();
             match sequence.planning_estimate() {
                 0 => sequence.outcome = plan(sequence).err().map(Err),
                 estimate => alone(sequence, estimate, plan),

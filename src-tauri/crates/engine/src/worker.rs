@@ -265,7 +265,7 @@ impl<'a> Worker<'a> {
         }
         if self.running.is_empty() {
             // A step that was left running has buffers to give back.
-            drop(self.options.contained(|| Ok(perch_models::wait([])?)));
+            drop(catch_panic(|| perch_models::wait([])));
             self.headroom.set_buffers(0);
             self.headroom.cache.set_busy(false);
         }

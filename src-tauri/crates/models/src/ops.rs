@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, Dtype, Stream, random};
+use mlx_rs::{Array, Dtype, Stream, ops, random};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
 /// Runs a function of mlx-c that writes one array.
@@ -20,12 +20,12 @@ fn call(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) ->
     }
 }
 
-/// The same for a quantized or gathered product, which a stand-in for Metal has to sum as Metal does.
-fn product(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) -> Result<Array> {
+/// Under `PERCH_DEVICE=metal`, makes a quantized or gathered matmul accumulate in float32, as on Metal.
+fn sum_like_metal(result: Array) -> Result<Array> {
     match crate::DeviceKind::current() {
         #[cfg(target_os = "linux")]
-        crate::DeviceKind::MetalOnCpu => perch_emulator::sum_in_float32(call(name, function)?),
-        _ => call(name, function),
+        crate::DeviceKind::MetalOnCpu => perch_emulator::sum_in_float32(result),
+        _ => Ok(result),
     }
 }
 
@@ -169,19 +169,7 @@ pub(crate) fn gather_matmul(
     indices: &Array,
     sorted: bool,
 ) -> Result<Array> {
-    let rows = own_rows(x, sorted);
-    // SAFETY: the arrays are live, and the left indices are optional.
-    product("gather_mm", |result, stream| unsafe {
-        mlx_sys::mlx_gather_mm(
-            result,
-            x.as_ptr(),
-            stack.as_ptr(),
-            rows.as_ref().map_or_else(absent, Array::as_ptr),
-            indices.as_ptr(),
-            sorted,
-            stream,
-        )
-    })
+    sum_like_metal(ops::gather_mm(x, stack, own_rows(x, sorted).as_ref(), indices, sorted)?)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -215,7 +203,7 @@ impl Packed<'_> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         // SAFETY: the arrays are live, the biases are optional, and the mode is a C string.
-        product("quantized_matmul", |result, stream| unsafe {
+        call("quantized_matmul", |result, stream| unsafe {
             mlx_sys::mlx_quantized_matmul(
                 result,
                 x.as_ptr(),
@@ -229,6 +217,7 @@ impl Packed<'_> {
                 stream,
             )
         })
+        .and_then(sum_like_metal)
     }
 
     pub fn gather_matmul(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
@@ -237,7 +226,7 @@ impl Packed<'_> {
         let rows = own_rows(x, sorted);
         let (x, indices) = (x.as_ptr(), indices.as_ptr());
         // SAFETY: as in `matmul`; the left indices are optional too.
-        product("gather_qmm", |result, stream| unsafe {
+        call("gather_qmm", |result, stream| unsafe {
             mlx_sys::mlx_gather_qmm(
                 result,
                 x,
@@ -254,6 +243,7 @@ impl Packed<'_> {
                 stream,
             )
         })
+        .and_then(sum_like_metal)
     }
 
     pub fn unpack(&self, dtype: Dtype) -> Result<Array> {

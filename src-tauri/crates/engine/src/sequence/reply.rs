@@ -8,8 +8,9 @@ use perch_models::{ArrayExt, Bookmark, wait};
 
 use super::Sequence;
 use crate::drafting::Seat;
+use crate::options::catch_panic;
 use crate::sampler::{self, Choices, Row};
-use crate::{EngineOptions, Error, Event, Finish, Result, Sampled};
+use crate::{Error, Event, Finish, Result, Sampled};
 
 impl Sequence {
     /// `None` if it does not draft.
@@ -73,9 +74,9 @@ impl Sequence {
     }
 
     /// Waits for the step that was left running, and takes its token unless the reply is over.
-    pub fn land(&mut self, options: &EngineOptions) {
+    pub fn land(&mut self) {
         let Some((choices, row)) = self.in_flight.take() else { return };
-        let landed = options.contained(|| {
+        let landed = catch_panic(|| {
             choices.tokens.eval()?;
             if self.outcome.is_none() {
                 let sampled = self.sampler.accept(&choices, row)?;
@@ -83,7 +84,7 @@ impl Sequence {
             }
             Ok(())
         });
-        landed.unwrap_or_else(|error| self.fail(error));
+        landed.flatten().unwrap_or_else(|error| self.fail(error));
     }
 
     /// Takes back the step that is being built.

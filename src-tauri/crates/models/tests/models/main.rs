@@ -4,6 +4,7 @@ mod configs;
 mod drafting;
 mod steps;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 fn root() -> PathBuf {
@@ -24,11 +25,9 @@ fn published_configs() -> Vec<PathBuf> {
         std::env::var_os("PERCH_CORPUS").map_or(root().join("../shared/corpus"), PathBuf::from);
     if !corpus.is_dir() {
         // Not through `eprintln!`, which the test runner would swallow.
-        std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"skipped: no corpus of published configs; set PERCH_CORPUS\n",
-        )
-        .unwrap();
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        let line = format!("skipped {test}: no corpus of published configs; set PERCH_CORPUS\n");
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
         return Vec::new();
     }
     subfolders(&corpus.join("configs"))
