@@ -11,7 +11,7 @@ fn main() {
             .cpp(true)
             .std("c++20")
             .flag(format!("-isystem{headers}"))
-            .files(["src/primitive.cpp", "src/products.cpp"])
+            .files(["src/primitive.cpp", "src/matmul.cpp"])
             .compile("perch_emulator");
     }
 }

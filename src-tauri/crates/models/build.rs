@@ -1,4 +1,4 @@
-//! Names the one target that has CPU kernels.
+//! Sets `cfg(cpu_kernels)` on x86 Linux, the one target that has CPU kernels.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

@@ -18,21 +18,22 @@ impl Claim {
         self.0.as_ref().expect("it is taken only as the claim ends")
     }
 
-    /// What is reserved for it.
+    /// The bytes reserved for the state.
     pub fn bytes(&self) -> u64 {
         self.held().bytes
     }
 
-    /// Gives the state and its memory. What `chain` does not share with it is first cut into blocks.
+    /// Returns the state and its reservation. Any ending that `chain` does not share is first saved
+    /// as blocks, because the new request will overwrite it.
     pub fn take<S: State>(mut self, chain: &Chain) -> Option<(S, Reservation, Finished)> {
         let held = self.0.take()?;
         let (state, reservation) = held.contents.lock().take()?;
         let shared = held.finished.chain.shared_with(chain);
         if shared < held.finished.chain.tokens() {
-            self.1.cut(&held, shared, &*state);
+            self.1.store_as_blocks(&held, shared, &*state);
             self.1.send_to_disk(&held.finished.chain, shared);
         }
-        let restored = held.sound().min(shared);
+        let restored = held.verified_tokens().min(shared);
         let state = (state as Box<dyn Any>).downcast().ok()?;
         Some((*state, reservation, Finished { restored, ..held.finished }))
     }
@@ -40,7 +41,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|held| self.1.shelve(held));
+        self.0.take().into_iter().for_each(|held| self.1.insert_held(held));
     }
 }
 
@@ -51,24 +52,33 @@ impl Cache {
         index.has_disk() || bytes <= index.budgets.prefix_ram
     }
 
-    /// `reservation` covers the state.
+    /// Keeps a finished request's state without copying it. `reservation` covers the state.
     pub fn hold(&self, finished: Finished, state: impl State, reservation: Reservation) {
         let bytes = reservation.bytes();
         let contents = Arc::new(Mutex::new(Some((Box::new(state) as _, reservation))));
-        self.shelve(Held { finished, contents, bytes, rank: 0, written: 0, is_leaving: false });
+        self.insert_held(Held {
+            finished,
+            contents,
+            bytes,
+            rank: 0,
+            written: 0,
+            is_evicting: false,
+        });
     }
 
-    fn shelve(&self, held: Held) {
+    fn insert_held(&self, held: Held) {
         let mut index = self.0.index.lock();
-        // One that is over the budget by itself must not push everything else out first.
-        let (rank, is_leaving) = (index.stamp(), held.bytes > index.budgets.prefix_ram);
-        index.held.push(Held { rank, is_leaving, ..held });
+        // A state that exceeds the budget by itself is evicted at once, so that it does not push
+        // everything else out first.
+        let (rank, is_evicting) = (index.stamp(), held.bytes > index.budgets.prefix_ram);
+        index.held.push(Held { rank, is_evicting, ..held });
         index.trim();
         self.send(Task::Wake);
     }
 
-    /// The finished state that shares the most with `tokens`, if that is at least half of it. With
-    /// less, copying the shared part is cheaper than saving the rest. Any image matches any other here.
+    /// Claims the finished state with the longest common prefix with `tokens`, if that is at least
+    /// half of the state. With less, copying the prefix is cheaper than saving the rest. Images
+    /// have no keys yet, so any image matches any other.
     pub fn claim(&self, model: Key, tokens: &[u32]) -> Option<Claim> {
         let mut index = self.0.index.lock();
         let chains = index.held.iter().map(|held| &held.finished.chain);
@@ -80,8 +90,8 @@ impl Cache {
         Some(Claim(Some(index.held.remove(place)), self.clone()))
     }
 
-    /// Stores what the query can use of the finished state that shares the most with it. Gives how
-    /// much that shares.
+    /// Finds the finished state with the longest common prefix with the query, and stores the
+    /// blocks that the query can use. Returns the length of that prefix.
     pub fn branch_from_held(&self, query: Query) -> usize {
         let share = |held: &Held| held.finished.chain.shared_with(query.chain).min(query.limit);
         let best = self.0.index.lock().held.iter().max_by_key(|held| share(held)).cloned();
@@ -97,13 +107,15 @@ impl Cache {
         shared
     }
 
-    /// Cuts a model's finished states into blocks, so that none outlives the model.
-    pub fn cut_held(&self, model: Key) {
-        let is_own = |held: &mut Held| held.finished.chain.model() == model && !held.is_leaving;
+    /// Copies a model's finished states into blocks and frees them, when the model is unloaded.
+    pub fn store_held_as_blocks(&self, model: Key) {
+        let is_own = |held: &mut Held| held.finished.chain.model() == model && !held.is_evicting;
         let states: Vec<Held> = self.0.index.lock().held.extract_if(.., is_own).collect();
         for held in states {
             let contents = held.contents.lock().take();
-            contents.into_iter().for_each(|(state, _reservation)| self.cut(&held, 0, &*state));
+            contents
+                .into_iter()
+                .for_each(|(state, _reservation)| self.store_as_blocks(&held, 0, &*state));
         }
     }
 
@@ -112,7 +124,8 @@ impl Cache {
         self.0.index.lock().held.clear();
     }
 
-    /// A chat seldom goes back to an ending that it has left, so that needs no RAM if there is a disk.
+    /// Evicts the chain's entries after `start` from RAM, if there is a disk tier. A chat seldom
+    /// returns to an ending that it has replaced.
     fn send_to_disk(&self, chain: &Chain, start: usize) {
         let (mut index, end) = (self.0.index.lock(), chain.tokens());
         let blocks = (start / BLOCK_TOKENS + 1..=end.div_ceil(BLOCK_TOKENS))
@@ -125,9 +138,9 @@ impl Cache {
     }
 
     /// Stores the entries from the block of `start` on, unless they are stored already.
-    fn cut(&self, held: &Held, start: usize, state: &dyn State) {
+    fn store_as_blocks(&self, held: &Held, start: usize, state: &dyn State) {
         let Finished { chain, has_checkpoint, .. } = &held.finished;
-        let stored = self.0.index.lock().stored(chain, start, held.sound());
+        let stored = self.0.index.lock().stored(chain, start, held.verified_tokens());
         if self.put_blocks(chain, stored..chain.tokens(), state) && *has_checkpoint {
             let key = chain.label(Kind::Checkpoint, chain.tokens()).key();
             if held.is_unwritten() || !self.contains(key) {

@@ -15,18 +15,18 @@ use crate::{Blob, Key, Label, Shared, file};
 
 /// How long the engine must have been idle before entries that are still in RAM are written.
 const IDLE: Duration = Duration::from_secs(1);
-/// Another process may write here too, so the folder is looked over again after this long.
-const SURVEY_HOLDS: Duration = Duration::from_secs(1);
+/// Another process may write here too, so the folder is scanned again after this long.
+const RESCAN_AFTER: Duration = Duration::from_secs(1);
 /// Bounds the index and the time that a launch takes.
 const MAX_FILES: usize = 20_000;
 
 pub(crate) enum Task {
     Read(Key, Box<dyn FnOnce(Option<Arc<Blob>>) + Send>),
-    /// These three answer by dropping the sender.
+    /// `Flush`, `Clear` and `ClearKinds` signal that they are done by dropping the sender.
     Flush(Sender<()>),
     Clear(Sender<()>),
     ClearKinds([crate::Kind; 2], Sender<()>),
-    Survey,
+    Rescan,
     Busy(bool),
     Wake,
 }
@@ -34,10 +34,10 @@ pub(crate) enum Task {
 pub(crate) struct Disk {
     dir: PathBuf,
     shared: Arc<Shared>,
-    surveyed: Instant,
+    last_scan: Instant,
     /// `None` while the engine is busy.
     idle_since: Option<Instant>,
-    /// A full disk is reported once.
+    /// The last write failed. This keeps a full disk from being logged again and again.
     is_failing: bool,
 }
 
@@ -46,26 +46,26 @@ impl Disk {
         Self {
             dir,
             shared,
-            surveyed: Instant::now(),
+            last_scan: Instant::now(),
             idle_since: Some(Instant::now()),
             is_failing: false,
         }
     }
 
     pub fn run(mut self, inbox: &Receiver<Task>) {
-        let mut patience = Duration::MAX;
+        let mut timeout = Duration::MAX;
         loop {
             // Reads come before writes, because a request waits for them.
-            match inbox.recv_timeout(patience) {
+            match inbox.recv_timeout(timeout) {
                 Ok(task) => {
                     self.perform(task);
-                    patience = Duration::ZERO;
+                    timeout = Duration::ZERO;
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     let until_idle = self
                         .idle_since
                         .map_or(Duration::MAX, |since| IDLE.saturating_sub(since.elapsed()));
-                    patience = match self.write_next(until_idle.is_zero()) {
+                    timeout = match self.write_next(until_idle.is_zero()) {
                         true => Duration::ZERO,
                         false if until_idle.is_zero() => Duration::MAX,
                         false => until_idle,
@@ -81,20 +81,20 @@ impl Disk {
             Task::Read(key, deliver) => deliver(self.read(key)),
             Task::Flush(_done) => {
                 while self.write_next(true) {}
-                self.survey();
+                self.rescan();
             }
             Task::Clear(_done) => {
                 self.shared.index.lock().clear();
                 let keys = self.list();
-                self.shared.index.lock().doomed.extend(keys);
-                self.delete_doomed();
+                self.shared.index.lock().to_delete.extend(keys);
+                self.delete_pending();
             }
             Task::ClearKinds(kinds, _done) => {
-                self.survey();
+                self.rescan();
                 self.shared.index.lock().clear_kinds(&kinds);
-                self.delete_doomed();
+                self.delete_pending();
             }
-            Task::Survey => self.survey(),
+            Task::Rescan => self.rescan(),
             Task::Busy(is_busy) => self.idle_since = (!is_busy).then(Instant::now),
             Task::Wake => {}
         }
@@ -125,16 +125,18 @@ impl Disk {
         Some(blob)
     }
 
-    /// Writes one entry: one that was evicted or, if `any`, the most valuable. `false` if there is none.
+    /// Writes one evicted entry or, if `any`, the most recently used unwritten one. Returns `false`
+    /// if there is nothing to write.
     fn write_next(&mut self, any: bool) -> bool {
-        self.delete_doomed();
+        self.delete_pending();
         let held = {
             let index = self.shared.index.lock();
-            // A finished state's blocks are worth more than the checkpoints that follow them.
-            let may_wait = !any || !index.leaving.order.is_empty();
-            let is_due = |held: &&Held| held.is_unwritten() && (held.is_leaving || !may_wait);
+            // A held state goes before other entries, since its blocks are what make later
+            // checkpoints usable. Evicted entries go before both, to free their RAM.
+            let may_wait = !any || !index.evicting.order.is_empty();
+            let is_due = |held: &&Held| held.is_unwritten() && (held.is_evicting || !may_wait);
             let due = index.held.iter().filter(is_due).filter(|_| index.has_disk());
-            due.max_by_key(|held| (held.is_leaving, held.rank)).cloned()
+            due.max_by_key(|held| (held.is_evicting, held.rank)).cloned()
         };
         if let Some(held) = held {
             self.write_from(held);
@@ -143,7 +145,7 @@ impl Disk {
         let next = {
             let index = self.shared.index.lock();
             let unwritten = index.unwritten.order.last().filter(|_| any && index.has_disk());
-            index.leaving.order.last().or(unwritten).and_then(|(_, key)| {
+            index.evicting.order.last().or(unwritten).and_then(|(_, key)| {
                 index
                     .get(key)
                     .map(|entry| (*key, entry.label.clone(), entry.blob.clone(), entry.rank))
@@ -160,7 +162,7 @@ impl Disk {
         index
             .update(key, |entry| (entry.is_on_disk, entry.was_refused) = (is_written, !is_written));
         if index.get(&key).is_none() {
-            index.doomed.push(key);
+            index.to_delete.push(key);
         }
         true
     }
@@ -170,8 +172,8 @@ impl Disk {
         let ((label, tokens), rank) = (held.next_entry(), held.rank - held.written as u64);
         let stored = tokens.as_ref().and_then(|tokens| {
             let block = self.shared.index.lock().best_block(&label.parent, &label.symbols)?;
-            let is_sound = block.blob.is_some() || tokens.end <= held.finished.restored;
-            (block.used == tokens.len() && is_sound).then_some(block.key)
+            let is_verified = block.blob.is_some() || tokens.end <= held.finished.restored;
+            (block.used == tokens.len() && is_verified).then_some(block.key)
         });
         let mut write = || {
             let contents = held.contents.lock();
@@ -187,9 +189,9 @@ impl Disk {
         if let Some(bytes) = bytes {
             let entry = Entry::new(label.clone(), bytes, rank);
             index.upsert(label.key(), entry, |entry| (entry.is_on_disk, entry.rank) = (true, rank));
-            tokens.iter().for_each(|_| index.remove_outgrown(&label));
+            tokens.iter().for_each(|_| index.remove_superseded(&label));
         }
-        // Once one entry has found no room, the rest would be of no use.
+        // If one block did not fit, the blocks after it could never be restored.
         let written =
             if stored.is_some() || bytes.is_some() { held.written + 1 } else { usize::MAX };
         let own = index.held.iter_mut().find(|own| Arc::ptr_eq(&own.contents, &held.contents));
@@ -199,8 +201,8 @@ impl Disk {
     }
 
     fn write(&mut self, label: &Label, pieces: &[&[u8]], rank: u64) -> bool {
-        if self.surveyed.elapsed() > SURVEY_HOLDS {
-            self.survey();
+        if self.last_scan.elapsed() > RESCAN_AFTER {
+            self.rescan();
         }
         let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
         let written = self.make_room(file::size_on_disk(label, bytes), rank).and_then(|has_room| {
@@ -230,13 +232,13 @@ impl Disk {
         let too_many = u64::from(index.disk.order.len() >= MAX_FILES);
         let has_room = index.free_disk(over_budget.max(under_floor).max(too_many), rank);
         drop(index);
-        self.delete_doomed();
+        self.delete_pending();
         Ok(has_room)
     }
 
-    fn delete_doomed(&self) {
-        let doomed = std::mem::take(&mut self.shared.index.lock().doomed);
-        doomed.into_iter().for_each(|key| drop(fs::remove_file(file::path(&self.dir, key))));
+    fn delete_pending(&self) {
+        let to_delete = std::mem::take(&mut self.shared.index.lock().to_delete);
+        to_delete.into_iter().for_each(|key| drop(fs::remove_file(file::path(&self.dir, key))));
     }
 
     fn write_ranks(&self) {
@@ -251,7 +253,7 @@ impl Disk {
         }
     }
 
-    /// The keys of the folder's files. Deletes what a killed process left half written.
+    /// The keys of the files in the folder. Also deletes partial files that a killed process left.
     fn list(&self) -> HashSet<Key> {
         let mut keys = HashSet::new();
         for found in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
@@ -269,10 +271,10 @@ impl Disk {
         keys
     }
 
-    /// Makes the index agree with the folder, and the folder with the budget. With the disk tier
-    /// off, the files are left as they are, and are not used.
-    pub fn survey(&mut self) {
-        self.delete_doomed();
+    /// Brings the index in line with the folder, and evicts files that exceed the budget. With the
+    /// disk tier off, the files are left as they are, and are not used.
+    pub fn rescan(&mut self) {
+        self.delete_pending();
         let has_disk = self.shared.index.lock().has_disk();
         let mut found = if has_disk { self.list() } else { HashSet::new() };
         let mut index = self.shared.index.lock();
@@ -284,21 +286,21 @@ impl Disk {
         for key in found {
             let (opened, mut index) = (file::open(&self.dir, key), self.shared.index.lock());
             match opened {
-                // What is in RAM will replace the file.
+                // The copy in RAM will overwrite this file.
                 _ if index.get(&key).is_some_and(|entry| !entry.was_refused) => {}
                 Ok(file) => index.upsert(
                     key,
                     Entry::new(file.label, file.bytes, file.rank.min(now)),
                     |entry| entry.is_on_disk = true,
                 ),
-                Err(_) => index.doomed.push(key),
+                Err(_) => index.to_delete.push(key),
             }
         }
         let mut index = self.shared.index.lock();
         let excess = index.disk.bytes.saturating_sub(index.budgets.disk);
         index.free_disk(excess, u64::MAX);
         drop(index);
-        self.delete_doomed();
-        self.surveyed = Instant::now();
+        self.delete_pending();
+        self.last_scan = Instant::now();
     }
 }

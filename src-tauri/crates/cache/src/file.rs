@@ -70,11 +70,11 @@ impl Opened {
     }
 }
 
-/// Appears whole or not at all, and only the user can read it. It is not synced: the checksum
-/// catches what a power cut leaves.
+/// Writes the file atomically, readable by its owner alone. It is not synced: the checksum catches
+/// a file that a power cut left incomplete.
 pub(crate) fn write(dir: &Path, label: &Label, pieces: &[&[u8]], rank: u64) -> io::Result<()> {
     let partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(dir)?;
-    // Tells another process that this is no leftover.
+    // The lock tells other processes that this partial file is still being written.
     partial.as_file().lock()?;
     let (key, label) = (label.key(), label.to_bytes());
     let (mut file, mut checksum) =
@@ -91,7 +91,7 @@ pub(crate) fn write(dir: &Path, label: &Label, pieces: &[&[u8]], rank: u64) -> i
     Ok(())
 }
 
-/// A file's modification time is its rank.
+/// Stores an entry's LRU rank as its file's modification time, so that it survives a restart.
 pub(crate) fn set_rank(file: &File, rank: u64) -> io::Result<()> {
     file.set_modified(UNIX_EPOCH + Duration::from_nanos(rank))
 }

@@ -1,6 +1,6 @@
-//! A long request's state stays where it is when the request ends, and counts as cache. A request
-//! that continues it takes it over. It is cut into blocks only on its way to disk, or for a request
-//! that branches from it.
+//! A *held* state is the KV cache and recurrent state of a finished request, left in MLX's memory
+//! and counted as cache. A request that continues it takes it over with no copy. It is split into
+//! blocks only to be written to disk, or for a request that branches from it.
 
 use std::any::Any;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use perch_ledger::Reservation;
 
 use crate::{BLOCK_TOKENS, Chain, Kind, Label};
 
-/// A sequence's state, as the bytes of cache entries. The pieces of each are laid end to end.
+/// A sequence's state, seen as the bytes of cache entries. An entry is its slices, concatenated.
 pub trait State: Any + Send {
     fn block(&self, tokens: Range<usize>) -> Option<Vec<&[u8]>>;
     fn checkpoint(&self) -> Option<Vec<&[u8]>>;
@@ -20,12 +20,12 @@ pub trait State: Any + Send {
 /// What is known of a finished request's state.
 #[derive(Debug, Clone)]
 pub struct Finished {
-    /// It holds the state of all these symbols.
+    /// The tokens and images that the state covers.
     pub chain: Chain,
-    /// It has state beside its blocks, and that is valid at the chain's end.
+    /// The model also has sliding-window or recurrent state, and that is valid at the chain's end.
     pub has_checkpoint: bool,
-    /// Files of the tokens before this are known to be sound. Later ones had to be computed, so any
-    /// files of them are written again.
+    /// How many tokens were restored from the cache, which proves their files good. Later tokens
+    /// had to be computed, so any files for them are written again.
     pub restored: usize,
 }
 
@@ -38,10 +38,10 @@ pub(crate) struct Held {
     pub contents: Arc<Contents>,
     pub bytes: u64,
     pub rank: u64,
-    /// How many of its entries the disk's thread is done with.
+    /// How many of its entries the disk thread has written or skipped.
     pub written: usize,
     /// Evicted, and kept only until it is written.
-    pub is_leaving: bool,
+    pub is_evicting: bool,
 }
 
 impl Held {
@@ -53,7 +53,7 @@ impl Held {
         self.written < self.blocks() + usize::from(self.finished.has_checkpoint)
     }
 
-    /// The next entry to write, and the tokens that it has if it is a block.
+    /// The label of the next entry to write and, if that is a block, its range of tokens.
     pub fn next_entry(&self) -> (Label, Option<Range<usize>>) {
         let (chain, start) = (&self.finished.chain, self.written * BLOCK_TOKENS);
         let end = chain.tokens().min(start + BLOCK_TOKENS);
@@ -63,8 +63,8 @@ impl Held {
         }
     }
 
-    /// Where its blocks stop being known to be on disk or in RAM.
-    pub fn sound(&self) -> usize {
+    /// How many of its first tokens are known to have good blocks on disk or in RAM.
+    pub fn verified_tokens(&self) -> usize {
         self.finished
             .restored
             .max(self.written.saturating_mul(BLOCK_TOKENS))

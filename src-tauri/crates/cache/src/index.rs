@@ -1,4 +1,5 @@
-//! Which entries exist, where each is, and which go first. It touches no file.
+//! The in-memory index: which entries exist, whether each is in RAM or on disk, and their eviction
+//! order. It touches no file.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -7,21 +8,23 @@ use std::time::UNIX_EPOCH;
 use crate::held::Held;
 use crate::{Blob, Budgets, Key, Kind, Label, file};
 
-/// Between two uses, in nanoseconds: room for the depth of any chain.
+/// The least gap between two timestamps, in nanoseconds. It exceeds the block count of any chain,
+/// so the ranks of two uses never interleave.
 const STAMP_GAP: u64 = 100_000;
-/// What the index itself spends on an entry, beside its symbols.
+/// The index's own overhead for one entry, not counting its symbols.
 const ENTRY_BYTES: u64 = 400;
 
 pub(crate) struct Entry {
     pub label: Label,
     pub bytes: u64,
-    /// The time of its last use, less its depth, so that a block never goes before those after it.
+    /// The LRU rank: the time of last use minus the block's depth, so that a block is never evicted
+    /// before the blocks that follow it. The lowest goes first.
     pub rank: u64,
     pub blob: Option<Arc<Blob>>,
     pub is_on_disk: bool,
     /// Evicted from RAM, and held only until it is written.
-    pub is_leaving: bool,
-    /// The disk had no room for it. It is not offered again until its next use.
+    pub is_evicting: bool,
+    /// The disk had no room for it. No write is tried again until its next use.
     pub was_refused: bool,
 }
 
@@ -33,7 +36,7 @@ impl Entry {
             rank,
             blob: None,
             is_on_disk: false,
-            is_leaving: false,
+            is_evicting: false,
             was_refused: false,
         }
     }
@@ -47,9 +50,9 @@ impl Entry {
     }
 }
 
-/// Entries by rank, and their bytes.
+/// Entries in eviction order, and their total size.
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct LruList {
     pub order: BTreeSet<(u64, Key)>,
     pub bytes: u64,
 }
@@ -60,13 +63,14 @@ pub(crate) struct Index {
     entries: HashMap<Key, Entry>,
     children: HashMap<Key, Vec<Key>>,
     pub held: Vec<Held>,
-    pub prefixes: Shelf,
-    pub images: Shelf,
-    pub leaving: Shelf,
-    pub unwritten: Shelf,
-    pub disk: Shelf,
-    /// Files for the disk's thread to delete, and those whose time is behind their rank.
-    pub doomed: Vec<Key>,
+    pub prefixes: LruList,
+    pub images: LruList,
+    pub evicting: LruList,
+    pub unwritten: LruList,
+    pub disk: LruList,
+    /// Work for the disk thread: files to delete and, in `touched`, files whose modification time
+    /// is older than their rank.
+    pub to_delete: Vec<Key>,
     pub touched: HashSet<Key>,
     last_stamp: u64,
 }
@@ -90,37 +94,38 @@ impl Index {
         self.budgets.disk > 0
     }
 
-    /// Puts the entry on the shelves that it belongs to, or takes it off them.
-    fn shelve(&mut self, key: Key, entry: &Entry, is_adding: bool) {
+    /// Adds the entry to the LRU lists that it belongs in, or removes it from them.
+    fn update_lists(&mut self, key: Key, entry: &Entry, is_adding: bool) {
         let (in_ram, cost) = (entry.blob.is_some(), Entry::ram_bytes(&entry.label, entry.bytes));
-        let stays = in_ram && !entry.is_leaving;
-        for (shelf, belongs, bytes) in [
+        let stays = in_ram && !entry.is_evicting;
+        for (list, belongs, bytes) in [
             (&mut self.prefixes, stays && entry.label.is_prefix(), cost),
             (&mut self.images, stays && !entry.label.is_prefix(), cost),
-            (&mut self.leaving, in_ram && entry.is_leaving, cost),
+            (&mut self.evicting, in_ram && entry.is_evicting, cost),
             (&mut self.unwritten, entry.is_unwritten(), cost),
             (&mut self.disk, entry.is_on_disk, file::size_on_disk(&entry.label, entry.bytes)),
         ] {
             if belongs && is_adding {
-                shelf.order.insert((entry.rank, key));
-                shelf.bytes += bytes;
+                list.order.insert((entry.rank, key));
+                list.bytes += bytes;
             } else if belongs {
-                shelf.order.remove(&(entry.rank, key));
-                shelf.bytes -= bytes;
+                list.order.remove(&(entry.rank, key));
+                list.bytes -= bytes;
             }
         }
     }
 
-    /// Every change goes through here. An entry that ends up nowhere is forgotten.
+    /// Applies `change` and keeps the lists in step. An entry that ends up neither in RAM nor on
+    /// disk is removed.
     pub fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry)) {
         let Some(mut entry) = self.entries.remove(&key) else { return };
-        self.shelve(key, &entry, false);
+        self.update_lists(key, &entry, false);
         change(&mut entry);
-        if entry.is_leaving && !(entry.is_unwritten() && self.has_disk()) {
-            (entry.blob, entry.is_leaving) = (None, false);
+        if entry.is_evicting && !(entry.is_unwritten() && self.has_disk()) {
+            (entry.blob, entry.is_evicting) = (None, false);
         }
         if entry.blob.is_some() || entry.is_on_disk {
-            self.shelve(key, &entry, true);
+            self.update_lists(key, &entry, true);
             self.entries.insert(key, entry);
         } else if let Some(siblings) = self.children.get_mut(&entry.label.parent) {
             siblings.retain(|sibling| *sibling != key);
@@ -149,11 +154,11 @@ impl Index {
     }
 
     pub fn evict_from_ram(&mut self, key: Key) {
-        self.update(key, |entry| entry.is_leaving = true);
+        self.update(key, |entry| entry.is_evicting = true);
     }
 
     pub fn evict_from_disk(&mut self, key: Key) {
-        self.doomed.extend(self.get(&key).filter(|entry| entry.is_on_disk).map(|_| key));
+        self.to_delete.extend(self.get(&key).filter(|entry| entry.is_on_disk).map(|_| key));
         self.update(key, |entry| (entry.is_on_disk, entry.was_refused) = (false, true));
     }
 
@@ -174,8 +179,8 @@ impl Index {
 
     pub fn clear_kinds(&mut self, kinds: &[Kind]) {
         self.held.retain(|_| !kinds.contains(&Kind::Block));
-        let doomed = self.entries.iter().filter(|(_, entry)| kinds.contains(&entry.label.kind));
-        let keys: Vec<Key> = doomed.map(|(key, _)| *key).collect();
+        let matching = self.entries.iter().filter(|(_, entry)| kinds.contains(&entry.label.kind));
+        let keys: Vec<Key> = matching.map(|(key, _)| *key).collect();
         keys.into_iter().for_each(|key| self.remove(key));
     }
 
@@ -186,26 +191,26 @@ impl Index {
     /// Frees the evicted states that have nothing left to write.
     pub fn release_held(&mut self) {
         let has_disk = self.has_disk();
-        self.held.retain(|held| !held.is_leaving || has_disk && held.is_unwritten());
+        self.held.retain(|held| !held.is_evicting || has_disk && held.is_unwritten());
     }
 
-    /// Of the prefixes that are staying in RAM.
+    /// The RAM that prefix entries and held states take, without those being evicted.
     pub fn prefix_bytes(&self) -> u64 {
-        self.prefixes.bytes + self.held_bytes(|held| !held.is_leaving)
+        self.prefixes.bytes + self.held_bytes(|held| !held.is_evicting)
     }
 
     pub fn ram_bytes(&self) -> u64 {
-        self.prefixes.bytes + self.images.bytes + self.leaving.bytes + self.held_bytes(|_| true)
+        self.prefixes.bytes + self.images.bytes + self.evicting.bytes + self.held_bytes(|_| true)
     }
 
-    /// Evicts the oldest of `entry` and the finished states, if it ranks below `below`.
+    /// Evicts whichever is older, `entry` or the oldest held state, if it ranks below `below`.
     fn evict_oldest(&mut self, entry: Option<(u64, Key)>, below: u64) -> bool {
         let entry = entry.filter(|(rank, _)| *rank < below);
         let below = entry.map_or(below, |(rank, _)| rank);
-        let older = self.held.iter_mut().filter(|held| !held.is_leaving && held.rank < below);
+        let older = self.held.iter_mut().filter(|held| !held.is_evicting && held.rank < below);
         match (older.min_by_key(|held| held.rank), entry) {
             (Some(held), _) => {
-                held.is_leaving = true;
+                held.is_evicting = true;
                 self.release_held();
             }
             (None, Some((_, key))) => self.evict_from_ram(key),
@@ -227,8 +232,8 @@ impl Index {
         }
     }
 
-    /// Evicts what ranks below `below`, until `bytes` are free or on their way out. Gives the
-    /// bytes that it evicted.
+    /// Evicts entries that rank below `below`, until `bytes` are free or being evicted. Returns the
+    /// bytes that this call evicted.
     pub fn shed(&mut self, bytes: u64, below: u64) -> u64 {
         let staying = |index: &Self| index.prefix_bytes() + index.images.bytes;
         let before = staying(self);
@@ -243,7 +248,7 @@ impl Index {
         before - staying(self)
     }
 
-    /// Evicts files that rank below `below` until `bytes` are gone. If they cannot be, evicts none.
+    /// Evicts files that rank below `below` to free `bytes`. If that is not possible, evicts none.
     pub fn free_disk(&mut self, bytes: u64, below: u64) -> bool {
         let (mut victims, mut freed) = (Vec::new(), 0);
         for (_, key) in self.disk.order.iter().take_while(|(rank, _)| *rank < below) {

@@ -1,4 +1,4 @@
-//! What entries are called. A prefix's key chains over all that came before it.
+//! Cache keys. As in vLLM's prefix cache, a block's key hashes its tokens and its parent's key.
 
 /// The tokens in a whole block. Only a prefix's last block may be shorter.
 pub const BLOCK_TOKENS: usize = 256;
@@ -16,7 +16,8 @@ impl Key {
         Self(hasher.finalize().into())
     }
 
-    /// Stands in a chain for each position that an image fills. No token has this value.
+    /// The symbol that stands in a [`Chain`] at each position of this image. No token has this
+    /// value.
     pub fn symbol(self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[0]) | IMAGE_BIT
     }
@@ -25,11 +26,13 @@ impl Key {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
-    /// Keys and values of up to a block of tokens, which can be cut at any of them.
+    /// The full-attention KV cache of up to [`BLOCK_TOKENS`] tokens. Any prefix of it can be
+    /// reused.
     Block,
-    /// State that holds only for the exact position where it was taken.
+    /// Sliding-window, convolution and recurrent state, valid only at the position where it was
+    /// saved.
     Checkpoint,
-    /// What a tower made of one view.
+    /// A vision tower's output for one view (a whole image, or one tile of it).
     Features,
     /// The hash of an image file's pixels.
     Identity,
@@ -38,7 +41,8 @@ pub enum Kind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Label {
     pub(crate) kind: Kind,
-    /// The block before it; for the first, the model. For an image's entry, what it is of.
+    /// The key of the previous block, or of the model for the first. For an image entry, the key of
+    /// the image.
     pub(crate) parent: Key,
     /// The symbols since the parent.
     pub(crate) symbols: Vec<u64>,
@@ -74,11 +78,12 @@ impl Label {
     }
 }
 
-/// A sequence as the cache sees it: one symbol for each position.
+/// A sequence as the cache sees it: one *symbol* for each position, which is a token id or an
+/// image's [`Key::symbol`].
 #[derive(Debug, Clone)]
 pub struct Chain {
     symbols: Vec<u64>,
-    /// The model, then each whole block.
+    /// The model's key, then the key of each whole block.
     links: Vec<Key>,
 }
 
@@ -111,7 +116,7 @@ impl Chain {
         }
     }
 
-    /// For a prompt whose images have no keys yet.
+    /// The length of the common prefix with a prompt whose images have no keys yet.
     pub(crate) fn shared_with_tokens(&self, model: Key, tokens: &[u32]) -> usize {
         let matches =
             |&(&own, &token): &(&u64, &u32)| own == u64::from(token) || own & IMAGE_BIT != 0;
@@ -130,7 +135,7 @@ impl Chain {
         }
     }
 
-    /// Of the entry that ends after `end` symbols.
+    /// The label of the entry that ends after `end` symbols.
     pub(crate) fn label(&self, kind: Kind, end: usize) -> Label {
         let depth = (end - 1) / BLOCK_TOKENS;
         Label {

@@ -1,5 +1,5 @@
 //! Prompt prefixes and image features, in RAM and on disk. Entries are plain bytes, so there is no
-//! MLX here, and any thread may store, fetch or shed.
+//! MLX here, and any thread may store, fetch or evict.
 
 mod claim;
 mod disk;
@@ -27,8 +27,9 @@ use self::disk::{Disk, Task};
 use self::held::Held;
 use self::index::{Entry, Index};
 
-/// Evicted bytes that may wait for the disk. Past this, nothing new is stored until it catches up.
-const MAX_LEAVING_BYTES: u64 = 2 * GIB;
+/// How many evicted bytes may wait to be written. Past this, nothing new is stored until the disk
+/// catches up.
+const MAX_EVICTING_BYTES: u64 = 2 * GIB;
 
 /// In bytes. Zero turns a tier off.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -46,7 +47,7 @@ pub struct Usage {
     pub prefix_ram: u64,
     pub image_ram: u64,
     pub disk: u64,
-    /// In RAM alone, so far.
+    /// Bytes in RAM that are not on disk yet.
     pub unwritten: u64,
 }
 
@@ -66,14 +67,14 @@ struct Shared {
 pub struct Cache(Arc<Shared>, mpsc::Sender<Task>);
 
 impl Shared {
-    /// Takes memory from entries that rank lower, if there is no other.
+    /// Reserves memory for an entry. If none is free, evicts entries that rank below `rank`.
     fn reserve(&self, label: &Label, bytes: u64, rank: u64) -> Option<Reservation> {
         let bytes = Entry::ram_bytes(label, bytes);
-        let lack = match self.ledger.reserve(bytes) {
+        let missing = match self.ledger.reserve(bytes) {
             Ok(reservation) => return Some(reservation),
             Err(shortfall) => shortfall.needed - shortfall.free,
         };
-        self.index.lock().shed(lack, rank);
+        self.index.lock().shed(missing, rank);
         self.ledger.reserve(bytes).ok()
     }
 }
@@ -84,7 +85,7 @@ impl Cache {
         let shared = Arc::new(Shared { index: Mutex::default(), ledger });
         shared.index.lock().budgets = budgets;
         let mut disk = Disk::new(dir, shared.clone());
-        disk.survey();
+        disk.rescan();
         let (tasks, inbox) = mpsc::channel();
         std::thread::Builder::new().name("cache".into()).spawn(move || disk.run(&inbox))?;
         Ok(Self(shared, tasks))
@@ -98,7 +99,7 @@ impl Cache {
         let mut index = self.0.index.lock();
         if std::mem::replace(&mut index.budgets, budgets) != budgets {
             index.trim();
-            self.send(Task::Survey);
+            self.send(Task::Rescan);
         }
     }
 
@@ -128,19 +129,19 @@ impl Cache {
             }
     }
 
-    /// All that [`Self::shed`] could free.
+    /// All the RAM that the cache takes, which [`Self::shed`] could free.
     pub fn ram_bytes(&self) -> u64 {
         self.0.index.lock().ram_bytes()
     }
 
-    /// The part of that which is not in finished states, and so lies outside MLX.
+    /// The part of [`Self::ram_bytes`] outside MLX's memory: everything but held states.
     pub fn entry_bytes(&self) -> u64 {
         let index = self.0.index.lock();
         index.ram_bytes() - index.held_bytes(|_| true)
     }
 
-    /// Starts to free `bytes`, oldest first; what is not on disk goes there first. Gives the
-    /// bytes that this call evicted.
+    /// Starts to free `bytes` of RAM, least recently used first. Entries are written to disk before
+    /// they are freed. Returns the bytes that this call evicted.
     pub fn shed(&self, bytes: u64) -> u64 {
         let evicted = self.0.index.lock().shed(bytes, u64::MAX);
         self.send(Task::Wake);
@@ -180,7 +181,7 @@ impl Cache {
             if index.get(&key).is_some_and(|entry| entry.blob.is_some()) {
                 return true;
             }
-            if index.leaving.bytes > MAX_LEAVING_BYTES {
+            if index.evicting.bytes > MAX_EVICTING_BYTES {
                 return false;
             }
         }
@@ -194,7 +195,7 @@ impl Cache {
         });
         let mut index = self.0.index.lock();
         if blob.is_some() {
-            // It had to be computed, so a file of it is not to be trusted.
+            // The caller had to compute this entry, so any file of it may be damaged.
             index.upsert(key, Entry::new(label, bytes, rank), |entry| {
                 (entry.blob, entry.is_on_disk) = (blob, false)
             });

@@ -1,4 +1,4 @@
-//! Finds the longest stored prefix of a chain, and stores more of it.
+//! Finds the longest cached prefix of a sequence, and stores blocks and checkpoints.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,28 +13,28 @@ pub struct Query<'a> {
     /// The most symbols that may be restored.
     pub limit: usize,
     pub needs_checkpoint: bool,
-    /// The asker has the blocks of this many symbols already.
+    /// How many symbols the caller already has the KV cache for.
     pub own: usize,
 }
 
-/// An entry to restore from. One that is in RAM is held, so that it cannot go meanwhile.
+/// An entry to restore from. `blob` is set if it is in RAM, and keeps it from being freed.
 #[derive(Debug)]
 pub struct Piece {
     pub kind: Kind,
     pub key: Key,
     pub blob: Option<Arc<Blob>>,
-    /// Of a block: the tokens that it holds, and how many of them match.
+    /// For a block: how many tokens it holds and, in `used`, how many of them match.
     pub stored: usize,
     pub used: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Hit {
-    /// How many of the asker's own symbols the pieces follow.
+    /// The position at which the pieces start. The caller keeps its own KV cache up to there.
     pub start: usize,
-    /// How far the pieces bring a sequence.
+    /// The position that a sequence reaches by restoring the pieces.
     pub tokens: usize,
-    /// How far the blocks match. A checkpoint there would serve the next such request.
+    /// How far the blocks match. It exceeds `tokens` if there is no checkpoint at that position.
     pub shared: usize,
     /// The blocks in order, then the checkpoint if one is needed.
     pub pieces: Vec<Piece>,
@@ -50,10 +50,10 @@ fn piece((key, entry): (Key, &Entry), used: usize) -> Piece {
     }
 }
 
-/// What is stored along a chain.
+/// The cached entries along a chain.
 #[derive(Default)]
 struct Path {
-    /// By depth. One among the asker's own symbols may be missing.
+    /// In order. A block may be missing where the caller has the KV cache itself.
     blocks: Vec<Option<Piece>>,
     /// Each with its position, in order.
     checkpoints: Vec<(usize, Piece)>,
@@ -65,7 +65,7 @@ impl Index {
         self.children(parent).filter(move |(_, entry)| entry.label.kind == kind)
     }
 
-    /// The block under `parent` that matches the most of `wanted`.
+    /// The child block of `parent` with the longest common prefix with `wanted`.
     pub(crate) fn best_block(&self, parent: &Key, wanted: &[u64]) -> Option<Piece> {
         let matching = |entry: &Entry| common_length(&entry.label.symbols, wanted);
         let blocks = self.of_kind(parent, Kind::Block);
@@ -73,7 +73,7 @@ impl Index {
         Some(piece(best, matching(best.1))).filter(|piece| piece.used > 0)
     }
 
-    /// Along the first `end` symbols, of which the first `own` count as stored.
+    /// Looks up the first `end` symbols. The first `own` count as cached, whether or not they are.
     fn walk(&self, chain: &Chain, end: usize, own: usize) -> Path {
         let mut path = Path::default();
         for (parent, wanted) in chain.blocks(end) {
@@ -100,7 +100,7 @@ impl Index {
         self.walk(chain, end, start).shared.max(start)
     }
 
-    /// Gives the rank for what follows the last of `blocks`.
+    /// Marks the blocks as just used. Returns the rank for an entry that follows them.
     fn touch_all(&mut self, blocks: &[Option<Piece>]) -> u64 {
         let stamp = self.stamp();
         for (depth, block) in (0..).zip(blocks) {
@@ -109,14 +109,14 @@ impl Index {
         stamp - blocks.len() as u64
     }
 
-    /// Removes the blocks that are a shorter start of this one.
-    pub(crate) fn remove_outgrown(&mut self, label: &Label) {
-        let is_outgrown = |(_, entry): &(Key, &Entry)| {
+    /// Removes the partial blocks that are a prefix of this one.
+    pub(crate) fn remove_superseded(&mut self, label: &Label) {
+        let is_superseded = |(_, entry): &(Key, &Entry)| {
             let own = &entry.label.symbols;
             own.len() < label.symbols.len() && label.symbols.starts_with(own)
         };
-        let outgrown = self.of_kind(&label.parent, Kind::Block).filter(is_outgrown);
-        outgrown
+        let superseded = self.of_kind(&label.parent, Kind::Block).filter(is_superseded);
+        superseded
             .map(|(key, _)| key)
             .collect::<Vec<_>>()
             .into_iter()
@@ -125,7 +125,7 @@ impl Index {
 }
 
 impl Cache {
-    /// The most that can be restored.
+    /// The longest prefix of the query that can be restored.
     pub fn find(&self, Query { chain, limit, needs_checkpoint, own }: Query) -> Hit {
         let mut index = self.0.index.lock();
         let Path { mut blocks, mut checkpoints, shared } = index.walk(chain, limit, own);
@@ -148,7 +148,8 @@ impl Cache {
         Hit { start, tokens, shared, pieces }
     }
 
-    /// Stores what the query can use of a state whose first `shared` symbols are the query's.
+    /// Copies out of `state` the blocks that give the query a longer hit. The state and the query
+    /// have `shared` symbols in common.
     pub fn branch(&self, query: Query, shared: usize, state: &dyn State) {
         let with_state = self.find(Query { own: shared, ..query });
         if with_state.tokens > self.find(query).tokens {
@@ -157,8 +158,8 @@ impl Cache {
         }
     }
 
-    /// Stores the blocks that hold these `tokens`, each in place of any shorter start of it. `false`
-    /// if one was not kept, and then those after it would be of no use.
+    /// Stores the blocks that cover `tokens`, each replacing any partial block that it extends.
+    /// Stops and returns `false` if one cannot be kept, since later ones would be unreachable.
     pub fn put_blocks(&self, chain: &Chain, tokens: Range<usize>, state: &dyn State) -> bool {
         let first = tokens.start / BLOCK_TOKENS * BLOCK_TOKENS;
         let mut starts = (first..tokens.end).step_by(BLOCK_TOKENS).filter(|_| !tokens.is_empty());
@@ -176,21 +177,24 @@ impl Cache {
                     .block(start..end)
                     .is_some_and(|pieces| self.store_pieces(&label, rank, &pieces));
             if is_kept {
-                self.0.index.lock().remove_outgrown(&label);
+                self.0.index.lock().remove_superseded(&label);
             }
             is_kept
         })
     }
 
-    /// Stores the state, which stands at `end`. At most `keep` checkpoints of the chain stay in RAM.
+    /// Stores a checkpoint of `state`, which is at position `end`. At most `keep` checkpoints of
+    /// the chain stay in RAM.
     pub fn put_checkpoint(&self, chain: &Chain, end: usize, keep: usize, state: &dyn State) {
         let rank = {
             let mut index = self.0.index.lock();
             let Path { blocks, mut checkpoints, .. } = index.walk(chain, end, end);
             checkpoints.retain(|(position, piece)| *position < end && piece.blob.is_some());
             let positions: Vec<usize> = checkpoints.iter().map(|(position, _)| *position).collect();
-            if let Some(crowded) = most_crowded(&positions).filter(|_| positions.len() >= keep) {
-                index.evict_from_ram(checkpoints[crowded].1.key);
+            if let Some(index_to_evict) =
+                least_useful(&positions).filter(|_| positions.len() >= keep)
+            {
+                index.evict_from_ram(checkpoints[index_to_evict].1.key);
             }
             index.touch_all(&blocks)
         };
@@ -205,7 +209,8 @@ impl Cache {
         self.store(label.clone(), rank, bytes, fill)
     }
 
-    /// A state now holds this block, so a copy in RAM is dropped if the disk has one.
+    /// Called once a block is restored into a sequence. Its copy in RAM is freed if the disk has
+    /// one.
     pub fn restored(&self, key: Key) {
         let mut index = self.0.index.lock();
         if index.get(&key).is_some_and(|entry| entry.is_on_disk) {
@@ -214,8 +219,8 @@ impl Cache {
     }
 }
 
-/// The one that saves the least work over the one before it; never the first or the last.
-fn most_crowded(positions: &[usize]) -> Option<usize> {
+/// The checkpoint that is closest to the one before it; never the first or the last.
+fn least_useful(positions: &[usize]) -> Option<usize> {
     (1..positions.len().saturating_sub(1))
         .min_by_key(|&index| positions[index] - positions[index - 1])
 }

@@ -1,4 +1,4 @@
-//! The cache against a model of it: a block's bytes are its symbols, and a checkpoint's its position.
+//! Tests with a fake state: a block's bytes are its symbols, and a checkpoint's are its position.
 
 use std::fs;
 use std::ops::Range;
@@ -48,7 +48,7 @@ fn hold(cache: &Cache, ledger: &Ledger, symbols: &[u8]) {
     }
 }
 
-/// As a request does: takes a finished state over if it can. Gives the symbols that came with it.
+/// Takes over a held state if it can, as a request does. Returns the symbols that it can reuse.
 fn take_over(cache: &Cache, symbols: &[u8]) -> Vec<u8> {
     let tokens: Vec<u32> = symbols.iter().map(|&symbol| symbol.into()).collect();
     let taken =

@@ -23,7 +23,7 @@ pub(crate) fn entry(program: &str) -> io::Result<*const c_void> {
     Ok(loaded[program] as *const c_void)
 }
 
-/// Its contents are run, so it has to be this user's alone.
+/// The folder for compiled kernels. Its files get loaded, so only this user may have access.
 fn folder() -> io::Result<PathBuf> {
     // SAFETY: it takes no arguments and cannot fail.
     let user = unsafe { libc::geteuid() };

@@ -20,15 +20,15 @@ unsafe extern "C" {
         outputs: *const *mut c_void,
         output_count: usize,
     ) -> bool;
-    fn perch_sum_in_float32(product: *mut c_void) -> bool;
+    fn perch_sum_in_float32(matmul: *mut c_void) -> bool;
 }
 
-/// Makes a quantized or gathered product, which has just been built, sum as it does on Metal.
-pub fn sum_in_float32(product: Array) -> Result<Array> {
+/// Makes a quantized or gathered matmul, not yet evaluated, accumulate in float32 as on Metal.
+pub fn sum_in_float32(matmul: Array) -> Result<Array> {
     // SAFETY: the handle is live, and this is its only owner.
     let is_made =
-        product.dtype() == Dtype::Float32 || unsafe { perch_sum_in_float32(product.as_ptr().ctx) };
-    is_made.then_some(product).ok_or_else(|| Exception::custom("MLX refused a product"))
+        matmul.dtype() == Dtype::Float32 || unsafe { perch_sum_in_float32(matmul.as_ptr().ctx) };
+    is_made.then_some(matmul).ok_or_else(|| Exception::custom("MLX refused a matmul"))
 }
 
 /// What `mlx::core::fast::metal_kernel` takes.
@@ -38,7 +38,7 @@ pub struct Kernel {
     pub arguments: Vec<String>,
     pub header: String,
     pub body: &'static str,
-    /// The template arguments: `T`, and whole numbers.
+    /// The template arguments: the type `T`, and the integer `constants`.
     pub dtype: Dtype,
     pub constants: Vec<(&'static str, i32)>,
 }
@@ -148,8 +148,8 @@ mod tests {
         let half = |x: Array| x.as_dtype(Dtype::Bfloat16).unwrap();
         let ones = half(ops::ones::<f32>(&[1, 2048]).unwrap());
         let (weight, scales, biases) = ops::quantize(&ones, 64, 4).unwrap();
-        let product = ops::quantized_matmul(&ones, weight, scales, &biases, true, 64, 4).unwrap();
-        let sum = sum_in_float32(product).unwrap();
+        let matmul = ops::quantized_matmul(&ones, weight, scales, &biases, true, 64, 4).unwrap();
+        let sum = sum_in_float32(matmul).unwrap();
         assert_eq!(sum.dtype(), Dtype::Bfloat16);
         // In bfloat16, adding one stops counting at 256.
         assert_eq!(sum.as_dtype(Dtype::Float32).unwrap().item_exact::<f32>(), 2048.0);

@@ -13,7 +13,7 @@ struct uint3 {
   uint x, y, z;
 };
 
-// As in Metal, narrowing to it has to be spelled out.
+// As in Metal, a conversion from float has to be explicit.
 struct bfloat16_t {
   unsigned short bits;
 
@@ -48,7 +48,8 @@ struct Thread {
   std::coroutine_handle<> handle;
 };
 
-// What a lane brought to a SIMD function. Line 0 stands for a lane that has ended.
+// The value that a lane passed to a SIMD function, and the source line of the call. Line 0 marks a
+// lane that has ended.
 struct Offer {
   float value;
   int line;

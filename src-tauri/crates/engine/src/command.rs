@@ -13,12 +13,12 @@ use crate::{EmbeddingJob, Job, load};
 pub(crate) enum Command {
     Load(load::Request),
     Generate(Box<Job>, Client),
-    Read(EmbeddingJob, EmbeddingReply),
+    Embed(EmbeddingJob, EmbeddingReply),
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
     CatchUp(oneshot::Sender<()>),
     AbortNewest(Shortfall),
-    /// Another thread has delivered something.
+    /// Another thread has supplied pixels, a cache entry or a receipt.
     Wake,
     ShutDown,
 }

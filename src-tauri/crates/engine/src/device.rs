@@ -48,7 +48,7 @@ pub(crate) fn drop_buffer_cache() {
     }
 }
 
-/// MLX's own default is a path on the Mac that built it.
+/// Points MLX at the bundled `mlx.metallib`. Its default is a path on the Mac that built it.
 #[cfg(target_os = "macos")]
 pub(crate) fn use_bundled_kernels() {
     let Ok(program) = std::env::current_exe().and_then(std::fs::canonicalize) else { return };

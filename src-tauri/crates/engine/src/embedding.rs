@@ -1,4 +1,5 @@
-//! Embedding and reranking: passages go through a model in batches, and each gives some numbers.
+//! Embedding and reranking: passages go through a model in batches, and each yields a vector or a
+//! score.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -6,20 +7,21 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::Pooling;
 use perch_ledger::Reservation;
-use perch_models::{Bert, Costs, Decoder, Segment, SequenceState, list};
+use perch_models::{Bert, Costs, Decoder, Segment, SequenceState, array_1d};
 use perch_prompt::Passage;
 use tokio::sync::oneshot;
 
 use crate::{Error, Result, Weights};
 
-/// Passages in one batch of a language model, each of which has a state of its own.
+/// The most passages in one batch of a decoder, where each needs its own KV cache.
 const MAX_STATES: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Readout {
-    /// A language model always gives its last token's state, and a cross-encoder its logit.
+    /// An encoder's pooled hidden states. A decoder always returns its last token's hidden state,
+    /// and a cross-encoder its logit.
     Pooled(Pooling),
-    /// A language model's logits for these tokens.
+    /// A decoder's logits for these two tokens, such as a reranker's "yes" and "no".
     Logits([u32; 2]),
 }
 
@@ -40,7 +42,7 @@ fn chunk_tokens(costs: &Costs) -> usize {
     }
 }
 
-/// The passages from `start` that fit one step together, or one that does not.
+/// The passages from `start` that fit in one step, and always at least one.
 fn batch_from(start: usize, passages: &[Passage], costs: &Costs) -> Range<usize> {
     let (chunk, most) = (
         chunk_tokens(costs),
@@ -53,7 +55,7 @@ fn batch_from(start: usize, passages: &[Passage], costs: &Costs) -> Range<usize>
     start..start + totals.take(most).take_while(|&total| total <= chunk).count().max(1)
 }
 
-/// The most that any batch of the passages takes.
+/// The memory estimate of the largest batch.
 pub fn embedding_bytes(passages: &[Passage], costs: &Costs) -> u64 {
     let (mut start, mut most, chunk) = (0, 0, chunk_tokens(costs));
     while start < passages.len() {
@@ -79,37 +81,37 @@ pub fn embedding_bytes(passages: &[Passage], costs: &Costs) -> u64 {
     most
 }
 
-pub(crate) enum Reader {
+pub(crate) enum Embedder {
     Decoder(Rc<Decoder>),
     Encoder(Rc<Bert>),
 }
 
-pub(crate) struct Reading {
-    reader: Reader,
-    /// Of the batch that is under way.
+pub(crate) struct EmbeddingTask {
+    embedder: Embedder,
+    /// One for each passage of the current batch, if the model is a decoder.
     states: Vec<SequenceState>,
     results: Vec<Vec<f32>>,
     job: EmbeddingJob,
     pub reply: EmbeddingReply,
 }
 
-impl Reading {
-    pub fn new(reader: Reader, job: EmbeddingJob, reply: EmbeddingReply) -> Self {
-        Self { reader, states: Vec::new(), results: Vec::new(), job, reply }
+impl EmbeddingTask {
+    pub fn new(embedder: Embedder, job: EmbeddingJob, reply: EmbeddingReply) -> Self {
+        Self { embedder, states: Vec::new(), results: Vec::new(), job, reply }
     }
 
-    /// One step. Says whether every passage has been read.
+    /// Runs one step. Returns whether all passages are done.
     pub fn advance(&mut self) -> Result<bool> {
         let EmbeddingJob { passages, readout, reservation, .. } = &self.job;
         let batch = |costs| &passages[batch_from(self.results.len(), passages, &costs)];
-        let rows = match (&self.reader, *readout) {
-            (Reader::Encoder(bert), Readout::Pooled(pooling)) => {
+        let rows = match (&self.embedder, *readout) {
+            (Embedder::Encoder(bert), Readout::Pooled(pooling)) => {
                 bert.forward(batch(Costs::Encoder(bert.costs())), pooling, reservation)?
             }
-            (Reader::Encoder(_), Readout::Logits(_)) => {
+            (Embedder::Encoder(_), Readout::Logits(_)) => {
                 return Err(Error::Device("an encoder has no logits".into()));
             }
-            (Reader::Decoder(decoder), _) => {
+            (Embedder::Decoder(decoder), _) => {
                 let batch = batch(Costs::Decoder(decoder.costs().clone()));
                 if self.states.is_empty() {
                     self.states = batch
@@ -141,15 +143,15 @@ impl Reading {
         Ok(self.results.len() == passages.len())
     }
 
-    /// Gives its memory back, and only then answers.
+    /// Frees its memory before it replies, so that the caller's next request can have it.
     pub fn close(self, outcome: Result<()>) {
-        let Self { reader, states, results, job, reply } = self;
-        drop((reader, states, job));
+        let Self { embedder, states, results, job, reply } = self;
+        drop((embedder, states, job));
         drop(reply.send(outcome.map(|()| results)));
     }
 }
 
-/// Gives no rows until a long passage's last chunk.
+/// Prefills one chunk of the batch. Returns nothing until a long passage's last chunk.
 fn decode(
     decoder: &Decoder,
     batch: &[Passage],
@@ -170,7 +172,7 @@ fn decode(
         Readout::Pooled(_) => decoder.last_states(&mut segments)?,
         Readout::Logits(tokens) => {
             let logits = decoder.forward(&mut segments)?.logits;
-            logits.map(|logits| logits.take_axis(list(&tokens), 1)).transpose()?
+            logits.map(|logits| logits.take_axis(array_1d(&tokens), 1)).transpose()?
         }
     };
     Ok(rows.map_or(Ok(Vec::new()), |rows| rows.split_equal(rows.dim(0), 0))?)

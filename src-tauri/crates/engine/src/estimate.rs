@@ -1,4 +1,7 @@
-//! What a request needs reserved at each point of its life. No MLX, and no weights.
+//! A request's memory estimate at each point of its life, from shapes alone.
+//!
+//! Throughout, `computed` is the number of tokens already in the KV cache, and `max_chunk` is the
+//! largest prefill chunk so far, which sets the size of sliding-window buffers.
 
 use perch_cache::BLOCK_TOKENS;
 use perch_models::{TextCosts, TowerCosts};
@@ -13,9 +16,9 @@ const SMALLEST_CHUNK: usize = 16;
 pub struct RequestEstimate {
     costs: TextCosts,
     prompt_tokens: usize,
-    /// The tokens that a state which it took over has room for.
-    pub(crate) inherited_room: usize,
-    /// No smaller chunk can be counted on, because an image may have to stay whole.
+    /// The token capacity of a held state that the request took over from the cache.
+    pub(crate) inherited_capacity: usize,
+    /// The smallest prefill chunk. It is larger if the model needs each image in one chunk.
     smallest_chunk: usize,
     features_bytes: u64,
     encode_bytes: u64,
@@ -32,20 +35,20 @@ impl RequestEstimate {
         let views =
             || prompt.images.iter().flat_map(|image| &image.slots).map(|(slots, _)| slots.len());
         let largest = views().max().unwrap_or(0);
-        // Only the views that one chunk touches are held.
-        let held = views().sum::<usize>().min(TextCosts::MAX_CHUNK + 2 * largest);
+        // Features are kept only for the views that one chunk can overlap.
+        let held_tokens = views().sum::<usize>().min(TextCosts::MAX_CHUNK + 2 * largest);
         let encodings = prompt
             .images
             .iter()
             .flat_map(|image| image.layout.view_sizes())
             .filter_map(|size| Some(tower?.encode_bytes(size)));
-        let whole = if costs.spec().keeps_images_whole() { largest } else { 0 };
+        let whole_image = if costs.spec().keeps_images_whole() { largest } else { 0 };
         Self {
             costs: costs.clone(),
             prompt_tokens: prompt.tokens.len(),
-            inherited_room: 0,
-            smallest_chunk: SMALLEST_CHUNK.max(whole).min(prompt.tokens.len()),
-            features_bytes: held as u64 * tower.map_or(0, TowerCosts::bytes_per_token),
+            inherited_capacity: 0,
+            smallest_chunk: SMALLEST_CHUNK.max(whole_image).min(prompt.tokens.len()),
+            features_bytes: held_tokens as u64 * tower.map_or(0, TowerCosts::bytes_per_token),
             encode_bytes: encodings.max().unwrap_or(0),
             sampling_bytes: sampling.logit_copies() * costs.logits_bytes(),
         }
@@ -56,7 +59,7 @@ impl RequestEstimate {
         Self {
             costs: costs.clone(),
             prompt_tokens,
-            inherited_room: 0,
+            inherited_capacity: 0,
             smallest_chunk: SMALLEST_CHUNK.min(prompt_tokens),
             features_bytes: 0,
             encode_bytes: 0,
@@ -64,42 +67,43 @@ impl RequestEstimate {
         }
     }
 
-    /// Enough to read the whole prompt in the smallest chunks, whatever else is admitted later.
-    /// The reply is not in it: its growth is reserved as it happens.
+    /// What a request must reserve to start: enough to prefill the whole prompt in the smallest
+    /// chunks. The reply's KV cache is reserved later, as it grows.
     pub fn admission(&self) -> u64 {
-        self.floor(0, 0)
+        self.min_bytes(0, 0)
     }
 
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_tokens
     }
 
-    /// How much of [`Self::admission`] a finished state of this size stands in for. While it grows,
-    /// one old buffer is held beside it.
+    /// How much less than [`Self::admission`] is needed when taking over a held state of this size.
+    /// It allows for one old KV buffer that is still alive while the state grows.
     pub fn credit_for(&self, state_bytes: u64) -> u64 {
         let own = self.costs.state_bytes(self.prompt_tokens, 1);
-        state_bytes.min(own).saturating_sub(self.taking_over())
+        state_bytes.min(own).saturating_sub(self.takeover_bytes())
     }
 
-    pub(crate) fn taking_over(&self) -> u64 {
+    pub(crate) fn takeover_bytes(&self) -> u64 {
         self.costs.growth_bytes(0, self.prompt_tokens, 1)
     }
 
-    /// The chunk that follows `done` tokens, if the request may hold `bytes` in all.
-    pub fn chunk_within(&self, done: usize, bytes: u64) -> Option<usize> {
-        let wanted = self.costs.chunk_tokens(done).min(self.prompt_tokens - done);
-        schedule::shrinking(wanted).find(|&tokens| self.chunk(done, tokens, 0) <= bytes)
+    /// The largest prefill chunk after `computed` tokens that fits in `bytes`.
+    pub fn chunk_within(&self, computed: usize, bytes: u64) -> Option<usize> {
+        let wanted = self.costs.chunk_tokens(computed).min(self.prompt_tokens - computed);
+        schedule::chunk_sizes(wanted).find(|&tokens| self.chunk_bytes(computed, tokens, 0) <= bytes)
     }
 
-    /// What it reserves to run `tokens` after `done`. A wider chunk leaves larger windows behind,
-    /// which the later steps must carry too.
-    pub(crate) fn chunk(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        self.step(done, tokens, widest).max(self.floor(done, widest.max(tokens)))
+    /// The reservation for running `tokens` after `computed`. It also covers the later steps,
+    /// because a larger chunk leaves larger sliding-window buffers behind.
+    pub(crate) fn chunk_bytes(&self, computed: usize, tokens: usize, max_chunk: usize) -> u64 {
+        self.step_bytes(computed, tokens, max_chunk)
+            .max(self.min_bytes(computed, max_chunk.max(tokens)))
     }
 
-    /// The tokens that the state has room for, once it holds these.
-    fn room(&self, tokens: usize) -> usize {
-        tokens.max(self.prompt_tokens).max(self.inherited_room)
+    /// The KV cache's capacity in tokens, once it holds `tokens`.
+    fn capacity(&self, tokens: usize) -> usize {
+        tokens.max(self.prompt_tokens).max(self.inherited_capacity)
     }
 
     /// The longest prompt, shorter than this one and with its images, that `bytes` would admit.
@@ -115,43 +119,46 @@ impl RequestEstimate {
         (fits >= self.smallest_chunk).then_some(fits)
     }
 
-    /// What a sequence keeps between steps: enough for its smallest next one. `widest` is the
-    /// largest chunk that it has run.
-    pub(crate) fn floor(&self, done: usize, widest: usize) -> u64 {
-        if done >= self.prompt_tokens {
-            return self.step(done - 1, 1, widest);
+    /// What a sequence keeps reserved between steps, so that it can always finish its prefill.
+    pub(crate) fn min_bytes(&self, computed: usize, max_chunk: usize) -> u64 {
+        if computed >= self.prompt_tokens {
+            return self.step_bytes(computed - 1, 1, max_chunk);
         }
-        self.step(self.prompt_tokens - self.smallest_chunk, self.smallest_chunk, widest)
+        self.step_bytes(self.prompt_tokens - self.smallest_chunk, self.smallest_chunk, max_chunk)
     }
 
-    /// What it needs while `tokens` run after `done` earlier ones.
-    fn step(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        let running = self.with_state(done, tokens, widest);
-        if done >= self.prompt_tokens {
+    /// The most that any one step needs at this point: a forward pass, an image or a restore.
+    fn step_bytes(&self, computed: usize, tokens: usize, max_chunk: usize) -> u64 {
+        let running = self.forward_bytes(computed, tokens, max_chunk);
+        if computed >= self.prompt_tokens {
             return running;
         }
-        let state = self.costs.state_bytes(self.room(0), widest.max(tokens));
-        self.features_bytes + running.max(state + self.encode_bytes).max(self.restoring())
+        let state = self.costs.state_bytes(self.capacity(0), max_chunk.max(tokens));
+        self.features_bytes + running.max(state + self.encode_bytes).max(self.restore_bytes())
     }
 
-    /// The state after a step of the language model, and what the step holds beside it.
-    pub(crate) fn with_state(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        let guesses = if done >= self.prompt_tokens { tokens - 1 } else { 0 };
-        self.costs.state_bytes(self.room(done + tokens), widest.max(tokens))
-            + self.growth(done, tokens, widest)
-            + self.costs.step_bytes(tokens, done)
-            + self.sampling_bytes * (1 + guesses as u64)
-            + if guesses > 0 { self.costs.undo_bytes(tokens) } else { 0 }
+    /// The state after a forward pass, plus that pass's temporaries and sampling.
+    pub(crate) fn forward_bytes(&self, computed: usize, tokens: usize, max_chunk: usize) -> u64 {
+        let draft_count = if computed >= self.prompt_tokens { tokens - 1 } else { 0 };
+        self.costs.state_bytes(self.capacity(computed + tokens), max_chunk.max(tokens))
+            + self.growth_bytes(computed, tokens, max_chunk)
+            + self.costs.step_bytes(tokens, computed)
+            + self.sampling_bytes * (1 + draft_count as u64)
+            + if draft_count > 0 { self.costs.undo_bytes(tokens) } else { 0 }
     }
 
-    /// The part of that which is held only while a buffer moves.
-    pub(crate) fn growth(&self, done: usize, tokens: usize, widest: usize) -> u64 {
-        self.costs.growth_bytes(self.room(done), self.room(done + tokens), widest.max(tokens))
+    /// The part of [`Self::forward_bytes`] that is needed only while a KV buffer is reallocated.
+    pub(crate) fn growth_bytes(&self, computed: usize, tokens: usize, max_chunk: usize) -> u64 {
+        self.costs.growth_bytes(
+            self.capacity(computed),
+            self.capacity(computed + tokens),
+            max_chunk.max(tokens),
+        )
     }
 
-    /// The state, and what a step of a restore holds beside it.
-    pub(crate) fn restoring(&self) -> u64 {
-        self.costs.state_bytes(self.room(0), 1)
+    /// The state, plus the temporaries of restoring it from the cache.
+    pub(crate) fn restore_bytes(&self) -> u64 {
+        self.costs.state_bytes(self.capacity(0), 1)
             + self.costs.restore_bytes(BLOCK_TOKENS, self.prompt_tokens)
     }
 }

@@ -1,4 +1,5 @@
-//! What the engine can give up when a step does not fit, in the order that it does.
+//! Memory that the engine can free when a step does not fit: first MLX's buffer cache, then the
+//! prefix and image caches, then whatever the pool can unload.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,16 +11,16 @@ use perch_models::DeviceKind;
 
 use crate::{MlxMemory, device};
 
-/// What is set aside for freed buffers that MLX keeps for reuse, unless a step needs more.
+/// The usual reservation for MLX's buffer cache: freed buffers that it keeps for reuse.
 const BUFFER_BYTES: u64 = 256 * MIB;
 const BUFFER_STEP_BYTES: u64 = 16 * MIB;
-/// After giving the buffers up, time for whoever needed the memory to take it.
+/// How long the buffer cache stays off once released, so that the memory's claimant can take it.
 const HOLD_OFF: Duration = Duration::from_secs(1);
-/// How long a stall may last: with no help in sight, and with some.
+/// How long sequences wait for memory: `GRACE` if nothing more can be freed, else `LONGEST_STALL`.
 const GRACE: Duration = Duration::from_secs(1);
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
-/// Asked, on the engine's thread, to free this many bytes. Says whether it is worth waiting.
+/// Called on the engine's thread to ask the pool to free this many bytes. Returns whether it may.
 pub type Relief = Box<dyn Fn(u64) -> bool + Send>;
 
 pub(crate) struct Headroom {
@@ -46,21 +47,21 @@ impl Headroom {
         }
     }
 
-    /// Lets MLX keep buffers in half of the memory that nothing else has reserved. On Metal a fresh
-    /// buffer is dear, so that may cover all the `temporaries` of a step, for each layer to reuse.
-    pub fn tend(&mut self, temporaries: u64) {
-        let most = BUFFER_BYTES.max(4 * temporaries * u64::from(DeviceKind::current().is_metal()));
+    /// Grows MLX's buffer cache, up to half of the free memory. On Metal allocating is slow, so the
+    /// cache may grow to cover a step's `temporaries`, which each layer then reuses.
+    pub fn adjust_buffer_cache(&mut self, temporaries: u64) {
+        let limit = BUFFER_BYTES.max(4 * temporaries * u64::from(DeviceKind::current().is_metal()));
         let held = self.published.load(Ordering::Relaxed);
         let affordable =
-            ((held + self.ledger.free()) / 2).min(most) / BUFFER_STEP_BYTES * BUFFER_STEP_BYTES;
+            ((held + self.ledger.free()) / 2).min(limit) / BUFFER_STEP_BYTES * BUFFER_STEP_BYTES;
         if affordable > held && Instant::now() >= self.hold_until {
-            self.set_buffers(affordable);
+            self.set_buffer_cache(affordable);
         } else if MlxMemory::read().cache > held {
             device::drop_buffer_cache();
         }
     }
 
-    pub fn set_buffers(&mut self, bytes: u64) {
+    pub fn set_buffer_cache(&mut self, bytes: u64) {
         self.buffers = None;
         self.buffers = self.ledger.reserve(bytes).ok();
         let bytes = self.buffers.as_ref().map_or(0, Reservation::bytes);
@@ -69,32 +70,33 @@ impl Headroom {
         self.published.store(bytes, Ordering::Relaxed);
     }
 
-    pub fn give_up_buffers(&mut self) {
-        self.set_buffers(0);
+    pub fn release_buffer_cache(&mut self) {
+        self.set_buffer_cache(0);
         self.hold_until = Instant::now() + HOLD_OFF;
     }
 
-    /// Gives up MLX's buffers and then cache entries, if that can make up the shortfall.
+    /// Frees MLX's buffer cache and then cache entries, if that can make up the shortfall.
     pub fn shed_for(&mut self, shortfall: Shortfall) {
-        let (lack, buffers) =
+        let (missing, buffers) =
             (shortfall.needed - shortfall.free, self.published.load(Ordering::Relaxed));
-        if lack <= buffers + self.cache.ram_bytes() {
-            self.give_up_buffers();
-            self.cache.shed(lack.saturating_sub(buffers));
+        if missing <= buffers + self.cache.ram_bytes() {
+            self.release_buffer_cache();
+            self.cache.shed(missing.saturating_sub(buffers));
         }
     }
 
-    pub fn moved(&mut self) {
+    pub fn clear_stall(&mut self) {
         self.stalled_since = None;
     }
 
-    /// No sequence can move. `false` once there is no more hope, and one has to make way.
-    pub fn endure(&mut self, shortfall: Shortfall) -> bool {
+    /// Called while every sequence waits for memory. Frees what it can, and returns `false` once
+    /// they have waited too long and one has to be aborted.
+    pub fn keep_waiting(&mut self, shortfall: Shortfall) -> bool {
         let stalled = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
-        self.give_up_buffers();
+        self.release_buffer_cache();
         self.cache.shed(u64::MAX);
-        let has_hope =
+        let may_free_more =
             self.cache.ram_bytes() > 0 || (self.relief)(shortfall.needed - shortfall.free);
-        stalled < if has_hope { LONGEST_STALL } else { GRACE }
+        stalled < if may_free_more { LONGEST_STALL } else { GRACE }
     }
 }

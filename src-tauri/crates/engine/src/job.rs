@@ -20,14 +20,14 @@ pub struct Job {
     /// Needed if the prompt has images.
     pub tower: Option<Weights>,
     pub drafter: Option<Weights>,
-    /// Guess tokens by finding the reply's last few earlier in the text.
+    /// Speculative decoding with draft tokens from n-gram matches in the text so far.
     pub prompt_lookup: bool,
-    /// Stands for the weights in the caches.
+    /// Identifies the weights in cache keys.
     pub model_key: Key,
     pub prompt: Prompt,
-    /// The hash of the upright pixels of each image of the prompt.
+    /// A hash of each prompt image's pixels, after its EXIF rotation.
     pub image_keys: Vec<Key>,
-    /// A finished state to take over.
+    /// A finished request's state to take over from the cache.
     pub claim: Option<Claim>,
     /// With the claim, it covers [`crate::RequestEstimate::admission`].
     pub reservation: Reservation,
@@ -35,9 +35,9 @@ pub struct Job {
     pub constraint: Option<Constraint>,
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
-    /// The reader may end the reply at any token, as at a stop string. See [`Event::Ending`].
+    /// The caller may end the reply at any token, as at a stop string. See [`Event::Ending`].
     pub may_be_cut: bool,
-    /// The tokenizer's. Logits beyond it are padding, and are never sampled.
+    /// The tokenizer's vocabulary size. Logits beyond it are padding, and are never sampled.
     pub vocabulary_size: usize,
 }
 
@@ -45,9 +45,9 @@ pub struct Job {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
-    /// For tokens of the prompt and the reply.
+    /// Applies to tokens of the prompt and the reply.
     pub repetition_penalty: f32,
-    /// These two are for tokens of the reply.
+    /// This and `frequency_penalty` apply only to tokens of the reply.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     /// 0 is greedy.
@@ -57,8 +57,8 @@ pub struct Sampling {
     pub top_p: f32,
     pub min_p: f32,
     pub seed: Option<u64>,
-    /// How many of the likeliest tokens to report at each step. With `None`, what is reported of the
-    /// chosen one is its logit, which spares a pass over the vocabulary.
+    /// How many of the likeliest tokens to report at each step. With `None`, the chosen token's
+    /// `logprob` is its raw logit, which saves a pass over the vocabulary.
     pub top_logprobs: Option<usize>,
 }
 
@@ -67,8 +67,8 @@ impl Sampling {
         (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
     }
 
-    /// How many arrays the size of the logits it takes to choose a token. Its row goes through
-    /// whatever filters the others of its batch use.
+    /// How many logits-sized arrays sampling one token may allocate. It counts every filter,
+    /// because a row goes through all those that its batch uses.
     pub(crate) fn logit_copies(&self) -> u64 {
         // The logits, two copies for penalties, and a grammar's mask and its result.
         5 + 3 * u64::from(self.top_logprobs.is_some()) + 16 * u64::from(self.temperature > 0.0)
@@ -92,7 +92,7 @@ impl Default for Sampling {
     }
 }
 
-/// Of the raw logits, before any sampling option.
+/// A token's log-probability under the raw logits, before any sampling option.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Logprob {
     pub token: u32,
@@ -128,24 +128,25 @@ pub struct Stats {
     pub peak_bytes: u64,
     /// The most sequences that shared a step with it, itself included.
     pub max_batch: usize,
-    /// Tokens guessed ahead of the model, and those that it kept.
+    /// Draft tokens that were proposed and, in `accepted_tokens`, those that were accepted.
     pub draft_tokens: usize,
     pub accepted_tokens: usize,
-    /// From arrival to admission, a load included. The engine leaves it to its caller.
+    /// From arrival to admission, including any model load. The engine's caller fills it in.
     pub queue_seconds: f64,
     /// From admission to the first token.
     pub prefill_seconds: f64,
     pub decode_seconds: f64,
-    /// Each decode step, where operations are counted.
+    /// One entry for each decode step, with `PERCH_COUNT_OPERATIONS=1`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepWork>,
 }
 
-/// Of the whole batch, without the drafter's own work.
+/// The work of one decode step, for the whole batch and without the drafter.
 #[derive(Debug, Clone, Serialize)]
 pub struct StepWork {
-    /// The request's own.
-    pub guesses: Vec<u32>,
+    /// This request's draft tokens in the step.
+    #[serde(rename = "guesses")]
+    pub draft_tokens: Vec<u32>,
     pub tokens: usize,
     pub operations: u64,
     pub waits: u64,
@@ -155,14 +156,15 @@ pub struct StepWork {
 
 #[derive(Debug)]
 pub enum Event {
-    /// Prompt tokens read so far.
+    /// How many prompt tokens have been prefilled or restored.
     Progress(usize),
-    /// The job needs the views of this image of its prompt. It asks for one image at a time.
+    /// The job needs the pixels of the prompt's image at this index. It asks for one image at a
+    /// time.
     WantsPixels(usize, PixelRequest),
     /// An end token is not reported.
     Token(Sampled),
-    /// No more tokens will come. A job that may be cut waits until this is dropped, to learn how
-    /// many of them may be cached.
+    /// No more tokens will come. Sent only if [`Job::may_be_cut`]: the job waits until the receipt
+    /// is dropped, so that a last [`JobHandle::stop`] can still keep tokens out of the cache.
     Ending(Receipt),
     Finished(Finish, Stats),
     Failed(Error),
@@ -191,11 +193,12 @@ impl Drop for Receipt {
     }
 }
 
-/// The channel has no bound, so a slow reader stalls nobody; `max_tokens` bounds what it holds.
+/// The caller's end of a job. The channel is unbounded, so a slow client stalls no other request;
+/// `max_tokens` bounds what it holds.
 #[derive(Debug)]
 pub struct JobHandle {
     pub(crate) events: UnboundedReceiver<Event>,
-    /// How many tokens the reader wants; the most until it stops.
+    /// How many reply tokens the caller keeps: `usize::MAX` until [`Self::stop`].
     pub(crate) wanted: Arc<AtomicUsize>,
     /// `None` once the job's last event has been read.
     pub(crate) failure: Option<FailureWatch>,
@@ -214,8 +217,8 @@ impl JobHandle {
         event
     }
 
-    /// Ends the job within a step, and keeps all but the reply's first `tokens` out of the cache.
-    /// It still reports how it went.
+    /// Ends the job within a step. Only the reply's first `tokens` are cached. [`Event::Finished`]
+    /// still follows.
     pub fn stop(&self, tokens: usize) {
         self.wanted.fetch_min(tokens, Ordering::Release);
     }
@@ -240,7 +243,7 @@ impl Client {
         drop(self.events.send(event));
     }
 
-    pub fn has_left(&self) -> bool {
+    pub fn is_cancelled(&self) -> bool {
         self.events.is_closed() || self.tokens_wanted() < usize::MAX
     }
 
@@ -248,7 +251,7 @@ impl Client {
         self.wanted.load(Ordering::Acquire)
     }
 
-    /// The answer closes once the reader has seen all that was sent before.
+    /// Sends [`Event::Ending`]. The returned channel closes once the caller has handled it.
     pub fn announce_end(&self) -> oneshot::Receiver<()> {
         let (seen, answer) = oneshot::channel();
         self.send(Event::Ending(Receipt(Some(seen), self.engine.clone())));

@@ -3,7 +3,6 @@
 mod batch;
 mod command;
 mod device;
-mod drafting;
 mod embedding;
 mod estimate;
 mod headroom;
@@ -14,6 +13,7 @@ mod options;
 mod sampler;
 mod schedule;
 mod sequence;
+mod speculative;
 mod status;
 mod step;
 mod supervisor;
@@ -105,7 +105,7 @@ impl Engine {
             is_stopping: is_stopping.clone(),
             status: publisher,
         };
-        // MLX frees a graph by recursion.
+        // MLX frees a graph recursively, which needs a large stack.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
         let thread = builder.spawn(move || supervisor.run())?;
         Ok(Self { commands, buffer_bytes, is_stopping, status, thread: Mutex::new(Some(thread)) })
@@ -135,17 +135,17 @@ impl Engine {
             .await?
     }
 
-    /// Gives some numbers for each passage. Dropping the future cancels it.
+    /// Returns a vector or scores for each passage. Dropping the future cancels it.
     pub async fn embed(&self, job: EmbeddingJob) -> Result<Vec<Vec<f32>>> {
-        self.ask(|reply| Command::Read(job, reply)).await?
+        self.ask(|reply| Command::Embed(job, reply)).await?
     }
 
-    /// Compares each custom kernel with its twin in MLX's own operations.
+    /// Compares each custom kernel with its reference implementation in MLX's own operations.
     pub async fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
         self.ask(Command::CheckKernels).await?
     }
 
-    /// Dropping the ticket cancels the job.
+    /// Dropping the handle cancels the job.
     pub fn submit(&self, job: Job) -> JobHandle {
         let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
         let wanted = Arc::new(AtomicUsize::new(usize::MAX));
@@ -159,12 +159,13 @@ impl Engine {
         JobHandle { events: receiver, wanted, failure }
     }
 
-    /// Waits until all weights that were let go before this call, and MLX's spare buffers, are freed.
+    /// Waits until weights whose handles were dropped before this call, and MLX's buffer cache, are
+    /// freed.
     pub async fn catch_up(&self) {
         self.ask(Command::CatchUp).await.unwrap_or_default();
     }
 
-    /// What is set aside for MLX's spare buffers.
+    /// The bytes reserved for MLX's buffer cache.
     pub fn buffer_bytes(&self) -> u64 {
         self.buffer_bytes.load(Ordering::Relaxed)
     }

@@ -1,4 +1,5 @@
-//! Loads a language model, a tower or a drafter, a slice at a time.
+//! Loads a language model, a vision tower or a drafter in short steps, so that other jobs keep
+//! running.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use perch_models::{
 };
 use tokio::sync::oneshot;
 
-use crate::drafting::{Helper, Timings};
+use crate::speculative::{LoadedDrafter, Timings};
 use crate::{Error, Result, Weights};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,7 +58,7 @@ pub(crate) struct Request {
 
 pub(crate) enum Loaded {
     Text(Rc<Decoder>, Rc<RefCell<Timings>>),
-    Drafter(Rc<Helper>),
+    Drafter(Rc<LoadedDrafter>),
     Encoder(Rc<Bert>),
     Tower(Rc<Tower>),
 }
@@ -88,7 +89,8 @@ impl Load {
         Self { partial: None, request }
     }
 
-    /// Gives the weights after the last slice, and leaves only their own bytes reserved.
+    /// Reads about a second's worth. After the last step it returns the weights, and shrinks the
+    /// reservation to their size.
     pub fn advance(&mut self) -> Result<Option<Loaded>> {
         let Request { source, reservation, progress, .. } = &mut self.request;
         let mut partial = match (self.partial.take(), &*source) {
@@ -125,7 +127,9 @@ impl Load {
                 Loaded::Text(Rc::new(decoder), Rc::default())
             }
             Partial::Tower(loading) => Loaded::Tower(Rc::new(loading.finish()?)),
-            Partial::Drafter(loading) => Loaded::Drafter(Rc::new(Helper::new(loading.finish()?))),
+            Partial::Drafter(loading) => {
+                Loaded::Drafter(Rc::new(LoadedDrafter::new(loading.finish()?)))
+            }
         };
         reservation.shrink_to(source.estimate().resident);
         Ok(Some(loaded))

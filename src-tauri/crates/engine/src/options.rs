@@ -1,4 +1,4 @@
-//! How the engine is set up, and how it contains a failure.
+//! The engine's options, and the guards that confine a panic to one step.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -22,14 +22,14 @@ pub enum Stage {
     Schedule,
 }
 
-/// Called after each step. Tests fail a step through it.
+/// Called after each step, so that tests can fail or pause it.
 pub type Probe = Arc<dyn Fn(Stage) -> Result<()> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct EngineOptions {
-    /// Overrides the prefill chunk that is worked out from a model's shapes.
+    /// Overrides the prefill chunk size, which otherwise follows from a model's shapes.
     pub chunk_tokens: Option<usize>,
-    /// Guesses this many tokens at each step, whether or not that pays.
+    /// Proposes this many draft tokens at each step, even if that slows decoding down.
     pub draft_depth: Option<usize>,
     /// Metal's recommended working set. MLX may keep that much out of swap.
     pub working_set: Option<u64>,
@@ -46,7 +46,7 @@ impl EngineOptions {
         .flatten()
     }
 
-    /// A failure here costs a later miss, and not the request.
+    /// Guards a write to the prefix cache. A failure costs a later cache miss, and not the request.
     pub(crate) fn saving(&self, save: impl FnOnce()) {
         let outcome = self.guarded(Stage::Save, || {
             save();

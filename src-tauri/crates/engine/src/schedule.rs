@@ -1,24 +1,25 @@
-//! Who gets how many tokens in a step. Plain arithmetic, with no MLX in it.
+//! Scheduling policy: how many tokens each sequence gets in a step. Plain arithmetic, with no MLX.
 
 use std::ops::Range;
 
-/// Running streams wait for the whole step, so prefill beside them takes this share of a chunk.
-const SHARE_BESIDE_STREAMS: usize = 4;
+/// Decoding sequences wait for the whole step, so a prefill chunk is divided by this while any
+/// runs.
+const CHUNK_DIVISOR_WHILE_DECODING: usize = 4;
 
-/// The tokens of prompts that one step takes, given the model's largest chunk.
-pub(crate) fn prefill_budget(chunk: usize, has_streams: bool) -> usize {
-    if has_streams { chunk / SHARE_BESIDE_STREAMS } else { chunk }
+/// How many prompt tokens one step may prefill, given the model's largest chunk.
+pub(crate) fn prefill_budget(chunk: usize, any_decoding: bool) -> usize {
+    if any_decoding { chunk / CHUNK_DIVISOR_WHILE_DECODING } else { chunk }
 }
 
-/// The chunks to try in turn, while memory is short.
-pub(crate) fn shrinking(wanted: usize) -> impl Iterator<Item = usize> {
-    // Past the first, powers of two: so 512 is tried before anything smaller.
+/// The chunk sizes to try when memory is short, largest first.
+pub(crate) fn chunk_sizes(wanted: usize) -> impl Iterator<Item = usize> {
+    // After `wanted`, the powers of two below it.
     std::iter::successors(Some(wanted), |&last| (last > 1).then(|| 1 << (last - 1).ilog2()))
 }
 
 /// Splits a budget among prompts that each want `demands` tokens. Everyone gets at least one, and
 /// what a short prompt leaves goes to the longer ones.
-pub(crate) fn share(mut left: usize, demands: &[usize]) -> Vec<usize> {
+pub(crate) fn split_budget(mut left: usize, demands: &[usize]) -> Vec<usize> {
     let mut by_demand: Vec<usize> = (0..demands.len()).collect();
     by_demand.sort_by_key(|&index| demands[index]);
     let mut grants = vec![0; demands.len()];
@@ -42,39 +43,40 @@ pub(crate) fn chunk_end(
     }
 }
 
-/// Fewer tokens than this are not worth a wait or a checkpoint.
-pub(crate) const WORTH_SHARING: usize = 8;
+/// A shorter common prefix is not worth waiting for, or saving a checkpoint at.
+pub(crate) const MIN_SHARED_TOKENS: usize = 8;
 
-/// Which older sequence a new one should wait for, and up to where. `older` gives how far each
-/// has come, and how much of its prompt the two share; `cached` is what needs no waiting.
+/// Picks an older sequence that is about to compute a prefix that a new one needs. `older` yields
+/// each one's computed tokens and common prefix length; `cached` tokens can be had without waiting.
+/// Returns its index, and the position to wait for.
 pub(crate) fn leader(
     cached: usize,
     older: impl Iterator<Item = (usize, usize)>,
 ) -> Option<(usize, usize)> {
-    let useful = older
-        .enumerate()
-        .filter(|(_, (done, shared))| done < shared && *shared >= cached + WORTH_SHARING);
+    let useful = older.enumerate().filter(|(_, (computed, shared))| {
+        computed < shared && *shared >= cached + MIN_SHARED_TOKENS
+    });
     useful
-        .max_by_key(|&(_, (done, shared))| (shared, done))
+        .max_by_key(|&(_, (computed, shared))| (shared, computed))
         .map(|(index, (_, shared))| (index, shared))
 }
 
-/// Where a prompt gets its `count` checkpoints: before the generation prompt, after the first
+/// The positions of a prompt's `count` checkpoints: before the generation prompt, after the first
 /// message, and after the latest ones.
-pub(crate) fn checkpoint_marks(
+pub(crate) fn checkpoint_positions(
     turn_ends: &[usize],
     reply_start: usize,
     count: usize,
 ) -> Vec<usize> {
     let earlier = turn_ends[..turn_ends.partition_point(|&end| end < reply_start)].iter().copied();
-    let mut marks = vec![reply_start];
-    marks
+    let mut checkpoint_positions = vec![reply_start];
+    checkpoint_positions
         .extend(earlier.clone().take(1).chain(earlier.skip(1).rev()).take(count.saturating_sub(1)));
-    marks
+    checkpoint_positions
 }
 
-/// The next of `candidates` after `last`, going round.
-pub(crate) fn next_turn(last: u64, candidates: impl Iterator<Item = u64>) -> Option<u64> {
+/// The lowest candidate above `last`, or else the lowest of all.
+pub(crate) fn round_robin(last: u64, candidates: impl Iterator<Item = u64>) -> Option<u64> {
     candidates.min_by_key(|&candidate| (candidate <= last, candidate))
 }
 
@@ -91,10 +93,10 @@ mod tests {
         fn nobody_starves_and_the_chunk_is_used_but_not_overrun(
             chunk in 1..600usize,
             demands in prop::collection::vec(1..900usize, 1..9),
-            has_streams: bool,
+            any_decoding: bool,
         ) {
-            let budget = prefill_budget(chunk, has_streams);
-            let grants = share(budget, &demands);
+            let budget = prefill_budget(chunk, any_decoding);
+            let grants = split_budget(budget, &demands);
             prop_assert!(grants.iter().zip(&demands).all(|(grant, demand)| (1..=*demand).contains(grant)));
             let total: usize = grants.iter().sum();
             prop_assert!(total <= budget.max(demands.len()));
@@ -111,12 +113,12 @@ mod tests {
                 total += gap + length;
                 total - length..total
             }).collect();
-            let mut done = 0;
-            while done < total {
-                let end = chunk_end(done..total.min(done + chunk), spans.iter().cloned());
-                prop_assert!(end > done);
+            let mut computed = 0;
+            while computed < total {
+                let end = chunk_end(computed..total.min(computed + chunk), spans.iter().cloned());
+                prop_assert!(end > computed);
                 prop_assert!(spans.iter().all(|span| end <= span.start || end >= span.end));
-                done = end;
+                computed = end;
             }
         }
 
@@ -127,26 +129,26 @@ mod tests {
         ) {
             match leader(cached, older.iter().copied()) {
                 Some((index, goal)) => prop_assert!(older[index].0 < goal && goal == older[index].1 && goal > cached),
-                None => prop_assert!(older.iter().all(|&(done, shared)| done >= shared || shared < cached + WORTH_SHARING)),
+                None => prop_assert!(older.iter().all(|&(computed, shared)| computed >= shared || shared < cached + MIN_SHARED_TOKENS)),
             }
         }
 
         #[test]
-        fn marks_hold_the_first_and_last_turns_and_no_more_than_asked(
+        fn checkpoints_follow_the_first_and_last_messages_and_keep_to_their_count(
             ends in prop::collection::btree_set(1..100usize, 1..20),
             count in 3..8usize,
         ) {
             let ends: Vec<_> = ends.into_iter().collect();
-            let marks = checkpoint_marks(&ends, 100, count);
-            prop_assert_eq!(marks.len(), count.min(ends.len() + 1));
-            prop_assert!([100, ends[0], ends[ends.len() - 1]].iter().all(|mark| marks.contains(mark)));
+            let checkpoint_positions = checkpoint_positions(&ends, 100, count);
+            prop_assert_eq!(checkpoint_positions.len(), count.min(ends.len() + 1));
+            prop_assert!([100, ends[0], ends[ends.len() - 1]].iter().all(|checkpoint_at| checkpoint_positions.contains(checkpoint_at)));
         }
 
         #[test]
         fn everyone_has_a_turn_in_each_round(mut last in 0..20u64, all in prop::collection::btree_set(0..20u64, 1..8)) {
             let mut served = BTreeSet::new();
             for _ in 0..all.len() {
-                last = next_turn(last, all.iter().copied()).unwrap();
+                last = round_robin(last, all.iter().copied()).unwrap();
                 served.insert(last);
             }
             prop_assert_eq!(served, all);

@@ -53,11 +53,11 @@ impl Supervisor {
         self.inbox.try_iter().for_each(drop);
         self.headroom.cache.drop_held();
         self.headroom.cache.set_busy(false);
-        // A step that was left running has buffers to give back.
+        // Wait for any step in flight, so that its buffers are freed.
         drop(perch_models::wait([]));
-        perch_models::forget_chains();
-        self.headroom.set_buffers(0);
-        self.headroom.moved();
+        perch_models::clear_compiled();
+        self.headroom.set_buffer_cache(0);
+        self.headroom.clear_stall();
         device::drop_buffer_cache();
     }
 }

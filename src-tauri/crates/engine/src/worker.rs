@@ -1,4 +1,5 @@
-//! The engine thread's loop. Each round does a little of everything, so no job freezes another.
+//! The engine thread's loop. Each round takes one step of a load, an embedding job and a model's
+//! batch, so that no job blocks another.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
@@ -10,14 +11,14 @@ use perch_ledger::{Reservation, Shortfall};
 
 use crate::batch::Context;
 use crate::command::Command;
-use crate::embedding::{EmbeddingJob, EmbeddingReply, Reader, Reading};
+use crate::embedding::{Embedder, EmbeddingJob, EmbeddingReply, EmbeddingTask};
 use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::options::catch_panic;
 use crate::sequence::{Models, Sequence};
 use crate::status::restarted;
-use crate::step::Turn;
+use crate::step::Progress;
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, schedule, step};
 
 /// How often a job that waits is checked for having been cancelled.
@@ -25,7 +26,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 struct Resident {
     weights: Loaded,
-    /// What its states go by in the cache, once it has had a job.
+    /// The model's key in the prefix cache, known once it has had a job.
     cache_key: Option<Key>,
     _reservation: Reservation,
 }
@@ -34,15 +35,16 @@ pub(crate) struct Worker<'a> {
     options: &'a EngineOptions,
     outbox: &'a mpsc::Sender<Command>,
     loads: VecDeque<Load>,
-    readings: VecDeque<Reading>,
+    embeddings: VecDeque<EmbeddingTask>,
     /// Oldest first.
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
     headroom: &'a mut Headroom,
     is_stopping: &'a AtomicBool,
-    last_turn: u64,
-    /// The models that could not move at their last turn, with what they lacked if it was memory.
-    stuck: HashMap<u64, Option<Shortfall>>,
+    last_model: u64,
+    /// The models that made no progress at their last step, with the shortfall if they lacked
+    /// memory.
+    blocked: HashMap<u64, Option<Shortfall>>,
 }
 
 impl<'a> Worker<'a> {
@@ -56,13 +58,13 @@ impl<'a> Worker<'a> {
             options,
             outbox,
             loads: VecDeque::new(),
-            readings: VecDeque::new(),
+            embeddings: VecDeque::new(),
             running: Vec::new(),
             residents: HashMap::new(),
             headroom,
             is_stopping,
-            last_turn: 0,
-            stuck: HashMap::new(),
+            last_model: 0,
+            blocked: HashMap::new(),
         }
     }
 
@@ -70,26 +72,27 @@ impl<'a> Worker<'a> {
         device::wire(self.options.working_set);
         device::warm_up();
         loop {
-            for command in self.rest(inbox).into_iter().chain(inbox.try_iter()) {
+            for command in self.wait_for_command(inbox).into_iter().chain(inbox.try_iter()) {
                 match command {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
-                    Command::Read(job, reply) => self.start_reading(job, reply),
+                    Command::Embed(job, reply) => self.start_embedding(job, reply),
                     Command::CheckKernels(reply) => drop(reply.send(
                         self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
                     Command::Free(id) => {
                         let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
-                        key.into_iter().for_each(|key| self.headroom.cache.cut_held(key));
+                        key.into_iter()
+                            .for_each(|key| self.headroom.cache.store_held_as_blocks(key));
                         if self.residents.is_empty() {
-                            perch_models::forget_chains();
+                            perch_models::clear_compiled();
                         }
                         device::drop_buffer_cache();
                     }
                     Command::CatchUp(reply) => {
                         self.forget_cancelled_loads();
                         self.close_finished();
-                        self.headroom.give_up_buffers();
+                        self.headroom.release_buffer_cache();
                         reply.send(()).unwrap_or_default();
                     }
                     Command::AbortNewest(shortfall) => self.abort_newest(shortfall),
@@ -101,39 +104,41 @@ impl<'a> Worker<'a> {
                 }
             }
             self.advance_load();
-            self.advance_reading();
+            self.advance_embedding();
             self.close_finished();
-            self.take_turn();
+            self.step_model();
             self.close_finished();
         }
     }
 
     /// Sleeps if there is nothing to do.
-    fn rest(&mut self, inbox: &mpsc::Receiver<Command>) -> Option<Command> {
-        if !self.loads.is_empty() || !self.readings.is_empty() || !self.all_are_stuck() {
+    fn wait_for_command(&mut self, inbox: &mpsc::Receiver<Command>) -> Option<Command> {
+        if !self.loads.is_empty() || !self.embeddings.is_empty() || !self.all_are_blocked() {
             return None;
         }
-        let shortfall = self.stuck.drain().find_map(|(_, shortfall)| shortfall);
+        let shortfall = self.blocked.drain().find_map(|(_, shortfall)| shortfall);
         if self.running.is_empty() {
-            self.headroom.moved();
+            self.headroom.clear_stall();
             return Some(inbox.recv().unwrap_or(Command::ShutDown));
         }
-        // Once nobody can move, nobody will free anything: the newest request makes way.
-        if let Some(shortfall) = shortfall.filter(|&shortfall| !self.headroom.endure(shortfall)) {
+        // With every sequence blocked, none will finish and free memory, so abort the newest.
+        if let Some(shortfall) =
+            shortfall.filter(|&shortfall| !self.headroom.keep_waiting(shortfall))
+        {
             self.abort_newest(shortfall);
-            self.headroom.moved();
+            self.headroom.clear_stall();
         }
         inbox.recv_timeout(POLL).ok()
     }
 
     fn abort_newest(&mut self, shortfall: Shortfall) {
-        if let Some(newest) = self.running.iter_mut().rfind(|own| own.outcome.is_none()) {
+        if let Some(newest) = self.running.iter_mut().rfind(|sequence| sequence.outcome.is_none()) {
             newest.outcome = Some(Err(Error::OutOfMemory(shortfall)));
         }
     }
 
-    fn all_are_stuck(&self) -> bool {
-        self.running.iter().all(|sequence| self.stuck.contains_key(&sequence.model()))
+    fn all_are_blocked(&self) -> bool {
+        self.running.iter().all(|sequence| self.blocked.contains_key(&sequence.model()))
     }
 
     fn forget_cancelled_loads(&mut self) {
@@ -159,15 +164,16 @@ impl<'a> Worker<'a> {
         drop(reply.send(handle));
     }
 
-    fn start_reading(&mut self, job: EmbeddingJob, reply: EmbeddingReply) {
-        let reader = match self.residents.get(&job.weights.id()).map(|resident| &resident.weights) {
-            Some(Loaded::Text(decoder, _)) => Ok(Reader::Decoder(decoder.clone())),
-            Some(Loaded::Encoder(bert)) => Ok(Reader::Encoder(bert.clone())),
+    fn start_embedding(&mut self, job: EmbeddingJob, reply: EmbeddingReply) {
+        let embedder = match self.residents.get(&job.weights.id()).map(|resident| &resident.weights)
+        {
+            Some(Loaded::Text(decoder, _)) => Ok(Embedder::Decoder(decoder.clone())),
+            Some(Loaded::Encoder(bert)) => Ok(Embedder::Encoder(bert.clone())),
             Some(_) => Err(Error::Device("the job lacks a language model or an encoder".into())),
             None => Err(restarted()),
         };
-        match reader {
-            Ok(reader) => self.readings.push_back(Reading::new(reader, job, reply)),
+        match embedder {
+            Ok(embedder) => self.embeddings.push_back(EmbeddingTask::new(embedder, job, reply)),
             Err(error) => {
                 drop(job);
                 drop(reply.send(Err(error)));
@@ -175,20 +181,20 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn advance_reading(&mut self) {
-        let Some(mut reading) = self.readings.pop_front() else { return };
-        self.headroom.tend(0);
-        let outcome = match reading.reply.is_closed() {
+    fn advance_embedding(&mut self) {
+        let Some(mut task) = self.embeddings.pop_front() else { return };
+        self.headroom.adjust_buffer_cache(0);
+        let outcome = match task.reply.is_closed() {
             true => Err(Error::Stopped),
-            false => self.options.guarded(Stage::Embed, || reading.advance()),
+            false => self.options.guarded(Stage::Embed, || task.advance()),
         };
         if matches!(outcome, Ok(false)) {
-            return self.readings.push_back(reading);
+            return self.embeddings.push_back(task);
         }
-        if self.running.is_empty() && self.readings.is_empty() {
-            self.headroom.set_buffers(0);
+        if self.running.is_empty() && self.embeddings.is_empty() {
+            self.headroom.set_buffer_cache(0);
         }
-        reading.close(outcome.map(drop));
+        task.close(outcome.map(drop));
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {
@@ -205,17 +211,17 @@ impl<'a> Worker<'a> {
             Some(Loaded::Tower(tower)) => Some(tower.clone()),
             _ => None,
         };
-        let helper = match job.drafter.as_ref().and_then(find) {
-            Some(Loaded::Drafter(helper)) => Some(helper.clone()),
+        let drafter = match job.drafter.as_ref().and_then(find) {
+            Some(Loaded::Drafter(drafter)) => Some(drafter.clone()),
             _ => None,
         };
         let is_whole =
             !job.prompt.tokens.is_empty() && job.image_keys.len() == job.prompt.images.len();
         match find(&job.text) {
             Some(Loaded::Text(decoder, timings)) if is_whole => {
-                self.stuck.remove(&job.text.id());
+                self.blocked.remove(&job.text.id());
                 let models =
-                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, helper };
+                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, drafter };
                 let cache = &self.headroom.cache;
                 match catch_panic(|| Sequence::new(job, client.clone(), models, cache.clone())) {
                     Ok(sequence) => {
@@ -231,27 +237,29 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn take_turn(&mut self) {
+    fn step_model(&mut self) {
         let Some(model) =
-            schedule::next_turn(self.last_turn, self.running.iter().map(Sequence::model))
+            schedule::round_robin(self.last_model, self.running.iter().map(Sequence::model))
         else {
             return;
         };
-        self.last_turn = model;
+        self.last_model = model;
         if let Some(probe) = &self.options.probe {
             drop(probe(Stage::Schedule));
         }
-        let has_streams = self.running.iter().any(|own| own.is_streaming() && own.is_live());
-        let context = Context { options: self.options, has_streams, is_stopping: self.is_stopping };
+        let any_decoding =
+            self.running.iter().any(|sequence| sequence.is_decoding() && sequence.is_live());
+        let context =
+            Context { options: self.options, any_decoding, is_stopping: self.is_stopping };
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
-        match step::take_turn(sequences, context, self.headroom) {
-            Turn::Worked => {
-                self.stuck.clear();
-                self.headroom.moved();
+        match step::step_model(sequences, context, self.headroom) {
+            Progress::Worked => {
+                self.blocked.clear();
+                self.headroom.clear_stall();
             }
-            Turn::Waiting => drop(self.stuck.insert(model, None)),
-            Turn::Stalled(shortfall) => drop(self.stuck.insert(model, Some(shortfall))),
+            Progress::Waiting => drop(self.blocked.insert(model, None)),
+            Progress::Stalled(shortfall) => drop(self.blocked.insert(model, Some(shortfall))),
         }
     }
 
@@ -264,12 +272,12 @@ impl<'a> Worker<'a> {
             self.options.saving(|| sequence.save());
         }
         if self.running.is_empty() {
-            // A step that was left running has buffers to give back.
+            // Wait for any step in flight, so that its buffers are freed.
             drop(catch_panic(|| perch_models::wait([])));
-            self.headroom.set_buffers(0);
+            self.headroom.set_buffer_cache(0);
             self.headroom.cache.set_busy(false);
         }
-        self.stuck.clear();
+        self.blocked.clear();
         finished.into_iter().for_each(Sequence::close);
     }
 }

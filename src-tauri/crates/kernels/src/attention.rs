@@ -1,5 +1,5 @@
-//! Attention that never holds the score matrix. The queries of one key head lie side by side, a
-//! query to a lane, and meet the keys a stretch at a time.
+//! Flash-style attention, which never holds the whole score matrix. The queries of one KV head fill
+//! the SIMD lanes, and go through the keys a block at a time.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
@@ -7,21 +7,21 @@ use std::ops::Range;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 
-use crate::bridge::{Raw, are_floats, defer, require};
-use crate::lanes::{LANES, Lanes, exp, floats, tile, with_scratch};
-use crate::{Kernels, team};
+use crate::bridge::{ArrayView, are_floats, defer, require};
+use crate::simd::{LANES, Lanes, exp, floats, tile, with_scratch};
+use crate::{Kernels, thread_pool};
 
-const STRETCH: usize = 96;
-const HIDDEN: f32 = -1e30;
+const KEY_BLOCK: usize = 96;
+const MASKED: f32 = -1e30;
 
-/// Which keys each query sees.
+/// Which keys each query attends to.
 #[derive(Clone, Copy)]
-pub enum Visibility<'a> {
-    All,
+pub enum AttentionMask<'a> {
+    None,
     /// The last query lines up with the last key.
     Causal,
     /// `[queries, keys]`
-    Listed(&'a Array),
+    Allowed(&'a Array),
 }
 
 impl Kernels {
@@ -30,7 +30,7 @@ impl Kernels {
         self,
         [queries, keys, values]: [&Array; 3],
         scale: f32,
-        visibility: Visibility,
+        attention_mask: AttentionMask,
     ) -> Result<Array> {
         let mut inputs = vec![queries, keys, values];
         require(
@@ -46,9 +46,9 @@ impl Kernels {
                 && queries.dim(1) % keys.dim(1) == 0,
             "the attention",
         )?;
-        let is_causal = matches!(visibility, Visibility::Causal);
+        let is_causal = matches!(attention_mask, AttentionMask::Causal);
         require(!is_causal || queries.dim(2) <= keys.dim(2), "the attention")?;
-        if let Visibility::Listed(mask) = visibility {
+        if let AttentionMask::Allowed(mask) = attention_mask {
             require(
                 mask.dtype() == Dtype::Bool && mask.shape() == [queries.dim(2), keys.dim(2)],
                 "the attention",
@@ -79,14 +79,14 @@ impl Kernels {
 }
 
 struct Attention {
-    out: Raw,
-    queries: Raw,
-    keys: Raw,
-    values: Raw,
-    mask: Option<Raw>,
+    out: ArrayView,
+    queries: ArrayView,
+    keys: ArrayView,
+    values: ArrayView,
+    mask: Option<ArrayView>,
     is_causal: bool,
     scale: f32,
-    /// Query heads for each key head. A key head's rows go through them, token by token.
+    /// Query heads per KV head. A KV head's rows are ordered by token, then by query head.
     repeats: usize,
 }
 
@@ -95,11 +95,11 @@ impl Attention {
         let (rows, heads) = (self.repeats * self.queries.size(1), self.keys.size(2));
         let (groups, widths) =
             (rows.div_ceil(WIDE * LANES), self.keys.width() + self.values.width());
-        team::share(
+        thread_pool::parallel_for(
             heads * groups,
             heads * groups * WIDE * LANES * self.keys.size(1) * widths,
             |tasks| {
-                with_scratch(WIDE * (widths + STRETCH), |scratch| {
+                with_scratch(WIDE * (widths + KEY_BLOCK), |scratch| {
                     for task in tasks {
                         let first = task % groups * WIDE * LANES;
                         let own = first..rows.min(first + WIDE * LANES);
@@ -114,8 +114,8 @@ impl Attention {
         );
     }
 
-    /// The first key that a row does not see, whatever the mask says.
-    fn horizon(&self, row: usize) -> usize {
+    /// The index of the first key that the causal mask hides from a row.
+    fn causal_limit(&self, row: usize) -> usize {
         let later = if self.is_causal { self.queries.size(1) - 1 - row / self.repeats } else { 0 };
         self.keys.size(1) - later
     }
@@ -142,11 +142,11 @@ impl Attention {
             }
         }
 
-        let (mut highest, mut total) =
-            ([_mm256_set1_ps(HIDDEN); WIDE], [_mm256_setzero_ps(); WIDE]);
-        let end = self.horizon(rows.end - 1);
-        for start in (0..end).step_by(STRETCH) {
-            let count = STRETCH.min(end - start);
+        let (mut max_score, mut total) =
+            ([_mm256_set1_ps(MASKED); WIDE], [_mm256_setzero_ps(); WIDE]);
+        let end = self.causal_limit(rows.end - 1);
+        for start in (0..end).step_by(KEY_BLOCK) {
+            let count = KEY_BLOCK.min(end - start);
             for first in (0..count).step_by(ROWS) {
                 let keys = std::array::from_fn(|key| {
                     self.keys.at::<f32>(head, (start + first + key).min(end - 1)).cast_const()
@@ -164,9 +164,13 @@ impl Attention {
             let scores = &mut scores[..count];
             // SAFETY: these rows and keys exist.
             unsafe {
-                self.hide(rows.clone(), start..start + count, floats(scores.as_flattened_mut()))
+                self.apply_mask(
+                    rows.clone(),
+                    start..start + count,
+                    floats(scores.as_flattened_mut()),
+                )
             };
-            let kept = weigh(scores, &mut highest, &mut total);
+            let rescale = online_softmax(scores, &mut max_score, &mut total);
             for (first, mixed) in (0..).step_by(ROWS).zip(mixed.chunks_mut(ROWS)) {
                 let value = self.values.at::<f32>(head, start).cast_const();
                 let channels = std::array::from_fn(|channel| {
@@ -177,64 +181,67 @@ impl Attention {
                     unsafe { tile::<ROWS, WIDE>(channels, self.values.stride(1), value, scores) };
                 for (mixed, sums) in mixed.iter_mut().zip(sums) {
                     *mixed = std::array::from_fn(|wide| {
-                        _mm256_fmadd_ps(mixed[wide], kept[wide], sums[wide])
+                        _mm256_fmadd_ps(mixed[wide], rescale[wide], sums[wide])
                     });
                 }
             }
         }
 
         for ((lane, row), total) in rows.enumerate().zip(floats(&mut total)) {
-            let (out, share) = (self.out.row::<f32>(row / self.repeats), total.recip());
+            let (out, inv_total) = (self.out.row::<f32>(row / self.repeats), total.recip());
             for (at, cells) in floats(mixed.as_flattened_mut()).chunks_exact(lanes).enumerate() {
                 // SAFETY: the token's row has this head's channels.
-                unsafe { *out.add(query_head(row) * width + at) = cells[lane] * share };
+                unsafe { *out.add(query_head(row) * width + at) = cells[lane] * inv_total };
             }
         }
     }
 
     /// `scores` is `[keys, lanes]`.
     #[inline]
-    unsafe fn hide(&self, rows: Range<usize>, keys: Range<usize>, scores: &mut [f32]) {
-        if self.mask.is_none() && self.horizon(rows.start) >= keys.end {
+    unsafe fn apply_mask(&self, rows: Range<usize>, keys: Range<usize>, scores: &mut [f32]) {
+        if self.mask.is_none() && self.causal_limit(rows.start) >= keys.end {
             return;
         }
         let lanes = scores.len() / keys.len();
         for (lane, row) in rows.enumerate() {
-            let (horizon, mask) =
-                (self.horizon(row), self.mask.map(|mask| mask.row::<bool>(row / self.repeats)));
+            let (causal_limit, mask) = (
+                self.causal_limit(row),
+                self.mask.map(|mask| mask.row::<bool>(row / self.repeats)),
+            );
             for (key, cells) in keys.clone().zip(scores.chunks_exact_mut(lanes)) {
                 // SAFETY: the mask has a cell for each query and key.
-                if key >= horizon || mask.is_some_and(|mask| !unsafe { *mask.add(key) }) {
-                    cells[lane] = HIDDEN;
+                if key >= causal_limit || mask.is_some_and(|mask| !unsafe { *mask.add(key) }) {
+                    cells[lane] = MASKED;
                 }
             }
         }
     }
 }
 
-/// Turns scores into weights against the highest score so far. Gives what earlier weights shrink by.
+/// Replaces scores with `exp(score - max_score)`, and updates the running maximum and sum. Returns
+/// the factor by which earlier partial outputs must be rescaled.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn weigh<const WIDE: usize>(
+fn online_softmax<const WIDE: usize>(
     scores: &mut [[Lanes; WIDE]],
-    highest: &mut [Lanes; WIDE],
+    max_score: &mut [Lanes; WIDE],
     total: &mut [Lanes; WIDE],
 ) -> [Lanes; WIDE] {
-    let mut kept = *highest;
+    let mut rescale = *max_score;
     for scores in scores.iter() {
         for wide in 0..WIDE {
-            highest[wide] = _mm256_max_ps(highest[wide], scores[wide]);
+            max_score[wide] = _mm256_max_ps(max_score[wide], scores[wide]);
         }
     }
     for wide in 0..WIDE {
-        kept[wide] = exp(_mm256_sub_ps(kept[wide], highest[wide]));
-        total[wide] = _mm256_mul_ps(total[wide], kept[wide]);
+        rescale[wide] = exp(_mm256_sub_ps(rescale[wide], max_score[wide]));
+        total[wide] = _mm256_mul_ps(total[wide], rescale[wide]);
     }
     for scores in scores {
         for wide in 0..WIDE {
-            scores[wide] = exp(_mm256_sub_ps(scores[wide], highest[wide]));
+            scores[wide] = exp(_mm256_sub_ps(scores[wide], max_score[wide]));
             total[wide] = _mm256_add_ps(total[wide], scores[wide]);
         }
     }
-    kept
+    rescale
 }

@@ -6,9 +6,9 @@
 
 using namespace mlx::core;
 
-// `Raw` and `Extent` in bridge.rs.
+// `ArrayView` and `Extent` in bridge.rs.
 constexpr int RANK = 4;
-struct Raw {
+struct ArrayView {
   const void* data;
   int64_t shape[RANK];
   int64_t strides[RANK];
@@ -17,13 +17,13 @@ struct Extent {
   const int* sizes;
   size_t rank;
 };
-using Run = void (*)(const void* kernel, const Raw* arrays, size_t count);
+using Run = void (*)(const void* kernel, const ArrayView* arrays, size_t count);
 
 namespace {
 
 // Axes of size one are added in front.
-Raw raw(const array& source) {
-  Raw result{source.size() ? source.data<char>() : nullptr, {1, 1, 1, 1}, {0, 0, 0, 1}};
+ArrayView view(const array& source) {
+  ArrayView result{source.size() ? source.data<char>() : nullptr, {1, 1, 1, 1}, {0, 0, 0, 1}};
   for (size_t axis = 0, first = RANK - source.ndim(); axis < source.ndim(); ++axis) {
     result.shape[first + axis] = source.shape(axis);
     result.strides[first + axis] = source.strides(axis);
@@ -38,14 +38,14 @@ class Deferred : public Primitive {
 
   // MLX keeps the buffers of the inputs and outputs until the stream has passed this task.
   void eval_cpu(const std::vector<array>& inputs, std::vector<array>& outputs) override {
-    std::vector<Raw> arrays;
+    std::vector<ArrayView> arrays;
     arrays.reserve(outputs.size() + inputs.size());
     for (auto& output : outputs) {
       output.set_data(allocator::malloc(output.nbytes()));
-      arrays.push_back(raw(output));
+      arrays.push_back(view(output));
     }
     for (auto& input : inputs) {
-      arrays.push_back(raw(input));
+      arrays.push_back(view(input));
     }
     cpu::get_command_encoder(stream()).dispatch([arrays = std::move(arrays), kernel = kernel_, run = run_] {
       run(kernel.get(), arrays.data(), arrays.size());

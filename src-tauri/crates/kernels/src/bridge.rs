@@ -1,4 +1,4 @@
-//! Puts a Rust closure into MLX's graph, and shows it the arrays' memory.
+//! Makes a Rust closure a lazy operation in MLX's graph, with access to its arrays' memory.
 
 use std::ffi::c_void;
 
@@ -10,14 +10,14 @@ const RANK: usize = 4;
 /// An array's memory, with axes of size one added in front. Strides count elements.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Raw {
+pub(crate) struct ArrayView {
     data: *mut u8,
     shape: [usize; RANK],
     strides: [isize; RANK],
 }
 
 // SAFETY: it is only an address. Whoever reads or writes through it answers for that.
-unsafe impl Sync for Raw {}
+unsafe impl Sync for ArrayView {}
 
 #[repr(C)]
 struct Extent {
@@ -34,17 +34,17 @@ unsafe extern "C" {
         input_count: usize,
         stream: *mut c_void,
         kernel: *mut c_void,
-        run: unsafe extern "C" fn(*const c_void, *const Raw, usize),
+        run: unsafe extern "C" fn(*const c_void, *const ArrayView, usize),
         release: unsafe extern "C" fn(*mut c_void),
     ) -> bool;
 }
 
-impl Raw {
+impl ArrayView {
     pub fn width(&self) -> usize {
         self.shape[3]
     }
 
-    /// Counted from the last axis, which is 0.
+    /// The size of an axis, counted from the last, which is 0.
     pub fn size(&self, axis: usize) -> usize {
         self.shape[RANK - 1 - axis]
     }
@@ -73,9 +73,10 @@ impl Raw {
         self.at::<T>(outer % self.shape[1], inner).wrapping_offset(first)
     }
 
-    /// Kernels want each row in one piece. Gives the copy that it points to, if it was not.
+    /// Makes each row contiguous. If they were not, the view then points into the returned copy.
     ///
     /// # Safety
+    ///
     /// The array is live, and its elements are `item` bytes long.
     unsafe fn gather_rows(&mut self, item: usize) -> Option<Vec<u32>> {
         if self.strides[3] == 1 || self.width() == 1 {
@@ -101,19 +102,20 @@ impl Raw {
 
 struct Deferred<F> {
     kernel: F,
-    /// Of the outputs' and then the inputs' elements.
+    /// The element size in bytes of each output, and then of each input.
     item_sizes: Vec<usize>,
 }
 
-/// Lazy float32 arrays of these shapes. `kernel` fills them, and is given them before the inputs.
-pub(crate) fn defer<const OUTPUTS: usize, F: Fn(&[Raw]) + Send + Sync + 'static>(
+/// Returns lazy float32 arrays of these shapes. `kernel` fills them when they are evaluated; its
+/// argument lists the outputs and then the inputs.
+pub(crate) fn defer<const OUTPUTS: usize, F: Fn(&[ArrayView]) + Send + Sync + 'static>(
     shapes: [&[i32]; OUTPUTS],
     inputs: &[&Array],
     kernel: F,
 ) -> Result<[Array; OUTPUTS]> {
-    unsafe extern "C" fn run<F: Fn(&[Raw])>(
+    unsafe extern "C" fn run<F: Fn(&[ArrayView])>(
         deferred: *const c_void,
-        arrays: *const Raw,
+        arrays: *const ArrayView,
         count: usize,
     ) {
         // SAFETY: the bridge passes the box that it was given, and `count` live arrays.

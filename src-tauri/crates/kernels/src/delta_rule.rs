@@ -1,52 +1,52 @@
-//! The gated delta rule, token by token, with a head's memory in the first-level cache.
+//! The gated delta rule, token by token, with one head's recurrent state in the L1 cache.
 
 use std::arch::x86_64::*;
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-use crate::bridge::{Raw, are_floats, defer, require};
-use crate::lanes::{LANES, exp, load, store, sum, with_scratch};
-use crate::{Kernels, team};
+use crate::bridge::{ArrayView, are_floats, defer, require};
+use crate::simd::{LANES, exp, load, store, sum, with_scratch};
+use crate::{Kernels, thread_pool};
 
 impl Kernels {
-    /// Gives the outputs, shaped like the values, and the new memory.
+    /// Returns the outputs, shaped like the values, and the new recurrent state.
     ///
     /// - queries, keys: `[tokens, key_heads, key_dim]`
     /// - values: `[tokens, heads, value_dim]`
     /// - the decay's logarithm: `[tokens, heads, 1 or key_dim]`
-    /// - strength: `[tokens, heads]`
-    /// - memory: `[heads, value_dim, key_dim]`
+    /// - beta: `[tokens, heads]`
+    /// - state: `[heads, value_dim, key_dim]`
     pub fn delta_rule(self, inputs: [&Array; 6]) -> Result<[Array; 2]> {
-        let [queries, keys, values, log_decay, strength, memory] = inputs;
+        let [queries, keys, values, log_decay, beta, state] = inputs;
         require(
-            are_floats(&inputs) && keys.ndim() == 3 && memory.ndim() == 3 && keys.size() > 0,
+            are_floats(&inputs) && keys.ndim() == 3 && state.ndim() == 3 && keys.size() > 0,
             "the delta rule",
         )?;
-        let (tokens, heads, key_dim) = (keys.dim(0), memory.dim(0), keys.dim(2));
+        let (tokens, heads, key_dim) = (keys.dim(0), state.dim(0), keys.dim(2));
         require(
             queries.shape() == keys.shape()
                 && heads % keys.dim(1) == 0
-                && memory.dim(2) == key_dim
-                && values.shape() == [tokens, heads, memory.dim(1)]
+                && state.dim(2) == key_dim
+                && values.shape() == [tokens, heads, state.dim(1)]
                 && [1, key_dim].iter().any(|&width| log_decay.shape() == [tokens, heads, width])
-                && strength.shape() == [tokens, heads],
+                && beta.shape() == [tokens, heads],
             "the delta rule",
         )?;
-        let work = 3 * tokens as usize * memory.size();
-        defer([values.shape(), memory.shape()], &inputs, move |arrays| {
-            team::share(heads as usize, work, |tasks| {
+        let work = 3 * tokens as usize * state.size();
+        defer([values.shape(), state.shape()], &inputs, move |arrays| {
+            thread_pool::parallel_for(heads as usize, work, |tasks| {
                 // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and each
                 // head is one task's.
-                tasks.for_each(|head| unsafe { recur(arrays, head) })
+                tasks.for_each(|head| unsafe { run_head(arrays, head) })
             });
         })
     }
 }
 
 #[target_feature(enable = "avx2,fma")]
-unsafe fn recur(arrays: &[Raw], head: usize) {
-    let [out, memory, queries, keys, values, log_decay, strength, old_memory] =
+unsafe fn run_head(arrays: &[ArrayView], head: usize) {
+    let [out, state, queries, keys, values, log_decay, beta, old_state] =
         std::array::from_fn(|index| arrays[index]);
     let (width, key_head) = (keys.width(), head / (values.size(1) / keys.size(1)));
     let starts = (0..width).step_by(LANES);
@@ -55,8 +55,8 @@ unsafe fn recur(arrays: &[Raw], head: usize) {
         let lanes = |row: *mut f32, at: usize| load(row.add(at), width - at);
         for token in 0..keys.size(2) {
             let (query, key) = (queries.at(token, key_head), keys.at(token, key_head));
-            let (logs, strength) =
-                (log_decay.at::<f32>(token, head), *strength.row::<f32>(token).add(head));
+            let (logs, beta) =
+                (log_decay.at::<f32>(token, head), *beta.row::<f32>(token).add(head));
             for (at, decay) in starts.clone().zip(&mut *decay) {
                 *decay = exp(if log_decay.width() == 1 {
                     _mm256_set1_ps(*logs)
@@ -65,29 +65,28 @@ unsafe fn recur(arrays: &[Raw], head: usize) {
                 });
             }
             for row in 0..values.width() {
-                let cells = memory.at::<f32>(head, row);
-                let old = if token == 0 { old_memory.at(head, row) } else { cells };
-                let (mut recalled, mut answer) = (_mm256_setzero_ps(), _mm256_setzero_ps());
+                let cells = state.at::<f32>(head, row);
+                let old = if token == 0 { old_state.at(head, row) } else { cells };
+                let (mut kv_mem, mut output) = (_mm256_setzero_ps(), _mm256_setzero_ps());
                 for (at, decay) in starts.clone().zip(&*decay) {
-                    recalled = _mm256_fmadd_ps(
+                    kv_mem = _mm256_fmadd_ps(
                         _mm256_mul_ps(lanes(old, at), *decay),
                         lanes(key, at),
-                        recalled,
+                        kv_mem,
                     );
                 }
-                let change = _mm256_set1_ps(
-                    strength * (*values.at::<f32>(token, head).add(row) - sum(recalled)),
-                );
+                let delta =
+                    _mm256_set1_ps(beta * (*values.at::<f32>(token, head).add(row) - sum(kv_mem)));
                 for (at, decay) in starts.clone().zip(&*decay) {
                     let new = _mm256_fmadd_ps(
-                        change,
+                        delta,
                         lanes(key, at),
                         _mm256_mul_ps(lanes(old, at), *decay),
                     );
                     store(cells.add(at), width - at, new);
-                    answer = _mm256_fmadd_ps(new, lanes(query, at), answer);
+                    output = _mm256_fmadd_ps(new, lanes(query, at), output);
                 }
-                *out.at::<f32>(token, head).add(row) = sum(answer);
+                *out.at::<f32>(token, head).add(row) = sum(output);
             }
         }
     });

@@ -4,17 +4,17 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 mod attention;
-mod balance;
 mod bridge;
 mod delta_rule;
-mod lanes;
-mod product;
+mod matmul;
 mod rowwise;
-mod team;
+mod simd;
+mod sinkhorn;
+mod thread_pool;
 mod weights;
 
-pub use attention::Visibility;
-pub use rowwise::Curve;
+pub use attention::AttentionMask;
+pub use rowwise::Gate;
 pub use weights::Weights;
 
 /// Proof that the processor has the instructions that the kernels use.

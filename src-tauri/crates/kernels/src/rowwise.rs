@@ -5,18 +5,18 @@ use std::arch::x86_64::*;
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-use crate::bridge::{Raw, are_floats, defer, require};
-use crate::lanes::{LANES, Lanes, exp, load, polynomial, store, sum};
-use crate::{Kernels, team};
+use crate::bridge::{ArrayView, are_floats, defer, require};
+use crate::simd::{LANES, Lanes, exp, load, polynomial, store, sum};
+use crate::{Kernels, thread_pool};
 
 const ELEMENTS_PER_TASK: usize = 8192;
 
-/// An activation is its input times this curve of it.
+/// An activation is `x * gate(x)`.
 #[derive(Debug, Clone, Copy)]
-pub enum Curve {
+pub enum Gate {
     /// The sigmoid of `linear * x + cubic * x³`.
     Logistic { linear: f32, cubic: f32 },
-    /// The normal distribution's.
+    /// The standard normal CDF, for the exact GELU.
     Normal,
 }
 
@@ -24,13 +24,13 @@ pub enum Curve {
 fn by_rows(
     shape: &[i32],
     inputs: &[&Array],
-    fill: impl Fn(&[Raw], usize) + Send + Sync + 'static,
+    fill: impl Fn(&[ArrayView], usize) + Send + Sync + 'static,
 ) -> Result<Array> {
     require(are_floats(inputs), "a row")?;
     let [out] = defer([shape], inputs, move |arrays| {
         let (rows, width) = (arrays[0].rows(), arrays[0].width());
         let at_once = ELEMENTS_PER_TASK.div_ceil(width);
-        team::share(rows.div_ceil(at_once), 8 * rows * width, |tasks| {
+        thread_pool::parallel_for(rows.div_ceil(at_once), 8 * rows * width, |tasks| {
             tasks
                 .flat_map(|task| task * at_once..rows.min((task + 1) * at_once))
                 .for_each(|row| fill(arrays, row));
@@ -41,11 +41,11 @@ fn by_rows(
 
 impl Kernels {
     /// The activation of `x`, times `up`.
-    pub fn activation(self, x: &Array, curve: Curve, up: Option<&Array>) -> Result<Array> {
+    pub fn activation(self, x: &Array, gate: Gate, up: Option<&Array>) -> Result<Array> {
         require(up.is_none_or(|up| up.shape() == x.shape()), "the activation")?;
         let inputs: Vec<_> = [x].into_iter().chain(up).collect();
         // SAFETY: the shapes were checked, and `Kernels` stands for the instructions.
-        by_rows(x.shape(), &inputs, move |arrays, row| unsafe { activate(arrays, row, curve) })
+        by_rows(x.shape(), &inputs, move |arrays, row| unsafe { activate(arrays, row, gate) })
     }
 
     /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
@@ -60,7 +60,7 @@ impl Kernels {
         })
     }
 
-    /// Each channel of `[rows, channels]` by its own row of `taps`, which lie `dilation` rows apart.
+    /// A depthwise convolution of `[rows, channels]` with `taps`, `[channels, kernel]`, unpadded.
     pub fn convolution(self, x: &Array, taps: &Array, dilation: i32) -> Result<Array> {
         require(
             x.ndim() == 2 && taps.ndim() == 2 && taps.dim(0) == x.dim(1) && dilation > 0,
@@ -84,34 +84,37 @@ impl Kernels {
         })
     }
 
-    /// `x` is `[tokens, heads, width]`. A token's `turns` are, for each of `runs` runs of channels,
-    /// the cosines and then the sines by which its first half turns with its second.
-    pub fn rope(self, x: &Array, turns: &Array, runs: usize) -> Result<Array> {
+    /// `x` is `[tokens, heads, width]`. The rotated channels form `runs` equal groups, in each of
+    /// which the first half pairs with the second. A token's `cos_sin` has each group's cosines,
+    /// then its sines.
+    pub fn rope(self, x: &Array, cos_sin: &Array, runs: usize) -> Result<Array> {
         require(
             x.ndim() == 3
-                && turns.ndim() == 2
-                && turns.dim(0) == x.dim(0)
-                && turns.dim(1) <= x.dim(2)
+                && cos_sin.ndim() == 2
+                && cos_sin.dim(0) == x.dim(0)
+                && cos_sin.dim(1) <= x.dim(2)
                 && runs > 0
-                && (turns.dim(1) as usize).is_multiple_of(2 * runs),
+                && (cos_sin.dim(1) as usize).is_multiple_of(2 * runs),
             "the rope",
         )?;
         // SAFETY: as in `activation`.
-        by_rows(x.shape(), &[x, turns], move |arrays, row| unsafe { turn(arrays, row, runs) })
+        by_rows(x.shape(), &[x, cos_sin], move |arrays, row| unsafe {
+            apply_rope(arrays, row, runs)
+        })
     }
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn height(curve: Curve, x: Lanes) -> Lanes {
+fn gate_value(gate: Gate, x: Lanes) -> Lanes {
     let (one, square) = (_mm256_set1_ps(1.0), _mm256_mul_ps(x, x));
-    match curve {
-        Curve::Logistic { linear, cubic } => _mm256_div_ps(
+    match gate {
+        Gate::Logistic { linear, cubic } => _mm256_div_ps(
             one,
             _mm256_add_ps(one, exp(_mm256_mul_ps(x, polynomial(square, [-cubic, -linear])))),
         ),
         // Formula 26.2.17 of Abramowitz and Stegun, good to 1e-7.
-        Curve::Normal => {
+        Gate::Normal => {
             let size = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
             let t = _mm256_div_ps(one, polynomial(size, [0.231_641_9, 1.0]));
             let series = polynomial(
@@ -125,14 +128,14 @@ fn height(curve: Curve, x: Lanes) -> Lanes {
 }
 
 #[target_feature(enable = "avx2,fma")]
-unsafe fn activate(arrays: &[Raw], row: usize, curve: Curve) {
+unsafe fn activate(arrays: &[ArrayView], row: usize, gate: Gate) {
     let (out, x, width) = (arrays[0].row::<f32>(row), arrays[1].row::<f32>(row), arrays[0].width());
     let up = arrays.get(2).map(|up| up.row::<f32>(row));
     for at in (0..width).step_by(LANES) {
         // SAFETY: each row is `width` long.
         unsafe {
             let x = load(x.add(at), width - at);
-            let mut value = _mm256_mul_ps(x, height(curve, x));
+            let mut value = _mm256_mul_ps(x, gate_value(gate, x));
             if let Some(up) = up {
                 value = _mm256_mul_ps(value, load(up.add(at), width - at));
             }
@@ -142,7 +145,7 @@ unsafe fn activate(arrays: &[Raw], row: usize, curve: Curve) {
 }
 
 #[target_feature(enable = "avx2,fma")]
-unsafe fn normalise(arrays: &[Raw], row: usize, eps: f32) {
+unsafe fn normalise(arrays: &[ArrayView], row: usize, eps: f32) {
     let (out, width) = (arrays[0].row::<f32>(row), arrays[0].width());
     let (mut x, starts) = (arrays[1].row::<f32>(row), (0..width).step_by(LANES));
     let [weight, bias] = [2, 3].map(|index| arrays.get(index).map(|array| array.row::<f32>(0)));
@@ -177,21 +180,22 @@ unsafe fn normalise(arrays: &[Raw], row: usize, eps: f32) {
 }
 
 #[target_feature(enable = "avx2,fma")]
-unsafe fn turn(arrays: &[Raw], row: usize, runs: usize) {
+unsafe fn apply_rope(arrays: &[ArrayView], row: usize, runs: usize) {
     let (out, x) = (arrays[0].row::<f32>(row), arrays[1].row::<f32>(row));
-    let (turns, turned) = (arrays[2].row::<f32>(row / arrays[0].size(1)), arrays[2].width());
-    let pairs = turned / runs / 2;
-    // SAFETY: the first `turned` channels have turns, and the others are copied.
+    let (cos_sin, rotary_dim) = (arrays[2].row::<f32>(row / arrays[0].size(1)), arrays[2].width());
+    let pairs = rotary_dim / runs / 2;
+    // SAFETY: `cos_sin` covers the first `rotary_dim` channels, and the others are copied.
     unsafe {
-        for run in (0..turned).step_by(2 * pairs) {
+        for run in (0..rotary_dim).step_by(2 * pairs) {
             for pair in (0..pairs).step_by(LANES) {
                 let (first, second, left) = (run + pair, run + pairs + pair, pairs - pair);
                 let (a, b) = (load(x.add(first), left), load(x.add(second), left));
-                let (cos, sin) = (load(turns.add(first), left), load(turns.add(second), left));
+                let (cos, sin) = (load(cos_sin.add(first), left), load(cos_sin.add(second), left));
                 store(out.add(first), left, _mm256_fmsub_ps(a, cos, _mm256_mul_ps(b, sin)));
                 store(out.add(second), left, _mm256_fmadd_ps(b, cos, _mm256_mul_ps(a, sin)));
             }
         }
-        out.add(turned).copy_from_nonoverlapping(x.add(turned), arrays[0].width() - turned);
+        out.add(rotary_dim)
+            .copy_from_nonoverlapping(x.add(rotary_dim), arrays[0].width() - rotary_dim);
     }
 }

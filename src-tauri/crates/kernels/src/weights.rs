@@ -1,18 +1,18 @@
-//! Rows of a dense or packed matrix, as floats.
+//! Reads rows of a dense or quantized matrix as floats.
 
 use std::arch::x86_64::*;
 
 use mlx_rs::{Array, Dtype};
 
-use crate::bridge::{Raw, are_floats};
-use crate::lanes::{LANES, Lanes};
+use crate::bridge::{ArrayView, are_floats};
+use crate::simd::{LANES, Lanes};
 
 /// `[outputs, inputs]`, or a stack of such matrices.
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
     Dense(&'a Array),
     /// In MLX's `affine` mode.
-    Packed {
+    Quantized {
         words: &'a Array,
         scales: &'a Array,
         biases: &'a Array,
@@ -25,7 +25,7 @@ impl<'a> Weights<'a> {
     pub fn is_supported(&self) -> bool {
         match self {
             Self::Dense(matrix) => are_floats([matrix]),
-            Self::Packed { words, scales, biases, bits } => {
+            Self::Quantized { words, scales, biases, bits } => {
                 matches!(bits, 4 | 8)
                     && words.dtype() == Dtype::Uint32
                     && are_floats([scales, biases])
@@ -36,19 +36,19 @@ impl<'a> Weights<'a> {
     pub(crate) fn arrays(&self) -> Vec<&'a Array> {
         match *self {
             Self::Dense(matrix) => vec![matrix],
-            Self::Packed { words, scales, biases, .. } => vec![words, scales, biases],
+            Self::Quantized { words, scales, biases, .. } => vec![words, scales, biases],
         }
     }
 
     pub(crate) fn bits(&self) -> usize {
-        if let Self::Packed { bits, .. } = self { *bits as usize } else { 32 }
+        if let Self::Quantized { bits, .. } = self { *bits as usize } else { 32 }
     }
 
     pub(crate) fn fit(&self, inputs: i32) -> bool {
         let first = self.arrays()[0];
         let groups_fit = match self {
             Self::Dense(_) => true,
-            Self::Packed { scales, biases, .. } => {
+            Self::Quantized { scales, biases, .. } => {
                 scales.shape() == biases.shape()
                     && scales.shape().split_last().map(|(_, rows)| rows)
                         == first.shape().split_last().map(|(_, rows)| rows)
@@ -64,33 +64,35 @@ impl<'a> Weights<'a> {
 
 /// The memory of [`Weights::arrays`].
 #[derive(Clone, Copy)]
-pub(crate) struct Stored<'a> {
-    pub arrays: &'a [Raw],
+pub(crate) struct WeightViews<'a> {
+    pub arrays: &'a [ArrayView],
     pub bits: usize,
 }
 
-impl Stored<'_> {
-    /// The rows from `first` on; past the end, the last again. Packed ones are unpacked into `room`.
+impl WeightViews<'_> {
+    /// Pointers to `ROWS` rows from `first` on; the last row repeats past the end. Quantized rows
+    /// are dequantized into `row_scratch`.
     ///
     /// # Safety
-    /// The matrix exists, and `room` holds `ROWS` rows.
+    ///
+    /// The matrix exists, and `row_scratch` holds `ROWS` rows.
     #[inline]
     #[target_feature(enable = "avx2,fma")]
     pub unsafe fn rows<const ROWS: usize>(
         &self,
         matrix: usize,
         first: usize,
-        room: &mut [Lanes],
+        row_scratch: &mut [Lanes],
     ) -> [*const f32; ROWS] {
-        let (last, each) = (self.arrays[0].size(1) - 1, room.len() / ROWS);
+        let (last, each) = (self.arrays[0].size(1) - 1, row_scratch.len() / ROWS);
         let mut rows = [std::ptr::null(); ROWS];
         for (index, start) in rows.iter_mut().enumerate() {
             let row = last.min(first + index);
             *start = self.arrays[0].at::<f32>(matrix, row);
             if self.bits < 32 {
-                let own = &mut room[index * each..][..each];
+                let own = &mut row_scratch[index * each..][..each];
                 // SAFETY: the row exists.
-                unsafe { self.unpack(matrix, row, own) };
+                unsafe { self.dequantize(matrix, row, own) };
                 *start = own.as_ptr().cast();
             }
         }
@@ -99,7 +101,7 @@ impl Stored<'_> {
 
     #[inline]
     #[target_feature(enable = "avx2,fma")]
-    unsafe fn unpack(&self, matrix: usize, row: usize, out: &mut [Lanes]) {
+    unsafe fn dequantize(&self, matrix: usize, row: usize, out: &mut [Lanes]) {
         let mut words = self.arrays[0].at::<i32>(matrix, row).cast_const();
         let [scales, biases] = [1, 2].map(|array| self.arrays[array].at::<f32>(matrix, row));
         let per_group = self.arrays[0].width() * 32 / self.bits / self.arrays[1].width() / LANES;

@@ -1,4 +1,5 @@
-//! A checkpoint that Perch knows how to run: checked and estimated, with no weights read.
+//! A [`Blueprint`] is a checkpoint whose config and tensor shapes have been validated, with its
+//! memory estimates. No weights have been read.
 
 use std::sync::Arc;
 
@@ -40,7 +41,7 @@ impl ModelSpec {
         Ok(Self { text: Arc::new(text), vision })
     }
 
-    /// What the tower costs on a Mac in half precision, whatever this machine is.
+    /// The vision tower's memory estimates for Metal in half precision, on any machine.
     pub fn tower_costs_on_metal(&self) -> Option<TowerCosts> {
         Some(TowerCosts::new(
             self.vision.as_ref()?.as_ref().ok()?.encoder,
@@ -54,17 +55,17 @@ impl ModelSpec {
     }
 }
 
-/// Whether the config is of a head that was split from its model, and cannot run by itself.
-pub(crate) fn is_lone_head(config: &Value) -> bool {
+/// Whether the config is of an MTP head that was split from its model, and cannot run by itself.
+pub(crate) fn is_standalone_mtp_head(config: &Value) -> bool {
     config["model_type"].as_str().is_some_and(|model_type| model_type.ends_with("_mtp"))
 }
 
 /// Whether Perch can run a model of this config, as far as the config shows.
 pub fn check_config(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<()> {
-    if is_lone_head(config) { Ok(()) } else { Network::read(config, processor).map(drop) }
+    if is_standalone_mtp_head(config) { Ok(()) } else { Network::read(config, processor).map(drop) }
 }
 
-/// About how much of a model's files is never loaded.
+/// Roughly the size of a model's n-gram tables, which are never loaded.
 pub fn bytes_left_on_disk(config: &Value) -> u64 {
     let Ok(spec) = ModelSpec::read(config, || Ok(Value::Null)) else { return 0 };
     let bits = [SIDE_TABLE, "quantization"].iter().find_map(|key| config[key]["bits"].as_u64());
@@ -85,7 +86,7 @@ impl Network {
     }
 
     fn read(config: &Value, processor: impl FnOnce() -> Result<Value>) -> Result<Self> {
-        if is_lone_head(config) {
+        if is_standalone_mtp_head(config) {
             return Err(Error::Unsupported("it is an MTP head; name it as the `draft_model` of the model that it was split from".into()));
         }
         match families::encoder(Section(config)) {
@@ -104,14 +105,14 @@ pub enum Costs {
 #[derive(Debug)]
 pub struct Blueprint {
     pub checkpoint: Arc<Checkpoint>,
-    /// Of the language model, or the encoder.
+    /// The memory to load the language model or the encoder.
     pub text_estimate: LoadEstimate,
     pub costs: Costs,
-    /// Or why there can be no tower.
+    /// The vision tower's estimates, or the reason that it cannot be used.
     pub tower: Result<(LoadEstimate, TowerCosts)>,
     network: Network,
     pub(crate) precision: Precision,
-    /// Of the language model, or the encoder.
+    /// The type that the language model or the encoder runs in.
     pub(crate) dtype: Dtype,
 }
 

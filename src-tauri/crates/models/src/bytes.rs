@@ -5,7 +5,7 @@ use mlx_rs::{Array, Dtype};
 
 use crate::device::element_bytes;
 
-/// The bytes of a dense array that has been handed to the device. This gives the device no work,
+/// The bytes of a contiguous array that is evaluated or submitted. It starts no work on the device,
 /// so any thread may call it.
 pub(crate) fn bytes_of(array: &Array) -> Result<&[u8]> {
     array.eval()?;
@@ -20,7 +20,7 @@ pub(crate) fn bytes_of(array: &Array) -> Result<&[u8]> {
     .ok_or_else(|| Exception::custom("an array is not dense"))
 }
 
-/// Makes an array of the first bytes, and steps past them.
+/// Copies the first bytes into an array, and advances `bytes` past them.
 pub(crate) fn take_array(bytes: &mut &[u8], shape: &[i32], dtype: Dtype) -> Result<Array> {
     let length =
         shape.iter().map(|&size| size as usize).product::<usize>() * element_bytes(dtype) as usize;

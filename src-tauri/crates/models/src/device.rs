@@ -12,7 +12,7 @@ const MIN_QUERIES: u64 = 32;
 pub enum DeviceKind {
     Metal,
     Cpu,
-    /// Decides as a Mac does, and runs on MLX's CPU back end.
+    /// `PERCH_DEVICE=metal` on Linux: Metal's code path, run on MLX's CPU back end.
     MetalOnCpu,
 }
 
@@ -42,7 +42,7 @@ impl DeviceKind {
     }
 }
 
-/// `PERCH_KERNELS=off` leaves MLX's own operations alone in use.
+/// `false` with `PERCH_KERNELS=off`, which turns every custom kernel off.
 pub fn kernels_enabled() -> bool {
     static ENABLED: LazyLock<bool> =
         LazyLock::new(|| std::env::var("PERCH_KERNELS").map_or(true, |value| value != "off"));
@@ -69,7 +69,7 @@ pub(crate) fn element_bytes(dtype: Dtype) -> u64 {
     }
 }
 
-/// What any step may hold beside the estimates of its sequences: the work that MLX has scheduled
+/// The memory that any step may use beyond its sequences' estimates: work that MLX has scheduled
 /// ahead, and small arrays. It is set aside once, because steps run one at a time.
 pub fn working_bytes() -> u64 {
     Device::this(Dtype::Float32, false).working_room() + 2 * MIB
@@ -77,11 +77,11 @@ pub fn working_bytes() -> u64 {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Precision {
-    /// Half-precision weights are widened as they load.
+    /// Half-precision weights are converted to float32 as they load.
     Float32,
     /// The checkpoint's own type.
     Native,
-    /// That of another model, whose arrays it will meet.
+    /// The type of another model, such as an MTP head's target.
     Like(Dtype),
 }
 
@@ -90,7 +90,7 @@ impl Precision {
     pub fn from_env() -> Result<Self, String> {
         match &*std::env::var_os("PERCH_PRECISION").unwrap_or_default().to_string_lossy() {
             "" if DeviceKind::current().is_metal() => Ok(Self::Native),
-            // On the CPU, matrix products in half precision are 20 times slower.
+            // On the CPU, matmuls in half precision are 20 times slower.
             "" | "float32" => Ok(Self::Float32),
             other => {
                 Err(format!("PERCH_PRECISION cannot be `{other}`. It is `float32`, or not set."))
@@ -105,7 +105,7 @@ impl Default for Precision {
     }
 }
 
-/// What estimates depend on beside shapes.
+/// What memory estimates depend on, apart from shapes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Device {
     pub kind: DeviceKind,
@@ -113,31 +113,32 @@ pub(crate) struct Device {
     pub element: u64,
     /// The CPU kernels are in use.
     pub has_kernels: bool,
-    /// Standing in for Metal, the CPU back end multiplies packed weights with float32 copies.
-    pub widens_products: bool,
-    multiplies_fast: bool,
+    /// When it emulates Metal, the CPU back end runs quantized matmuls on float32 copies.
+    pub upcasts_matmuls: bool,
+    has_fast_matmul: bool,
 }
 
 impl Device {
-    /// In half precision, whatever this machine is.
+    /// Metal in half precision, for estimates on any machine.
     pub const METAL: Self = Self {
         kind: DeviceKind::Metal,
         element: 2,
         has_kernels: false,
-        widens_products: false,
-        multiplies_fast: true,
+        upcasts_matmuls: false,
+        has_fast_matmul: true,
     };
 
-    /// `has_slow_weights` if some are packed in a way that the CPU multiplies one by one.
+    /// The current device. `has_slow_weights` if some are quantized in a way that has no CPU
+    /// kernel.
     pub fn this(dtype: Dtype, has_slow_weights: bool) -> Self {
         Self {
             kind: DeviceKind::current(),
             element: element_bytes(dtype),
             has_kernels: has_cpu_kernels(dtype),
-            widens_products: DeviceKind::current() == DeviceKind::MetalOnCpu
+            upcasts_matmuls: DeviceKind::current() == DeviceKind::MetalOnCpu
                 && dtype != Dtype::Float32
                 && has_slow_weights,
-            multiplies_fast: dtype == Dtype::Float32 && !has_slow_weights,
+            has_fast_matmul: dtype == Dtype::Float32 && !has_slow_weights,
         }
     }
 
@@ -145,7 +146,7 @@ impl Device {
         self.kind.is_metal()
     }
 
-    /// How many bytes of temporaries may pile up beside a step's largest pieces.
+    /// The allowance for temporaries that pile up between submissions. See [`crate::pacer`].
     pub fn working_room(self) -> u64 {
         if self.is_metal() { 256 * MIB } else { 16 * MIB }
     }
@@ -159,30 +160,31 @@ impl Device {
         self.working_room() / self.submissions()
     }
 
-    /// The most that pieces of work of these sizes hold together, if unlike ones follow each other.
+    /// The peak of consecutive pieces of work of these sizes: the largest, or on Metal the largest
+    /// two.
     pub fn peak_of<const N: usize>(self, mut pieces: [u64; N]) -> u64 {
         pieces.sort_unstable();
         pieces.iter().rev().take(self.submissions() as usize).sum()
     }
 
-    /// What runs of work that take `bytes` each hold beyond the working room.
+    /// How far repeated pieces of work of `bytes` each exceed the working room.
     pub fn excess(self, bytes: u64) -> u64 {
         self.submissions() * bytes.saturating_sub(self.submission_bytes())
     }
 
-    /// How many arrays like its input a norm makes.
+    /// How many input-sized arrays a norm allocates.
     pub fn norm_copies(self) -> u64 {
         if self.has_kernels { 1 } else { 2 }
     }
 
-    /// How many arrays like its input a convolution makes. MLX's unrolls it on the CPU.
+    /// How many input-sized arrays a convolution allocates. On the CPU, MLX unfolds its input.
     pub fn convolution_copies(self, kernel: i32) -> u64 {
         if self.kind == DeviceKind::Metal || self.has_kernels { 1 } else { 2 + kernel as u64 }
     }
 
     /// About a second of arithmetic, on the slowest machine of each kind.
     pub fn flops_per_step(self) -> u64 {
-        match (self.is_metal(), self.multiplies_fast) {
+        match (self.is_metal(), self.has_fast_matmul) {
             (true, _) => 2_000_000_000_000,
             (false, true) => 60_000_000_000,
             (false, false) => 2_000_000_000,
@@ -200,8 +202,9 @@ pub(crate) struct AttentionShape {
 }
 
 impl AttentionShape {
-    /// Whether MLX picks a kernel that never holds the score matrix, as `use_fallback` in its
-    /// `scaled_dot_product_attention.cpp` decides. The M5 fuses more, which only leaves room.
+    /// Whether MLX picks a fused kernel, which never holds the score matrix. This follows
+    /// `use_fallback` in its `scaled_dot_product_attention.cpp`. The M5 fuses more cases, so there
+    /// it overestimates.
     pub fn is_fused(self, metal: bool) -> bool {
         metal
             && match self.queries {
@@ -213,8 +216,8 @@ impl AttentionShape {
             }
     }
 
-    /// The score matrix and its masked copy, where they exist. The CPU back end has them even where it
-    /// stands in for Metal.
+    /// The size of the score matrix and its masked copy, or zero if attention is fused. MLX never
+    /// fuses it on the CPU, even when emulating Metal.
     pub fn score_bytes(self, device: Device) -> u64 {
         if device.has_kernels || self.is_fused(device.kind == DeviceKind::Metal) {
             0
@@ -223,14 +226,15 @@ impl AttentionShape {
         }
     }
 
-    /// As many as keep the scores within one submission, and no fewer than run well.
+    /// How many queries to attend at once so that their scores fit one submission, but at least
+    /// [`MIN_QUERIES`].
     pub fn queries_at_once(self, device: Device) -> u64 {
         let per_query = self.score_bytes(device).div_ceil(self.queries.max(1));
         let fitting = device.submission_bytes().checked_div(per_query).unwrap_or(u64::MAX);
         fitting.max(MIN_QUERIES).min(self.queries).max(1)
     }
 
-    /// What even the shortest run of queries holds beyond the working room.
+    /// How far the scores of [`Self::queries_at_once`] queries exceed the working room.
     pub fn excess_score_bytes(self, device: Device) -> u64 {
         let run = Self { queries: self.queries_at_once(device), ..self };
         device.excess(run.score_bytes(device))

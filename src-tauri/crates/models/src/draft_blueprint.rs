@@ -1,18 +1,19 @@
-//! A drafter that is checked against its target and estimated, with no weights read.
+//! A draft model or MTP head that has been validated against its target model, with its memory
+//! estimate. No weights have been read.
 
 use std::sync::Arc;
 
 use perch_checkpoint::{Checkpoint, Error, Result};
 use perch_ledger::Reservation;
 
-use crate::blueprint::is_lone_head;
-use crate::text::DraftHead;
+use crate::blueprint::is_standalone_mtp_head;
+use crate::text::MtpHead;
 use crate::weights::Manifest;
 use crate::{Blueprint, Costs, Decoder, DecoderSpec, Drafter, LoadEstimate, Loading, Precision};
 
 #[derive(Debug)]
 enum Form {
-    Head { target: Arc<DecoderSpec>, stands_alone: bool },
+    Head { target: Arc<DecoderSpec>, is_standalone: bool },
     Model(Arc<DecoderSpec>),
 }
 
@@ -32,13 +33,13 @@ fn language_model(blueprint: &Blueprint) -> Result<Arc<DecoderSpec>> {
 }
 
 impl DraftBlueprint {
-    /// The head in `target`'s own files, or what `other` holds.
+    /// The drafter in `other` or, with `None`, the MTP head in `target`'s own files.
     pub fn new(target: &Blueprint, other: Option<Checkpoint>) -> Result<Self> {
         let (spec, precision) = (language_model(target)?, target.precision);
         let (checkpoint, form) = match other {
-            None => (target.checkpoint.clone(), Form::Head { target: spec, stands_alone: false }),
-            Some(other) if is_lone_head(&other.config) => {
-                (Arc::new(other), Form::Head { target: spec, stands_alone: true })
+            None => (target.checkpoint.clone(), Form::Head { target: spec, is_standalone: false }),
+            Some(other) if is_standalone_mtp_head(&other.config) => {
+                (Arc::new(other), Form::Head { target: spec, is_standalone: true })
             }
             Some(other) => {
                 let other = Blueprint::new(other, precision)?;
@@ -54,15 +55,15 @@ impl DraftBlueprint {
         Ok(blueprint)
     }
 
-    /// Whether it has a tokenizer of its own, which must be its target's.
+    /// Whether it is a separate model, whose tokenizer must match the target's.
     pub fn is_model(&self) -> bool {
         matches!(self.form, Form::Model(_))
     }
 
     fn declare(&self) -> Result<(Manifest, Drafter)> {
         Manifest::of(&self.checkpoint, self.precision, |manifest| match &self.form {
-            Form::Head { target, stands_alone } => {
-                Ok(Drafter::Head(Box::new(DraftHead::declare(manifest, target, *stands_alone)?)))
+            Form::Head { target, is_standalone } => {
+                Ok(Drafter::Head(Box::new(MtpHead::declare(manifest, target, *is_standalone)?)))
             }
             Form::Model(spec) => Ok(Drafter::Model(Box::new(Decoder::declare(manifest, spec)?))),
         })

@@ -5,10 +5,11 @@ use mlx_rs::error::Result;
 
 use crate::bytes::bytes_of;
 
-/// All that the language model needs of one view.
+/// The features of one view: a whole image, or one tile of it.
 #[derive(Debug, Clone)]
 pub struct Features {
-    /// Each `[tokens, width]`: the embeddings, then what is added after each early layer.
+    /// Each `[tokens, width]`: the embeddings, then any deepstack features, which are added after
+    /// the first layers.
     pub depths: Vec<Array>,
 }
 

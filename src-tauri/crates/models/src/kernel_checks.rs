@@ -1,17 +1,17 @@
-//! Compares every custom kernel of this machine with its twin in plain operations.
+//! Compares every custom kernel of this machine with its reference implementation.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 
 use crate::DeviceKind;
-use crate::backend::{Backend, Mask, Plain, Weights, cpu_kernels, delta_rule, metal};
+use crate::backend::{Backend, Mask, MlxOps, Weights, cpu_kernels, delta_rule, metal};
 use crate::layers::{Activation, RopeSpec};
-use crate::ops::{ArrayExt, Packed, Scheme, noise};
+use crate::ops::{ArrayExt, QuantScheme, Quantized, noise};
 
 #[derive(Debug, Clone)]
 pub struct KernelCheck {
     pub name: &'static str,
-    /// The largest difference from the twin, as a share of the twin's largest value.
+    /// The largest difference from the reference, relative to the reference's largest value.
     pub error: f32,
 }
 
@@ -24,9 +24,9 @@ impl KernelCheck {
         let largest =
             |x: Array| Ok::<f32, mlx_rs::error::Exception>(x.abs()?.max(None)?.item_exact());
         let mut error = 0.0f32;
-        for [kernel, twin] in pairs {
-            let own = match kernel.shape() == twin.shape() {
-                true => largest(kernel.subtract(&twin)?)? / largest(twin)?,
+        for [kernel, reference] in pairs {
+            let own = match kernel.shape() == reference.shape() {
+                true => largest(kernel.subtract(&reference)?)? / largest(reference)?,
                 false => f32::NAN,
             };
             error = error.max(if own.is_nan() { f32::INFINITY } else { own });
@@ -35,10 +35,10 @@ impl KernelCheck {
     }
 }
 
-type Trial = fn(&dyn Backend) -> Result<Vec<Array>>;
+type Case = fn(&dyn Backend) -> Result<Vec<Array>>;
 
-const TRIALS: [(&str, Trial); 8] = [
-    ("matrix products", products),
+const CASES: [(&str, Case); 8] = [
+    ("matrix products", matmuls),
     ("attention", attention),
     ("activations", activations),
     ("norms", norms),
@@ -50,12 +50,12 @@ const TRIALS: [(&str, Trial); 8] = [
             .collect()
     }),
     ("gated delta rule", recurrence),
-    ("balancing", |backend| {
-        Ok(vec![backend.balance(&noise(1, &[5, 6, 4])?.times(4.0)?.narrow(1, 2..6)?, 3, 1e-3)?])
+    ("Sinkhorn", |backend| {
+        Ok(vec![backend.sinkhorn(&noise(1, &[5, 6, 4])?.times(4.0)?.narrow(1, 2..6)?, 3, 1e-3)?])
     }),
 ];
 
-/// It needs the thread that owns MLX, and less than the memory that is set aside for any step.
+/// Must run on MLX's thread. It needs less memory than [`crate::working_bytes`].
 pub fn check_kernels() -> Result<Vec<KernelCheck>> {
     let mut checks = Vec::new();
     if DeviceKind::current().is_metal() {
@@ -63,10 +63,10 @@ pub fn check_kernels() -> Result<Vec<KernelCheck>> {
             checks.push(KernelCheck::of(name, pairs)?);
         }
     } else if let Some(kernels) = cpu_kernels() {
-        for (name, trial) in TRIALS {
+        for (name, case) in CASES {
             checks.push(KernelCheck::of(
                 name,
-                trial(kernels)?.into_iter().zip(trial(&Plain)?).map(Into::into),
+                case(kernels)?.into_iter().zip(case(&MlxOps)?).map(Into::into),
             )?);
         }
     }
@@ -74,20 +74,22 @@ pub fn check_kernels() -> Result<Vec<KernelCheck>> {
 }
 
 /// Sizes straddle the kernels' tiles, and some inputs are strided views.
-fn products(backend: &dyn Backend) -> Result<Vec<Array>> {
+fn matmuls(backend: &dyn Backend) -> Result<Vec<Array>> {
     let (ragged, bias, stack) = (noise(1, &[53, 21])?, noise(2, &[53])?, noise(3, &[3, 50, 128])?);
-    let mut results = vec![backend.product(
+    let mut results = vec![backend.matmul(
         &noise(4, &[21, 9])?.swap_axes(0, 1)?,
         Weights::Dense(&ragged),
         None,
     )?];
-    let mut quantized = Vec::new();
+    let mut stacks = Vec::new();
     for (bits, group) in [(4, 32), (4, 128), (8, 64)] {
-        quantized
-            .push((ops::quantize(&stack, group, bits)?, Scheme { bits, group, mode: c"affine" }));
+        stacks.push((
+            ops::quantize(&stack, group, bits)?,
+            QuantScheme { bits, group, mode: c"affine" },
+        ));
     }
     for rows in [1, 2, 5, 7, 13, 31, 100] {
-        results.push(backend.product(
+        results.push(backend.matmul(
             &noise(5, &[rows, 30])?.narrow(1, 2..23)?,
             Weights::Dense(&ragged),
             Some(&bias),
@@ -98,10 +100,15 @@ fn products(backend: &dyn Backend) -> Result<Vec<Array>> {
             (0..rows * choices).map(|row| (row * 3 / (rows * choices)) as u32),
             &[rows, choices],
         );
-        results.push(backend.chosen_product(&x, Weights::Dense(&stack), &chosen, false)?);
-        for ((weight, scales, biases), scheme) in &quantized {
-            let packed = Packed { weight, scales, biases: Some(biases), scheme: *scheme };
-            results.push(backend.chosen_product(&x, Weights::Packed(packed), &chosen, false)?);
+        results.push(backend.gather_matmul(&x, Weights::Dense(&stack), &chosen, false)?);
+        for ((weight, scales, biases), scheme) in &stacks {
+            let quantized = Quantized { weight, scales, biases: Some(biases), scheme: *scheme };
+            results.push(backend.gather_matmul(
+                &x,
+                Weights::Quantized(quantized),
+                &chosen,
+                false,
+            )?);
         }
     }
     Ok(results)
@@ -145,18 +152,18 @@ fn norms(backend: &dyn Backend) -> Result<Vec<Array>> {
 
 fn rope(backend: &dyn Backend) -> Result<Vec<Array>> {
     let x = noise(1, &[3, 2, 48])?;
-    let turn = |(width, runs)| {
+    let apply_rope = |(width, runs)| {
         backend
             .rope(&x, &RopeSpec::axial_in_runs(100.0, width, runs).at(&[[0, 1], [5, 2], [900, 7]]))
     };
-    [(48, 1), (20, 2), (8, 4)].into_iter().map(turn).collect()
+    [(48, 1), (20, 2), (8, 4)].into_iter().map(apply_rope).collect()
 }
 
 fn recurrence(backend: &dyn Backend) -> Result<Vec<Array>> {
     let mut results = Vec::new();
     for (tokens, decays) in [(1, 1), (9, 1), (1, 20), (21, 20)] {
-        let (inputs, memory) = delta_rule::sample(tokens, [2, 4, 6, 20, decays])?;
-        results.extend(<[Array; 2]>::from(backend.delta_rule(&inputs, &memory)?));
+        let (inputs, state) = delta_rule::sample(tokens, [2, 4, 6, 20, decays])?;
+        results.extend(<[Array; 2]>::from(backend.delta_rule(&inputs, &state)?));
     }
     Ok(results)
 }
@@ -164,9 +171,9 @@ fn recurrence(backend: &dyn Backend) -> Result<Vec<Array>> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn every_kernel_matches_its_twin() {
+    fn every_kernel_matches_its_reference() {
         let checks = super::check_kernels().unwrap();
-        let on_cpu = super::cpu_kernels().map_or(0, |_| super::TRIALS.len());
+        let on_cpu = super::cpu_kernels().map_or(0, |_| super::CASES.len());
         assert_eq!(checks.len(), if super::DeviceKind::current().is_metal() { 3 } else { on_cpu });
         assert!(checks.iter().all(super::KernelCheck::passes), "{checks:?}");
     }

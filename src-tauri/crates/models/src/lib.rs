@@ -19,16 +19,16 @@ mod vision;
 mod weights;
 mod work;
 
-pub use backend::{forget_chains, fused};
+pub use backend::{clear_compiled, fused};
 pub use blueprint::{Blueprint, Costs, ModelSpec, bytes_left_on_disk, check_config};
 pub use device::{DeviceKind, Precision, kernels_enabled, working_bytes};
 pub use draft_blueprint::DraftBlueprint;
 pub use features::Features;
 pub use kernel_checks::{KernelCheck, check_kernels};
-pub use ops::{ArrayExt, list};
+pub use ops::{ArrayExt, array_1d};
 pub use text::{
-    Bert, BertCosts, BertSpec, Bookmark, Decoder, DecoderSpec, Drafter, ImageRows, Output, Segment,
-    SequenceState, TextCosts,
+    Bert, BertCosts, BertSpec, Decoder, DecoderSpec, Drafter, ImageRows, Output, Savepoint,
+    Segment, SequenceState, TextCosts,
 };
 pub use vision::{Encoding, Tower, TowerCosts};
 pub use weights::{LoadError, LoadEstimate, Loading};

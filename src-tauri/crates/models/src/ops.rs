@@ -51,7 +51,7 @@ pub trait ArrayExt {
     fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array>;
     /// The same, from `starts` on each axis.
     fn overwrite_at(&self, starts: &[i32], update: &Array) -> Result<Array>;
-    /// Multiplies without widening the type, as a float32 scalar would.
+    /// Multiplies by a scalar of the array's own type. A float32 scalar would promote the result.
     fn times(&self, factor: f32) -> Result<Array>;
     fn plus(&self, term: f32) -> Result<Array>;
     fn halves(&self, axis: i32) -> Result<(Array, Array)>;
@@ -136,7 +136,7 @@ impl ArrayExt for Array {
     }
 }
 
-/// Rounded on the host, where a cast would be a launch.
+/// A scalar of `dtype`, converted on the host, since a cast on the device would be a launch.
 pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
     match dtype {
         Dtype::Bfloat16 => Array::from_slice(&[half::bf16::from_f32(value)], &[]),
@@ -146,7 +146,7 @@ pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
 }
 
 /// An array with one axis.
-pub fn list<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
+pub fn array_1d<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
     // SAFETY: the shape and the type are those of the slice, which MLX copies.
     unsafe { Array::from_raw_data(values.as_ptr().cast(), &[values.len() as i32], T::DTYPE) }
 }
@@ -156,8 +156,8 @@ pub(crate) fn noise(seed: u64, shape: &[i32]) -> Result<Array> {
     random::uniform::<f32, f32>(-1.0, 1.0, shape, &random::key(seed)?)
 }
 
-/// The left indices of a gathered product. MLX would launch a kernel to count them, but it takes
-/// its path for sorted rows only if they are left out.
+/// The `lhs_indices` of a gathered matmul. Left out, they cost MLX a launch to generate, but it
+/// takes its fast path for sorted rows only if they are left out.
 fn own_rows(x: &Array, sorted: bool) -> Option<Array> {
     (!sorted).then(|| Array::from_iter(0..x.dim(0) as u32, &[x.dim(0), 1]))
 }
@@ -173,23 +173,23 @@ pub(crate) fn gather_matmul(
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Scheme {
+pub(crate) struct QuantScheme {
     pub bits: i32,
     pub group: i32,
-    /// MLX's name for it. mlx-rs itself can pass only `affine`.
+    /// MLX's name for the format, such as `mxfp4`. mlx-rs itself can pass only `affine`.
     pub mode: &'static CStr,
 }
 
 /// A quantized matrix, or a stack of them.
 #[derive(Clone, Copy)]
-pub(crate) struct Packed<'a> {
+pub(crate) struct Quantized<'a> {
     pub weight: &'a Array,
     pub scales: &'a Array,
     pub biases: Option<&'a Array>,
-    pub scheme: Scheme,
+    pub scheme: QuantScheme,
 }
 
-impl Packed<'_> {
+impl Quantized<'_> {
     fn arrays(&self) -> [mlx_array; 3] {
         [self.weight.as_ptr(), self.scales.as_ptr(), self.biases.map_or_else(absent, Array::as_ptr)]
     }
@@ -246,7 +246,7 @@ impl Packed<'_> {
         .and_then(sum_like_metal)
     }
 
-    pub fn unpack(&self, dtype: Dtype) -> Result<Array> {
+    pub fn dequantize(&self, dtype: Dtype) -> Result<Array> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };

@@ -1,4 +1,4 @@
-//! The only ways that work reaches the device, and a count of what goes through them.
+//! Hands graphs to the device, and counts their operations and the waits for them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -9,19 +9,19 @@ use std::sync::LazyLock;
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-/// Since this thread began.
+/// Counters for this thread, since it began.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Work {
     /// Nodes of MLX's graph, if [`Work::counts_operations`].
     pub operations: u64,
-    /// Those that leave the device with nothing to do.
+    /// Waits that leave the device idle.
     pub waits: u64,
 }
 
 thread_local! {
     static DONE: Cell<Work> = Cell::default();
-    /// An array from each submission that may still be running, oldest first. Never dropped, because
-    /// MLX's own state for the thread may go first.
+    /// An array from each submission that may still be running, oldest first. Never dropped,
+    /// because MLX's own thread-local state may be destroyed first.
     static FENCES: ManuallyDrop<RefCell<VecDeque<Array>>> = Default::default();
 }
 

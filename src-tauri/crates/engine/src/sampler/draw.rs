@@ -1,14 +1,14 @@
-//! Draws a token for each row of logits, each by its own options, in one set of launches.
+//! Temperature, top-k, top-p and min-p sampling, for all rows at once, each with its own options.
 
 use mlx_rs::error::Result;
 use mlx_rs::ops::indexing::argmax_axis;
 use mlx_rs::{Array, Dtype, ops};
 use perch_models::{ArrayExt, fused};
 
-use super::best;
+use super::top_k_indices;
 use crate::Sampling;
 
-/// `logits` is `[rows, vocabulary]`, and each row comes with a random key. Gives `[rows, 1]`.
+/// `logits` is `[rows, vocabulary]`, and each row comes with a random key. Returns `[rows, 1]`.
 pub(super) fn draw(logits: &Array, rows: &[(&Sampling, u64)]) -> Result<Array> {
     let vocabulary = logits.dim(1);
     let column = |value: fn(&Sampling) -> f32| {
@@ -26,7 +26,7 @@ pub(super) fn draw(logits: &Array, rows: &[(&Sampling, u64)]) -> Result<Array> {
     // Which token each score belongs to, once they are no longer in the vocabulary's order.
     let (mut tokens, mut scores) = (None, logits.clone());
     if most < vocabulary {
-        let kept = best(logits, most as usize)?;
+        let kept = top_k_indices(logits, most as usize)?;
         (scores, tokens) = (logits.take_along_axis(&kept, 1)?, Some(kept));
     }
     if is_sorted {
@@ -35,45 +35,47 @@ pub(super) fn draw(logits: &Array, rows: &[(&Sampling, u64)]) -> Result<Array> {
         tokens = Some(tokens.map_or(Ok(order.clone()), |kept| kept.take_along_axis(&order, 1))?);
     }
     let highest = if is_sorted { scores.narrow(1, 0..1)? } else { scores.max_axis(1, true)? };
-    let (places, never) = (
+    let (places, neg_inf) = (
         ops::arange::<u32, u32>(0, most as u32, 1)?,
         Array::from_slice(&[f32::NEG_INFINITY], &[1]),
     );
     let limits = Array::from_iter(top_k.iter().map(|&count| count as u32), &[rows.len() as i32, 1]);
-    // With the best at zero, `min_p` is a plain threshold.
+    // With the highest logit shifted to zero, `min_p` is a plain threshold.
     let inputs =
-        [&scores, &highest, &column(|own| own.temperature.recip()), &places, &limits, &never];
-    scores = fused((), inputs, |(), [scores, highest, sharpness, places, limits, never]| {
-        let below = scores.as_dtype(Dtype::Float32)?.subtract(highest)?;
-        ops::select(places.lt(limits)?, below.multiply(sharpness)?, never)
-    })?;
+        [&scores, &highest, &column(|own| own.temperature.recip()), &places, &limits, &neg_inf];
+    scores =
+        fused((), inputs, |(), [scores, highest, inv_temperature, places, limits, neg_inf]| {
+            let below = scores.as_dtype(Dtype::Float32)?.subtract(highest)?;
+            ops::select(places.lt(limits)?, below.multiply(inv_temperature)?, neg_inf)
+        })?;
     if has_top_p {
         let mass_before = ops::softmax_axis(&scores, 1, true)?.cumsum(1, false, false)?;
         let top_p =
             column(|own| if own.top_p < 1.0 { own.top_p.max(f32::MIN_POSITIVE) } else { 2.0 });
         scores = fused(
             (),
-            [&mass_before, &top_p, &scores, &never],
-            |(), [mass, top_p, scores, never]| ops::select(mass.lt(top_p)?, scores, never),
+            [&mass_before, &top_p, &scores, &neg_inf],
+            |(), [mass, top_p, scores, neg_inf]| ops::select(mass.lt(top_p)?, scores, neg_inf),
         )?;
     }
 
-    // The highest of the scores plus Gumbel noise is a draw from their softmax.
+    // The Gumbel-max trick: the argmax of the scores plus Gumbel noise is a sample of their
+    // softmax.
     let noise = uniform_bits(tokens.as_ref().unwrap_or(&places), rows)?;
-    let inputs = [&scores, &noise, &column(|own| own.min_p.ln()), &never];
-    let noisy = fused((), inputs, |(), [scores, noise, least, never]| {
+    let inputs = [&scores, &noise, &column(|own| own.min_p.ln()), &neg_inf];
+    let noisy = fused((), inputs, |(), [scores, noise, least, neg_inf]| {
         let uniform = noise.as_dtype(Dtype::Float32)?.plus(0.5)?.times(0.5f32.powi(NOISE_BITS))?;
-        ops::select(scores.ge(least)?, scores.subtract(uniform.log()?.negative()?.log()?)?, never)
+        ops::select(scores.ge(least)?, scores.subtract(uniform.log()?.negative()?.log()?)?, neg_inf)
     })?;
     let place = argmax_axis(&noisy, 1, true)?;
     tokens.map_or(Ok(place.clone()), |tokens| tokens.take_along_axis(&place, 1))
 }
 
-/// As many as a float32 holds exactly, with a half added.
+/// The most random bits for which `bits + 0.5` is exact in float32.
 const NOISE_BITS: i32 = 23;
 
-/// A hash of each row's key and each token. MLX's generator takes one key for a whole array, and so
-/// would make a seeded reply depend on its batch.
+/// Random bits, as a hash of each row's key and each token. MLX's generator takes one key for a
+/// whole array, and so would make a seeded reply depend on its batch.
 fn uniform_bits(tokens: &Array, rows: &[(&Sampling, u64)]) -> Result<Array> {
     let half = |shift: u32| {
         Array::from_iter(rows.iter().map(|row| (row.1 >> shift) as u32), &[rows.len() as i32, 1])

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use mlx_rs::error::Result;
 use mlx_rs::ops::indexing::argmax_axis;
 use mlx_rs::{Array, Dtype, ops};
-use perch_models::{ArrayExt, list};
+use perch_models::{ArrayExt, array_1d};
 use perch_prompt::Constraint;
 
 use crate::{Error, Logprob, Sampled, Sampling};
@@ -20,7 +20,8 @@ const MIN_TEMPERATURE: f32 = 1e-5;
 pub(crate) struct Sampler {
     options: Sampling,
     vocabulary_size: usize,
-    /// Draws a key for each token, so that a seeded reply depends on neither batching nor drafting.
+    /// One random key for each position, so that a seeded reply depends on neither batching nor
+    /// speculative decoding.
     keys: fastrand::Rng,
     /// Each token that is penalised, and how often the reply has used it.
     seen: BTreeMap<u32, u32>,
@@ -30,17 +31,17 @@ pub(crate) struct Sampler {
 /// One row of a step's logits.
 pub(crate) struct Row<'a> {
     pub sampler: &'a Sampler,
-    /// Draft tokens that the sampler has not accepted yet, but that the logits follow.
-    pub ahead: &'a [u32],
+    /// The draft tokens before this row, which the sampler has not accepted yet.
+    pub draft_tokens: &'a [u32],
 }
 
-/// What was chosen for each row, lazily.
-pub(crate) struct Choices {
+/// The sampled token of each row, as arrays that may not be evaluated yet.
+pub(crate) struct SamplerOutput {
     /// `[rows]`
     pub tokens: Array,
-    /// `[rows, 1]`: the logit of each.
+    /// `[rows, 1]`: each sampled token's raw logit.
     logits: Array,
-    /// Of the rows that report log-probabilities, in order.
+    /// The indices of the rows that report log-probabilities, ascending.
     reporting: Vec<u32>,
     reports: Option<Reports>,
 }
@@ -62,13 +63,13 @@ impl Sampler {
         Self { options, vocabulary_size, keys, seen, constraint: None }
     }
 
-    /// Reads one row of choices that have been handed to the device.
-    pub fn accept(&mut self, choices: &Choices, row: usize) -> crate::Result<Sampled> {
+    /// Reads one row's token from the device, and updates the penalties, the key and the grammar.
+    pub fn accept(&mut self, samples: &SamplerOutput, row: usize) -> crate::Result<Sampled> {
         let (token, logit) =
-            (cells(&choices.tokens, row)?[0], cells::<f32>(&choices.logits, row)?[0]);
+            (cells(&samples.tokens, row)?[0], cells::<f32>(&samples.logits, row)?[0]);
         let (mut chosen, mut top) = (Logprob { token, logprob: logit }, Vec::new());
-        let place = choices.reporting.binary_search(&(row as u32)).ok();
-        if let Some((place, reports)) = place.zip(choices.reports.as_ref()) {
+        let place = samples.reporting.binary_search(&(row as u32)).ok();
+        if let Some((place, reports)) = place.zip(samples.reports.as_ref()) {
             let normaliser = cells::<f32>(&reports.normalisers, place)?[0];
             chosen.logprob -= normaliser;
             if let Some([tokens, logits]) = &reports.top {
@@ -97,7 +98,7 @@ impl Sampler {
 }
 
 /// `logits` is `[rows, the model's vocabulary]`.
-pub(crate) fn choose(logits: &Array, rows: &[Row]) -> Result<Choices> {
+pub(crate) fn sample(logits: &Array, rows: &[Row]) -> Result<SamplerOutput> {
     let raw = logits.narrow(1, 0..rows[0].sampler.vocabulary_size as i32)?;
     let adjusted = penalties::adjust(&raw, rows)?;
     let places = |wanted: fn(&Sampling) -> bool| -> Vec<u32> {
@@ -105,14 +106,14 @@ pub(crate) fn choose(logits: &Array, rows: &[Row]) -> Result<Choices> {
     };
     let some = |x: &Array, places: &[u32]| match places.len() == rows.len() {
         true => Ok(x.clone()),
-        false => x.take_axis(list(places), 0),
+        false => x.take_axis(array_1d(places), 0),
     };
 
     let drawing = places(|options| options.temperature >= MIN_TEMPERATURE);
     let keyed = |&place: &u32| {
-        let Row { sampler, ahead } = &rows[place as usize];
+        let Row { sampler, draft_tokens } = &rows[place as usize];
         let mut keys = sampler.keys.clone();
-        (&sampler.options, (0..=ahead.len()).fold(0, |_, _| keys.u64(..)))
+        (&sampler.options, (0..=draft_tokens.len()).fold(0, |_, _| keys.u64(..)))
     };
     let drawn =
         || draw::draw(&some(&adjusted, &drawing)?, &drawing.iter().map(keyed).collect::<Vec<_>>());
@@ -129,13 +130,13 @@ pub(crate) fn choose(logits: &Array, rows: &[Row]) -> Result<Choices> {
     let report = |count: usize| -> Result<_> {
         let all = some(logits, &reporting)?.as_dtype(Dtype::Float32)?;
         let top = (count > 0).then(|| -> Result<_> {
-            let tokens = best(&all.narrow(1, 0..raw.dim(1))?, count)?.contiguous()?;
+            let tokens = top_k_indices(&all.narrow(1, 0..raw.dim(1))?, count)?.contiguous()?;
             Ok([tokens.clone(), all.take_along_axis(&tokens, 1)?])
         });
         Ok(Reports { normalisers: all.logsumexp_axis(1, true)?, top: top.transpose()? })
     };
     let most = rows.iter().filter_map(|row| row.sampler.options.top_logprobs).max();
-    Ok(Choices {
+    Ok(SamplerOutput {
         logits: logits.take_along_axis(&tokens, 1)?.as_dtype(Dtype::Float32)?,
         tokens: tokens.reshape(&[-1])?,
         reports: most.map(report).transpose()?,
@@ -143,7 +144,7 @@ pub(crate) fn choose(logits: &Array, rows: &[Row]) -> Result<Choices> {
     })
 }
 
-impl Choices {
+impl SamplerOutput {
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
         let reports = self.reports.iter();
         let reports = reports.flat_map(|own| own.top.iter().flatten().chain([&own.normalisers]));
@@ -159,7 +160,7 @@ fn cells<T: mlx_rs::ArrayElement>(array: &Array, row: usize) -> crate::Result<&[
 }
 
 /// The indices of each row's `count` highest scores.
-fn best(scores: &Array, count: usize) -> Result<Array> {
+fn top_k_indices(scores: &Array, count: usize) -> Result<Array> {
     let first = scores.dim(1) - (count as i32).min(scores.dim(1));
     ops::argpartition_axis(scores, first, 1)?.narrow(1, first..scores.dim(1))
 }
@@ -178,8 +179,9 @@ mod tests {
         let mut sampler =
             Sampler::new(Sampling { seed: options.seed.or(Some(1)), ..options }, 4, prompt);
         let draw = |_| {
-            let choices = choose(&logits(1), &[Row { sampler: &sampler, ahead: &[] }]).unwrap();
-            sampler.accept(&choices, 0).unwrap()
+            let samples =
+                sample(&logits(1), &[Row { sampler: &sampler, draft_tokens: &[] }]).unwrap();
+            sampler.accept(&samples, 0).unwrap()
         };
         (0..count).map(draw).collect()
     }
@@ -236,10 +238,11 @@ mod tests {
         let alone = all.clone().map(|options| draws(options, &[1], 40));
         let mut samplers = all.map(|options| Sampler::new(options, 4, &[1]));
         for step in 0..40 {
-            let rows: Vec<_> = samplers.iter().map(|sampler| Row { sampler, ahead: &[] }).collect();
-            let choices = choose(&logits(5), &rows).unwrap();
+            let rows: Vec<_> =
+                samplers.iter().map(|sampler| Row { sampler, draft_tokens: &[] }).collect();
+            let samples = sample(&logits(5), &rows).unwrap();
             for (row, (sampler, alone)) in samplers.iter_mut().zip(&alone).enumerate() {
-                assert_eq!(sampler.accept(&choices, row).unwrap(), alone[step], "row {row}");
+                assert_eq!(sampler.accept(&samples, row).unwrap(), alone[step], "row {row}");
             }
         }
     }
@@ -249,11 +252,12 @@ mod tests {
         let seeded = |seed| Sampling { temperature: 1.0, seed: Some(seed), ..Sampling::default() };
         let mut samplers: Vec<_> =
             (0..6400).map(|seed| Sampler::new(seeded(seed), 320, &[])).collect();
-        let rows: Vec<_> = samplers.iter().map(|sampler| Row { sampler, ahead: &[] }).collect();
-        let choices = choose(&ops::zeros::<f32>(&[6400, 320]).unwrap(), &rows).unwrap();
+        let rows: Vec<_> =
+            samplers.iter().map(|sampler| Row { sampler, draft_tokens: &[] }).collect();
+        let samples = sample(&ops::zeros::<f32>(&[6400, 320]).unwrap(), &rows).unwrap();
         let mut counts = [0.0f32; 320];
         for (row, sampler) in samplers.iter_mut().enumerate() {
-            counts[sampler.accept(&choices, row).unwrap().chosen.token as usize] += 1.0;
+            counts[sampler.accept(&samples, row).unwrap().chosen.token as usize] += 1.0;
         }
         let chi_square: f32 = counts.iter().map(|count| (count - 20.0).powi(2) / 20.0).sum();
         // The 0.1% and 99.9% points for 319 degrees of freedom.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
-use perch_models::{fused, list};
+use perch_models::{array_1d, fused};
 use perch_prompt::Constraint;
 
 use super::Row;
@@ -20,7 +20,7 @@ struct Change {
 impl Row<'_> {
     fn changes(&self) -> BTreeMap<u32, Change> {
         let (options, mut seen) = (&self.sampler.options, self.sampler.seen.clone());
-        for &token in self.ahead.iter().filter(|_| options.is_penalised()) {
+        for &token in self.draft_tokens.iter().filter(|_| options.is_penalised()) {
             *seen.entry(token).or_default() += 1;
         }
         let penalised = |(token, uses): (u32, u32)| {
@@ -35,9 +35,9 @@ impl Row<'_> {
         changes
     }
 
-    /// A grammar knows what it allows only after the tokens that it has seen.
+    /// The grammar's token mask. It is unknown for a row that follows draft tokens.
     fn allowed(&self) -> Option<&[bool]> {
-        let constraint = self.sampler.constraint.as_ref().filter(|_| self.ahead.is_empty());
+        let constraint = self.sampler.constraint.as_ref().filter(|_| self.draft_tokens.is_empty());
         constraint.and_then(Constraint::allowed)
     }
 }
@@ -53,9 +53,9 @@ pub(super) fn adjust(logits: &Array, rows: &[Row]) -> Result<Array> {
         }
     }
     if !cells.is_empty() {
-        let (flat, cells) = (logits.as_dtype(Dtype::Float32)?.reshape(&[-1])?, list(&cells));
+        let (flat, cells) = (logits.as_dtype(Dtype::Float32)?.reshape(&[-1])?, array_1d(&cells));
         let field =
-            |field: fn(&Change) -> f32| list(&changes.iter().map(field).collect::<Vec<_>>());
+            |field: fn(&Change) -> f32| array_1d(&changes.iter().map(field).collect::<Vec<_>>());
         let inputs = [
             &flat.take(&cells)?,
             &field(|own| own.bias),
@@ -78,6 +78,6 @@ pub(super) fn adjust(logits: &Array, rows: &[Row]) -> Result<Array> {
         own.into_iter().for_each(|own| mask.copy_from_slice(&own[..vocabulary]));
     }
     let inputs =
-        [&Array::from_slice(&allowed, logits.shape()), &logits, &list(&[f32::NEG_INFINITY])];
-    fused((), inputs, |(), [allowed, logits, never]| ops::select(allowed, logits, never))
+        [&Array::from_slice(&allowed, logits.shape()), &logits, &array_1d(&[f32::NEG_INFINITY])];
+    fused((), inputs, |(), [allowed, logits, neg_inf]| ops::select(allowed, logits, neg_inf))
 }

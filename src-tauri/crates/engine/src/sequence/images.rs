@@ -1,4 +1,5 @@
-//! Gets a sequence the features of its images: from the cache if it can, else from the tower.
+//! Gets the features of a sequence's images: from the cache if possible, else from the vision
+//! tower.
 
 use std::ops::Range;
 use std::task::Poll;
@@ -9,13 +10,13 @@ use perch_models::{Encoding, Features, ImageRows};
 use perch_prompt::{RgbImage, Size};
 
 use super::Sequence;
-use super::delivery::Delivery;
+use super::fetch::CacheFetch;
 use crate::{Error, Job, Result};
 
-/// One view of an image, until its positions have been read.
+/// One input of the vision tower: a whole image, or one tile. It is dropped once it is prefilled.
 pub(super) struct View {
     image: usize,
-    /// Of the weights, the upright pixels, how they are resized, and which view it is.
+    /// A hash of the model, the image's pixels, how they are resized, and the view's index.
     pub key: Key,
     pub slots: Range<usize>,
     grid: Size,
@@ -24,20 +25,20 @@ pub(super) struct View {
 }
 
 enum Stage {
-    Sought(Delivery),
+    Fetching(CacheFetch),
     Pixels(RgbImage),
     Encoding(Encoding),
     Ready(Features),
 }
 
-/// What a sequence's next chunk lacks.
+/// Whether a sequence has the image features for its next chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lack {
-    Nothing,
-    /// Another thread, or another sequence, will bring it.
-    Delivery,
+pub(crate) enum ImageStatus {
+    Ready,
+    /// It waits for pixels, for a cache read, or for another sequence to encode the same view.
+    Waiting,
     /// One view must go through the tower, or be taken from the cache.
-    Work,
+    NeedsEncoding,
 }
 
 impl View {
@@ -55,15 +56,15 @@ impl View {
                     resizing.as_bytes(),
                     &number.to_le_bytes(),
                 ]);
-                let stage = Self::sought(key);
+                let stage = Self::fetching(key);
                 views.push(Self { image: index, key, slots, grid, size, stage });
             }
         }
         views
     }
 
-    fn sought(key: Key) -> Stage {
-        Stage::Sought(Delivery::Unasked(Label::new(Kind::Features, key).key()))
+    fn fetching(key: Key) -> Stage {
+        Stage::Fetching(CacheFetch::NotStarted(Label::new(Kind::Features, key).key()))
     }
 
     fn is_ready(&self) -> bool {
@@ -83,44 +84,53 @@ impl View {
 }
 
 impl Sequence {
-    /// The views that it has undertaken to encode, which other sequences therefore wait for.
+    /// The keys of the views that it is encoding or about to. Other sequences wait for those.
     pub fn claims(&self) -> impl Iterator<Item = Key> {
-        let asked = self.asked.as_ref().map(|(image, _)| *image);
+        let pixel_request = self.pixel_request.as_ref().map(|(image, _)| *image);
         let is_claimed = move |view: &&View| {
-            Some(view.image) == asked || matches!(view.stage, Stage::Pixels(_) | Stage::Encoding(_))
+            Some(view.image) == pixel_request
+                || matches!(view.stage, Stage::Pixels(_) | Stage::Encoding(_))
         };
         self.views.iter().filter(is_claimed).map(|view| view.key)
     }
 
-    /// Asks for whatever the first unready view among the next `count` tokens needs.
-    pub fn lack(&mut self, count: usize, claimed_by_others: impl Fn(Key) -> bool) -> Lack {
-        let end = self.done() + count;
+    /// Checks the views among the next `count` tokens, and requests the cached features or the
+    /// pixels of the first that is not ready.
+    pub fn poll_images(
+        &mut self,
+        count: usize,
+        claimed_by_others: impl Fn(Key) -> bool,
+    ) -> ImageStatus {
+        let end = self.computed() + count;
         let Some(view) = self
             .views
             .iter_mut()
             .find(|view| !view.is_ready())
             .filter(|view| view.slots.start < end)
         else {
-            return Lack::Nothing;
+            return ImageStatus::Ready;
         };
-        let Stage::Sought(delivery) = &mut view.stage else { return Lack::Work };
-        match delivery.poll(&self.cache, &self.client) {
-            Poll::Pending => return Lack::Delivery,
-            Poll::Ready(Some(_)) => return Lack::Work,
+        let Stage::Fetching(fetch) = &mut view.stage else { return ImageStatus::NeedsEncoding };
+        match fetch.poll(&self.cache, &self.client) {
+            Poll::Pending => return ImageStatus::Waiting,
+            Poll::Ready(Some(_)) => return ImageStatus::NeedsEncoding,
             Poll::Ready(None) => {}
         }
-        if self.asked.is_none() && self.cache.keeps(Kind::Features) && claimed_by_others(view.key) {
-            view.stage = View::sought(view.key);
-            return Lack::Delivery;
+        if self.pixel_request.is_none()
+            && self.cache.keeps(Kind::Features)
+            && claimed_by_others(view.key)
+        {
+            view.stage = View::fetching(view.key);
+            return ImageStatus::Waiting;
         }
 
         let (image, missed) = (view.image, view.key);
         let (_, answer) =
-            self.asked.get_or_insert_with(|| (image, self.client.ask_for_pixels(image)));
-        let Ok(supplied) = answer.try_recv() else { return Lack::Delivery };
-        self.asked = None;
+            self.pixel_request.get_or_insert_with(|| (image, self.client.ask_for_pixels(image)));
+        let Ok(supplied) = answer.try_recv() else { return ImageStatus::Waiting };
+        self.pixel_request = None;
         self.stats.images_encoded += 1;
-        // The image's first views may lie behind the sequence already.
+        // The image's first views may be prefilled and dropped already, so match from the end.
         let own = self.views.iter_mut().filter(|view| view.image == image).rev();
         for (view, pixels) in
             own.zip(supplied.into_iter().rev()).filter(|(view, _)| !view.is_ready())
@@ -131,7 +141,7 @@ impl Sequence {
                 view.stage = Stage::Pixels(pixels);
             }
         }
-        Lack::Work
+        ImageStatus::NeedsEncoding
     }
 
     /// What the next call of [`Self::encode`] may add to MLX's memory.
@@ -141,7 +151,7 @@ impl Sequence {
         else {
             return 0;
         };
-        let is_cached = matches!(view.stage, Stage::Sought(_));
+        let is_cached = matches!(view.stage, Stage::Fetching(_));
         tower.costs().features_bytes(view.size)
             + if is_cached { 0 } else { tower.costs().encode_bytes(view.size) }
     }
@@ -156,9 +166,9 @@ impl Sequence {
         let reservation = &self.job.reservation;
         self.last_encoded = Instant::now();
         match &view.stage {
-            Stage::Sought(Delivery::Arrived(Some(blob))) => {
+            Stage::Fetching(CacheFetch::Done(Some(blob))) => {
                 let features = tower.read_features(&blob.bytes, view.size, reservation);
-                view.stage = features.map_or(Stage::Sought(Delivery::Arrived(None)), Stage::Ready);
+                view.stage = features.map_or(Stage::Fetching(CacheFetch::Done(None)), Stage::Ready);
             }
             Stage::Pixels(pixels) => {
                 view.stage = Stage::Encoding(tower.begin(pixels, reservation)?)
@@ -170,7 +180,7 @@ impl Sequence {
         {
             let (label, bytes) =
                 (Label::new(Kind::Features, view.key), tower.costs().features_bytes(view.size));
-            self.cache.put(label, bytes, |out| super::saved(features.write(out)));
+            self.cache.put(label, bytes, |out| super::warn_if_unsaved(features.write(out)));
             view.stage = Stage::Ready(features);
         }
         Ok(())

@@ -1,6 +1,6 @@
-//! A job that is running: its state, its memory and how far it has come.
+//! A running job: its state, its reservation and its progress.
 
-mod delivery;
+mod fetch;
 mod images;
 mod prefix;
 mod reply;
@@ -16,49 +16,49 @@ use perch_models::{Decoder, Segment, SequenceState, Tower};
 use perch_prompt::RgbImage;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-pub(crate) use images::Lack;
+pub(crate) use images::ImageStatus;
 
 use self::images::View;
 use self::prefix::Prefix;
-use self::saving::Stored;
-use crate::drafting::{Drafting, Helper, Timings};
+use self::saving::CacheableState;
 use crate::job::Client;
 use crate::measure::StepMemory;
-use crate::sampler::{Choices, Sampler};
+use crate::sampler::{Sampler, SamplerOutput};
+use crate::speculative::{LoadedDrafter, Speculator, Timings};
 use crate::{Event, Finish, Job, MlxMemory, RequestEstimate, Result, Stats, schedule};
 
-/// What a job's handles stand for.
+/// The loaded models behind a job's [`crate::Weights`] handles.
 pub(crate) struct Models {
     pub decoder: Rc<Decoder>,
     pub timings: Rc<RefCell<Timings>>,
     pub tower: Option<Rc<Tower>>,
-    pub helper: Option<Rc<Helper>>,
+    pub drafter: Option<Rc<LoadedDrafter>>,
 }
 
 pub(crate) struct Sequence {
     pub decoder: Rc<Decoder>,
     pub timings: Rc<RefCell<Timings>>,
-    drafting: Option<Drafting>,
+    speculator: Option<Speculator>,
     sampler: Sampler,
     pub stats: Stats,
     /// Set once the sequence is over.
     pub outcome: Option<Result<Finish>>,
-    /// When it last had the tower's turn.
+    /// When it last used the vision tower, which goes to the sequence that has waited longest.
     pub last_encoded: Instant,
     tower: Option<Rc<Tower>>,
-    state: Stored,
-    /// The step that is left running on the device, and its row there.
-    in_flight: Option<(Rc<Choices>, usize)>,
-    /// Closes once the reader has seen the reply's last token.
+    state: CacheableState,
+    /// The sampler's output for a step that was submitted and not waited for, and its row there.
+    in_flight: Option<(Rc<SamplerOutput>, usize)>,
+    /// Closes once the caller has handled the reply's last token.
     receipt: Option<oneshot::Receiver<()>>,
     prefix: Prefix,
     views: Vec<View>,
     /// The image whose pixels it waits for.
-    asked: Option<(usize, oneshot::Receiver<Vec<RgbImage>>)>,
-    /// The prompt and the reply, which make `known` tokens, then any guesses.
+    pixel_request: Option<(usize, oneshot::Receiver<Vec<RgbImage>>)>,
+    /// The prompt and the reply (the first `committed` tokens), followed by any draft tokens.
     tokens: Vec<u32>,
-    known: usize,
-    widest_chunk: usize,
+    committed: usize,
+    max_chunk: usize,
     estimate: RequestEstimate,
     active_at_admission: u64,
     admitted: Instant,
@@ -67,8 +67,8 @@ pub(crate) struct Sequence {
     client: Client,
 }
 
-/// An entry that could not be written out is short, and the cache drops it.
-fn saved(outcome: mlx_rs::error::Result<()>) {
+/// A failed write leaves the entry short, and the cache then drops it.
+fn warn_if_unsaved(outcome: mlx_rs::error::Result<()>) {
     if let Err(error) = outcome {
         tracing::warn!("a cache entry was not saved: {}", error.what());
     }
@@ -78,13 +78,13 @@ impl Sequence {
     pub fn new(
         mut job: Box<Job>,
         client: Client,
-        Models { decoder, timings, tower, helper }: Models,
+        Models { decoder, timings, tower, drafter }: Models,
         cache: Cache,
     ) -> Self {
         let (tokens, views) = (job.prompt.tokens.clone(), View::all_of(&job));
         let mut prefix = Prefix::new(&job, &views);
         let state = prefix.take_over(&mut job).unwrap_or_else(|| {
-            Stored(SequenceState::new(decoder.costs(), tokens.len(), &job.reservation))
+            CacheableState(SequenceState::new(decoder.costs(), tokens.len(), &job.reservation))
         });
         let mut estimate = RequestEstimate::new(
             &job.prompt,
@@ -92,8 +92,8 @@ impl Sequence {
             decoder.costs(),
             tower.as_ref().map(|tower| tower.costs()),
         );
-        let widest_chunk;
-        (estimate.inherited_room, widest_chunk) = state.0.extent();
+        let max_chunk;
+        (estimate.inherited_capacity, max_chunk) = state.0.extent();
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
         client.send(Event::Progress(0));
         let mut sampler = Sampler::new(job.sampling.clone(), vocabulary_size, &tokens);
@@ -101,8 +101,8 @@ impl Sequence {
         Self {
             sampler,
             timings,
-            drafting: Drafting::new(job.prompt_lookup, helper, &mut job.reservation),
-            known: tokens.len(),
+            speculator: Speculator::new(job.prompt_lookup, drafter, &mut job.reservation),
+            committed: tokens.len(),
             stats: Stats::default(),
             outcome: None,
             last_encoded: Instant::now(),
@@ -110,8 +110,8 @@ impl Sequence {
             in_flight: None,
             receipt: None,
             prefix,
-            asked: None,
-            widest_chunk,
+            pixel_request: None,
+            max_chunk,
             estimate,
             active_at_admission: MlxMemory::read().active,
             admitted: Instant::now(),
@@ -133,26 +133,26 @@ impl Sequence {
         self.job.prompt.tokens.len()
     }
 
-    /// Tokens that have gone through the model.
-    pub fn done(&self) -> usize {
+    /// How many tokens are in the KV cache.
+    pub fn computed(&self) -> usize {
         if self.is_computing() { self.state.0.tokens() } else { 0 }
     }
 
-    /// Tokens that have been chosen and have not, even if the last is still on the device.
+    /// How many tokens have yet to go through the model, including one that is still in flight.
     pub fn pending(&self) -> usize {
-        self.tokens.len() + usize::from(self.is_in_flight()) - self.done()
+        self.tokens.len() + usize::from(self.is_in_flight()) - self.computed()
     }
 
-    /// How many of those it could run in one step.
+    /// How many tokens it could run in one step: all that are pending, up to its next checkpoint.
     pub fn demand(&self) -> usize {
         self.prefix
-            .next_mark(self.done())
-            .map_or(usize::MAX, |mark| mark - self.done())
+            .next_checkpoint(self.computed())
+            .map_or(usize::MAX, |position| position - self.computed())
             .min(self.pending())
     }
 
-    pub fn is_streaming(&self) -> bool {
-        self.done() >= self.prompt_tokens()
+    pub fn is_decoding(&self) -> bool {
+        self.computed() >= self.prompt_tokens()
     }
 
     pub fn client(&self) -> Client {
@@ -160,57 +160,62 @@ impl Sequence {
     }
 
     pub fn is_live(&self) -> bool {
-        self.outcome.is_none() && !self.client.has_left()
+        self.outcome.is_none() && !self.client.is_cancelled()
     }
 
-    /// A token that is on its way may be the last that was asked for.
+    /// Whether it should be in the next step. A token in flight counts towards `max_tokens`.
     pub fn wants_step(&self) -> bool {
-        let chosen = self.known + usize::from(self.is_in_flight()) - self.prompt_tokens();
+        let chosen = self.committed + usize::from(self.is_in_flight()) - self.prompt_tokens();
         self.is_live() && self.is_computing() && chosen < self.job.max_tokens
     }
 
-    /// Whether it is over, and neither the device nor the reader has yet to catch up.
+    /// Whether it has ended, has no token in flight, and is not waiting for its receipt.
     pub fn can_close(&mut self) -> bool {
         if self.is_live() || self.is_in_flight() {
             return false;
         }
-        if !self.job.may_be_cut || self.client.has_left() {
+        if !self.job.may_be_cut || self.client.is_cancelled() {
             return true;
         }
         let receipt = self.receipt.get_or_insert_with(|| self.client.announce_end());
         receipt.try_recv() != Err(TryRecvError::Empty)
     }
 
-    /// `wanted`, or the nearest count that does not cut an image which must stay whole.
+    /// `wanted`, or the nearest chunk size that does not split an image with bidirectional
+    /// attention.
     pub fn round_chunk(&self, wanted: usize) -> usize {
         let whole = self.views.iter().filter(|_| self.decoder.spec().keeps_images_whole());
-        schedule::chunk_end(self.done()..self.done() + wanted, whole.map(|view| view.slots.clone()))
-            - self.done()
+        schedule::chunk_end(
+            self.computed()..self.computed() + wanted,
+            whole.map(|view| view.slots.clone()),
+        ) - self.computed()
     }
 
-    /// Reserves memory for a chunk of about `wanted` tokens, and gives its size.
+    /// Reserves memory for a chunk of about `wanted` tokens, and returns its size.
     pub fn reserve_chunk(&mut self, wanted: usize) -> std::result::Result<usize, Shortfall> {
-        let (done, count) = (self.done(), self.round_chunk(wanted));
-        self.job.reservation.resize(self.estimate.chunk(done, count, self.widest_chunk))?;
-        self.widest_chunk = self.widest_chunk.max(count);
+        let (computed, count) = (self.computed(), self.round_chunk(wanted));
+        self.job.reservation.resize(self.estimate.chunk_bytes(computed, count, self.max_chunk))?;
+        self.max_chunk = self.max_chunk.max(count);
         Ok(count)
     }
 
-    /// What a chunk of `count` tokens may add to MLX's memory: for the step, and while a buffer moves.
+    /// What a chunk of `count` tokens may add to MLX's memory: for the step itself, and while a KV
+    /// buffer is reallocated.
     pub fn chunk_estimate(&self, count: usize) -> (u64, u64) {
-        let growth = self.estimate.growth(self.done(), count, self.widest_chunk);
-        let whole = self.estimate.with_state(self.done(), count, self.widest_chunk);
-        let overheard =
-            self.drafting.as_ref().map_or(0, |drafting| 2 * drafting.hidden_bytes(count));
-        ((whole - growth).saturating_sub(self.state.0.bytes()) + overheard, growth)
+        let growth = self.estimate.growth_bytes(self.computed(), count, self.max_chunk);
+        let whole = self.estimate.forward_bytes(self.computed(), count, self.max_chunk);
+        let hidden_bytes =
+            self.speculator.as_ref().map_or(0, |speculator| 2 * speculator.hidden_bytes(count));
+        ((whole - growth).saturating_sub(self.state.0.bytes()) + hidden_bytes, growth)
     }
 
     pub fn temporary_bytes(&self, count: usize) -> u64 {
-        self.decoder.costs().step_bytes(count, self.done())
+        self.decoder.costs().step_bytes(count, self.computed())
     }
 
     pub fn segment(&mut self, count: usize) -> Segment<'_> {
-        let (chunk, reservation) = (self.done()..self.done() + count, &self.job.reservation);
+        let (chunk, reservation) =
+            (self.computed()..self.computed() + count, &self.job.reservation);
         if let Some((_, row)) = self.in_flight {
             let segment = Segment::new(&mut self.state.0, &[0], 0, reservation);
             return Segment { sampled: Some(row), outputs: 1, ..segment };
@@ -218,9 +223,9 @@ impl Sequence {
         let left = self.prompt_tokens().saturating_sub(chunk.end);
         Segment {
             images: self.views.iter().filter_map(|view| view.rows(&chunk)).collect(),
-            outputs: if chunk.end == self.tokens.len() { 1 + self.guesses().len() } else { 0 },
-            wants_hidden: self.drafting.as_ref().is_some_and(|own| own.wants_hidden(left)),
-            is_tentative: !self.guesses().is_empty(),
+            outputs: if chunk.end == self.tokens.len() { 1 + self.draft_tokens().len() } else { 0 },
+            wants_hidden: self.speculator.as_ref().is_some_and(|own| own.wants_hidden(left)),
+            is_speculative: !self.draft_tokens().is_empty(),
             ..Segment::new(&mut self.state.0, &self.tokens[..chunk.end], chunk.start, reservation)
         }
     }
@@ -231,14 +236,15 @@ impl Sequence {
 
     /// What the ledger holds for it now.
     pub fn reserved_bytes(&self) -> u64 {
-        self.job.reservation.bytes() + self.drafting.as_ref().map_or(0, Drafting::reserved_bytes)
+        self.job.reservation.bytes()
+            + self.speculator.as_ref().map_or(0, Speculator::reserved_bytes)
     }
 
     /// The part of its reservations that its arrays do not take up yet.
     pub fn unspent_bytes(&self) -> u64 {
         let allocated = self.state.0.bytes()
             + self.views.iter().map(View::features_bytes).sum::<u64>()
-            + self.drafting.as_ref().map_or(0, Drafting::held_bytes);
+            + self.speculator.as_ref().map_or(0, Speculator::held_bytes);
         self.reserved_bytes().saturating_sub(allocated)
     }
 
@@ -253,20 +259,21 @@ impl Sequence {
         }
     }
 
-    /// Frees what lies behind it, and reports how far it has read.
+    /// After a step: frees the image features and the reservation that it no longer needs, and
+    /// reports prefill progress.
     pub fn advanced(&mut self) {
-        let done = self.done();
-        self.views.retain(|view| view.slots.end > done);
-        self.job.reservation.shrink_to(self.estimate.floor(done, self.widest_chunk));
-        if done <= self.prompt_tokens() {
-            if done < self.prompt_tokens() {
-                self.client.send(Event::Progress(done));
+        let computed = self.computed();
+        self.views.retain(|view| view.slots.end > computed);
+        self.job.reservation.shrink_to(self.estimate.min_bytes(computed, self.max_chunk));
+        if computed <= self.prompt_tokens() {
+            if computed < self.prompt_tokens() {
+                self.client.send(Event::Progress(computed));
             }
             self.stats.prefill_seconds = self.admitted.elapsed().as_secs_f64();
         }
     }
 
-    /// Gives its memory back, and only then tells the client.
+    /// Frees its memory before it tells the client, so that the client's next request can have it.
     pub fn close(mut self) {
         self.stats.decode_seconds =
             self.admitted.elapsed().as_secs_f64() - self.stats.prefill_seconds;

@@ -7,34 +7,36 @@ use perch_cache::{BLOCK_TOKENS, Chain, Hit, Kind, Piece, Query};
 use perch_ledger::MIB;
 
 use super::Sequence;
-use super::delivery::Delivery;
+use super::fetch::CacheFetch;
 use super::images::View;
-use super::saving::Stored;
+use super::saving::CacheableState;
 use crate::{Job, Result, schedule};
 
 /// About a second of copying.
 const RESTORE_BYTES_PER_STEP: u64 = 512 * MIB;
-/// After this many restores have met a bad entry, the sequence starts cold.
+/// After this many restores have hit a missing or damaged entry, the sequence prefills from the
+/// start.
 const MAX_ATTEMPTS: usize = 3;
 
 pub(super) struct Prefix {
     pub chain: Chain,
     phase: Phase,
     attempts: usize,
-    /// How many of its tokens have their blocks in a state that it took over, and whether the rest
-    /// of that state stands there too.
+    /// How many tokens of its KV cache came with a held state that it took over. `has_checkpoint`
+    /// says whether that state's sliding-window and recurrent parts are at the same position.
     pub inherited: usize,
     pub has_checkpoint: bool,
-    /// How far its blocks are known to be sound in the cache, and where its last checkpoint is.
+    /// How many tokens have blocks in the cache that are known to be good. `checkpointed` is the
+    /// position of its last checkpoint.
     pub restored: usize,
     pub checkpointed: usize,
-    /// Where chunks must end, for a checkpoint to be taken.
-    pub marks: BTreeSet<usize>,
+    /// Positions at which a prefill chunk must end, so that a checkpoint can be saved.
+    pub checkpoint_positions: BTreeSet<usize>,
 }
 
 enum Phase {
     Unplanned,
-    Restoring { goal: usize, restored: usize, pieces: VecDeque<(Delivery, Piece)> },
+    Restoring { goal: usize, restored: usize, pieces: VecDeque<(CacheFetch, Piece)> },
     Computing,
 }
 
@@ -50,12 +52,12 @@ impl Prefix {
             has_checkpoint: false,
             restored: 0,
             checkpointed: 0,
-            marks: BTreeSet::new(),
+            checkpoint_positions: BTreeSet::new(),
         }
     }
 
     /// Takes the finished state that the job has claimed, with its memory.
-    pub fn take_over(&mut self, job: &mut Job) -> Option<Stored> {
+    pub fn take_over(&mut self, job: &mut Job) -> Option<CacheableState> {
         let (state, reservation, finished) = job.claim.take()?.take(&self.chain)?;
         job.reservation.merge(reservation);
         self.inherited = finished.chain.shared_with(&self.chain);
@@ -64,8 +66,8 @@ impl Prefix {
         Some(state)
     }
 
-    pub fn next_mark(&self, done: usize) -> Option<usize> {
-        self.marks.range(done + 1..).next().copied()
+    pub fn next_checkpoint(&self, computed: usize) -> Option<usize> {
+        self.checkpoint_positions.range(computed + 1..).next().copied()
     }
 }
 
@@ -82,21 +84,25 @@ impl Sequence {
         self.decoder.costs().needs_checkpoints()
     }
 
-    fn mark(&mut self, position: usize) {
+    fn checkpoint_at(&mut self, position: usize) {
         if self.needs_checkpoints() {
-            self.prefix.marks.insert(position);
+            self.prefix.checkpoint_positions.insert(position);
         }
     }
 
-    /// Has the cache cut what finished and running sequences can add to the query, and looks it up.
+    /// Looks the query up, after copying into the cache any blocks that it can use from held states
+    /// and running sequences.
     fn look_up(&self, query: Query, others: &[&mut Sequence]) -> Hit {
         let mut shared = self.cache.branch_from_held(query);
         let sharing = others.iter().filter(|other| !other.is_broken()).map(|other| {
-            (other.prefix.chain.shared_with(query.chain).min(other.done()).min(query.limit), other)
+            (
+                other.prefix.chain.shared_with(query.chain).min(other.computed()).min(query.limit),
+                other,
+            )
         });
-        // Reading a running state may mean waiting for its step.
+        // Reading a running sequence's state may wait for the device, so it has to gain enough.
         if let Some((own, other)) = sharing.max_by_key(|(own, _)| *own)
-            && own >= self.cache.find(query).tokens + schedule::WORTH_SHARING
+            && own >= self.cache.find(query).tokens + schedule::MIN_SHARED_TOKENS
         {
             self.cache.branch(query, own, &other.state);
             shared = shared.max(own);
@@ -108,14 +114,14 @@ impl Sequence {
     /// What [`Self::plan`] may add to MLX's memory, as it grows a state that was taken over.
     pub fn planning_estimate(&self) -> u64 {
         if self.state.0.tokens() > 0 {
-            self.restoring_estimate() + self.estimate.taking_over()
+            self.restoring_estimate() + self.estimate.takeover_bytes()
         } else {
             0
         }
     }
 
-    /// Decides where to start from, unless one of the first `older` of the `others` is about to
-    /// compute a longer prefix of this one. Then it waits, and asks again at its next turn.
+    /// Chooses the cached prefix to start from. If an older sequence (one of the first `older` in
+    /// `others`) is about to compute a longer one, it stays unplanned and tries again next round.
     pub fn plan(&mut self, others: &mut [&mut Sequence], older: usize) -> Result<()> {
         // The last token always runs, for its logits.
         let (limit, needs_checkpoint) = (self.tokens.len() - 1, self.needs_checkpoints());
@@ -133,10 +139,10 @@ impl Sequence {
         let ahead = others[..older].iter().map(|other| {
             let shared =
                 other.prefix.chain.shared_with(chain).min(other.prompt_tokens()).min(limit);
-            (other.done(), if is_cached && other.is_live() { shared } else { 0 })
+            (other.computed(), if is_cached && other.is_live() { shared } else { 0 })
         });
         if let Some((leader, position)) = schedule::leader(hit.tokens, ahead) {
-            others[leader].mark(position);
+            others[leader].checkpoint_at(position);
             return Ok(());
         }
 
@@ -151,21 +157,21 @@ impl Sequence {
             return Ok(());
         }
         let (prompt, kept) = (&self.job.prompt, self.checkpoints_kept());
-        let parting =
-            Some(hit.shared).filter(|&shared| shared >= hit.tokens + schedule::WORTH_SHARING);
+        let branch_point =
+            Some(hit.shared).filter(|&shared| shared >= hit.tokens + schedule::MIN_SHARED_TOKENS);
         for position in
-            schedule::checkpoint_marks(&prompt.turn_ends, prompt.reply_start.min(limit), kept)
+            schedule::checkpoint_positions(&prompt.turn_ends, prompt.reply_start.min(limit), kept)
                 .into_iter()
-                .chain(parting)
+                .chain(branch_point)
         {
-            self.mark(position);
+            self.checkpoint_at(position);
         }
         let pieces = hit.pieces.into_iter().map(|mut piece| {
             (
                 piece
                     .blob
                     .take()
-                    .map_or(Delivery::Unasked(piece.key), |blob| Delivery::Arrived(Some(blob))),
+                    .map_or(CacheFetch::NotStarted(piece.key), |blob| CacheFetch::Done(Some(blob))),
                 piece,
             )
         });
@@ -176,26 +182,24 @@ impl Sequence {
         Ok(())
     }
 
-    /// Whether the next piece of its restore is here.
+    /// Whether the next cache entry to restore has been read.
     pub fn can_restore(&mut self) -> bool {
         let Phase::Restoring { pieces, .. } = &mut self.prefix.phase else { return false };
-        pieces
-            .front_mut()
-            .is_none_or(|(delivery, _)| delivery.poll(&self.cache, &self.client).is_ready())
+        pieces.front_mut().is_none_or(|(fetch, _)| fetch.poll(&self.cache, &self.client).is_ready())
     }
 
     pub fn restoring_estimate(&self) -> u64 {
-        self.estimate.restoring().saturating_sub(self.state.0.bytes())
+        self.estimate.restore_bytes().saturating_sub(self.state.0.bytes())
     }
 
-    /// Copies the pieces that are here into the state.
+    /// Copies the cache entries that have been read into the state.
     pub fn restore(&mut self) -> Result<()> {
         let Phase::Restoring { goal, restored, pieces } = &mut self.prefix.phase else {
             return Ok(());
         };
         let (decoder, reservation, mut copied) = (&self.decoder, &self.job.reservation, 0);
-        while let Some((delivery, piece)) = pieces.front_mut() {
-            let Poll::Ready(blob) = delivery.poll(&self.cache, &self.client) else { return Ok(()) };
+        while let Some((fetch, piece)) = pieces.front_mut() {
+            let Poll::Ready(blob) = fetch.poll(&self.cache, &self.client) else { return Ok(()) };
             let size = match piece.kind {
                 Kind::Block => decoder.costs().block_bytes(piece.stored),
                 _ => decoder.costs().checkpoint_bytes(*goal),
@@ -227,7 +231,8 @@ impl Sequence {
             }
         }
 
-        // Blocks are of use up to a bad one; without its checkpoint, none is.
+        // The blocks before a bad entry are still usable, unless the model needs the checkpoint
+        // too.
         let tokens = *restored;
         if !pieces.is_empty() && self.needs_checkpoints() {
             (self.prefix.phase, self.prefix.attempts) =

@@ -47,7 +47,7 @@ impl Activation {
         }
     }
 
-    pub fn by_operations(self, x: &Array) -> Result<Array> {
+    pub fn with_mlx_ops(self, x: &Array) -> Result<Array> {
         let gate = match self.logistic() {
             Some([1.0, 0.0]) => ops::sigmoid(x)?,
             Some([linear, 0.0]) => ops::sigmoid(x.times(linear)?)?,

@@ -4,10 +4,10 @@ use std::sync::LazyLock;
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
-use perch_kernels::{Curve, Kernels, Visibility};
+use perch_kernels::{AttentionMask, Gate, Kernels};
 
-use super::{Activation, Backend, DeltaInputs, Mask, Plain, Rotation, Weights};
-use crate::ops::Packed;
+use super::{Activation, Backend, DeltaInputs, Mask, MlxOps, Rotation, Weights};
+use crate::ops::Quantized;
 
 struct Cpu(Kernels);
 
@@ -19,8 +19,8 @@ pub(crate) fn kernels() -> Option<&'static dyn Backend> {
 fn supported(weights: Weights) -> Option<perch_kernels::Weights> {
     let weights = match weights {
         Weights::Dense(matrix) => perch_kernels::Weights::Dense(matrix),
-        Weights::Packed(Packed { weight, scales, biases, scheme }) => {
-            perch_kernels::Weights::Packed {
+        Weights::Quantized(Quantized { weight, scales, biases, scheme }) => {
+            perch_kernels::Weights::Quantized {
                 words: weight,
                 scales,
                 biases: biases?,
@@ -32,14 +32,14 @@ fn supported(weights: Weights) -> Option<perch_kernels::Weights> {
 }
 
 impl Backend for Cpu {
-    fn product(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
+    fn matmul(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
         supported(weights).map_or_else(
-            || Plain.product(x, weights, bias),
-            |weights| self.0.product(x, weights, bias),
+            || MlxOps.matmul(x, weights, bias),
+            |weights| self.0.matmul(x, weights, bias),
         )
     }
 
-    fn chosen_product(
+    fn gather_matmul(
         &self,
         x: &Array,
         stack: Weights,
@@ -47,25 +47,25 @@ impl Backend for Cpu {
         is_sorted: bool,
     ) -> Result<Array> {
         supported(stack).map_or_else(
-            || Plain.chosen_product(x, stack, chosen, is_sorted),
-            |stack| self.0.chosen_product(x, stack, chosen),
+            || MlxOps.gather_matmul(x, stack, chosen, is_sorted),
+            |stack| self.0.gather_matmul(x, stack, chosen),
         )
     }
 
     fn attention(&self, inputs: [&Array; 3], scale: f32, mask: Mask) -> Result<Array> {
-        let visibility = match mask {
-            Mask::None => Visibility::All,
-            Mask::Causal => Visibility::Causal,
-            Mask::Allowed(allowed) => Visibility::Listed(allowed),
+        let mask = match mask {
+            Mask::None => AttentionMask::None,
+            Mask::Causal => AttentionMask::Causal,
+            Mask::Allowed(allowed) => AttentionMask::Allowed(allowed),
         };
-        self.0.attention(inputs, scale, visibility)
+        self.0.attention(inputs, scale, mask)
     }
 
     fn activation(&self, kind: Activation, x: &Array, up: Option<&Array>) -> Result<Array> {
-        let curve = kind
+        let gate = kind
             .logistic()
-            .map_or(Curve::Normal, |[linear, cubic]| Curve::Logistic { linear, cubic });
-        self.0.activation(x, curve, up)
+            .map_or(Gate::Normal, |[linear, cubic]| Gate::Logistic { linear, cubic });
+        self.0.activation(x, gate, up)
     }
 
     fn norm(&self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array> {
@@ -73,19 +73,19 @@ impl Backend for Cpu {
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array> {
-        self.0.rope(x, &rotation.turns, rotation.runs as usize)
+        self.0.rope(x, &rotation.cos_sin, rotation.runs as usize)
     }
 
     fn convolution(&self, x: &Array, taps: &Array, dilation: i32) -> Result<Array> {
         self.0.convolution(x, taps, dilation)
     }
 
-    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
-        self.0.balance(scores, rounds as usize, eps)
+    fn sinkhorn(&self, scores: &Array, iterations: i32, eps: f32) -> Result<Array> {
+        self.0.sinkhorn(scores, iterations as usize, eps)
     }
 
-    fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {
-        let [queries, keys, values, log_decay, strength] = inputs.arrays();
-        self.0.delta_rule([queries, keys, values, log_decay, strength, memory]).map(Into::into)
+    fn delta_rule(&self, inputs: &DeltaInputs, state: &Array) -> Result<(Array, Array)> {
+        let [queries, keys, values, log_decay, beta] = inputs.arrays();
+        self.0.delta_rule([queries, keys, values, log_decay, beta, state]).map(Into::into)
     }
 }

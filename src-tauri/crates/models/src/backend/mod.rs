@@ -1,34 +1,34 @@
-//! The few operations that a custom kernel may stand in for. Layers call them, and do not know
-//! which kind runs.
+//! The few operations that a custom kernel may replace. Layers call them through [`Backend`], and
+//! do not know which implementation runs.
 
 mod activation;
-mod chain;
+mod compile;
 #[cfg(cpu_kernels)]
 mod cpu;
 pub(crate) mod delta_rule;
-mod guarded;
 pub(crate) mod metal;
-mod plain;
+mod mlx_ops;
 mod rotation;
 mod sinkhorn;
+mod verified;
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
 pub(crate) use activation::Activation;
-pub use chain::{forget_chains, fused};
+pub use compile::{clear_compiled, fused};
 pub(crate) use delta_rule::DeltaInputs;
-pub(crate) use plain::Plain;
+pub(crate) use mlx_ops::MlxOps;
 pub(crate) use rotation::{Rotation, rotate};
 
 use crate::device::has_cpu_kernels;
-use crate::ops::Packed;
+use crate::ops::Quantized;
 
 /// `[outputs, inputs]`, or a stack of such matrices.
 #[derive(Clone, Copy)]
 pub(crate) enum Weights<'a> {
     Dense(&'a Array),
-    Packed(Packed<'a>),
+    Quantized(Quantized<'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -41,12 +41,12 @@ pub(crate) enum Mask<'a> {
 }
 
 pub(crate) trait Backend: Sync {
-    /// `x` times the transpose, plus `bias`.
-    fn product(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array>;
+    /// `x @ weights.T + bias`.
+    fn matmul(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array>;
 
-    /// Each of `[rows, inputs]` times the transposes of the stack's matrices that it has `chosen`,
-    /// `[rows, choices]`. Gives `[rows * choices, outputs]`.
-    fn chosen_product(
+    /// The experts' matmul: multiplies each row of `x`, `[rows, inputs]`, by the transposes of its
+    /// `chosen` matrices, `[rows, choices]`. Returns `[rows * choices, outputs]`.
+    fn gather_matmul(
         &self,
         x: &Array,
         stack: Weights,
@@ -66,14 +66,14 @@ pub(crate) trait Backend: Sync {
     /// `x` is `[tokens, heads, width]`.
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array>;
 
-    /// Each channel of `[rows, channels]` by its own row of `taps`, with no padding.
+    /// A depthwise convolution of `[rows, channels]` with `taps`, `[channels, kernel]`, unpadded.
     fn convolution(&self, x: &Array, taps: &Array, dilation: i32) -> Result<Array>;
 
-    /// Makes the rows and the columns of the exponentials of `[count, side, side]` each sum to one.
-    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array>;
+    /// Normalises `exp(scores)`, `[count, side, side]`, so that each row and column sums to one.
+    fn sinkhorn(&self, scores: &Array, iterations: i32, eps: f32) -> Result<Array>;
 
-    /// The outputs, shaped like the values, and the new memory.
-    fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)>;
+    /// Returns the outputs, shaped like the values, and the new recurrent state.
+    fn delta_rule(&self, inputs: &DeltaInputs, state: &Array) -> Result<(Array, Array)>;
 }
 
 #[cfg(cpu_kernels)]
@@ -84,7 +84,7 @@ pub(crate) fn cpu_kernels() -> Option<&'static dyn Backend> {
     None
 }
 
-/// The one for arrays like `x`.
+/// The back end for arrays of `x`'s type.
 pub(crate) fn backend(x: &Array) -> &'static dyn Backend {
-    cpu_kernels().filter(|_| has_cpu_kernels(x.dtype())).unwrap_or(&Plain)
+    cpu_kernels().filter(|_| has_cpu_kernels(x.dtype())).unwrap_or(&MlxOps)
 }

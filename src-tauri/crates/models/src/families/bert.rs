@@ -16,7 +16,7 @@ pub(super) fn bert(config: Section) -> Result<BertSpec> {
     Ok(BertSpec {
         vocabulary: config.size("vocab_size", 30_522)?,
         hidden,
-        inner: config.size("intermediate_size", 3072)?,
+        intermediate: config.size("intermediate_size", 3072)?,
         depth: config.size("num_hidden_layers", 12)?,
         attention: AttentionSpec::new(heads, heads, hidden / heads)?,
         activation: Activation::read(config, "hidden_act", Activation::Gelu)?,

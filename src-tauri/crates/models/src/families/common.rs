@@ -7,7 +7,7 @@ use crate::layers::{Activation, AttentionSpec, RopeSpec};
 use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, NormOffset, SelfAttention};
 
 const MAX_LAYERS: i32 = 1024;
-/// The last three reach the whole past too, through an indexer.
+/// The layer types that keep a KV cache for the whole context. The last three are sparse attention.
 const FULL_ATTENTION: [&str; 4] =
     ["full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"];
 
@@ -16,7 +16,7 @@ const FULL_ATTENTION: [&str; 4] =
 pub(super) struct Defaults {
     pub vocabulary: i32,
     pub hidden: i32,
-    pub inner: i32,
+    pub intermediate: i32,
     pub layers: i32,
     pub heads: i32,
     /// `None` for as many as there are heads.
@@ -26,7 +26,7 @@ pub(super) struct Defaults {
     pub context_window: i32,
     pub eps: f64,
     pub rope_theta: f64,
-    pub rope_share: f64,
+    pub partial_rotary_factor: f64,
     pub tied: bool,
 }
 
@@ -55,8 +55,9 @@ pub(super) fn decoder(
             "the config has {layers} layers, and the limit is {MAX_LAYERS}"
         )));
     }
-    let feed_forward =
-        FeedForwardSpec::Dense { inner: text.size("intermediate_size", defaults.inner)? };
+    let feed_forward = FeedForwardSpec::Dense {
+        intermediate: text.size("intermediate_size", defaults.intermediate)?,
+    };
     let text_is_tied = text.flag("tie_word_embeddings", defaults.tied)?;
     Ok(DecoderSpec {
         hidden: text.size("hidden_size", defaults.hidden)?,
@@ -75,7 +76,7 @@ pub(super) fn decoder(
             rope_parameters(text),
             attention.heads.head_dim,
             defaults.rope_theta,
-            defaults.rope_share,
+            defaults.partial_rotary_factor,
         )?],
         eps: text.number("rms_norm_eps", defaults.eps)? as f32,
         activation: Activation::read(text, "hidden_act", Activation::Silu)?,
@@ -91,11 +92,11 @@ pub(super) fn decoder(
         has_large_residual: false,
         layer_scalars: false,
         embedding_scale: None,
-        logit_cap: None,
+        logit_softcap: None,
         per_layer_inputs: None,
         padding_token: 0,
-        draft_layers: Vec::new(),
-        draft_head_is_a_layer: false,
+        mtp_layers: Vec::new(),
+        mtp_is_extra_layer: false,
     })
 }
 

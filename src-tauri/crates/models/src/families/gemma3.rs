@@ -18,10 +18,10 @@ const DEFAULTS: Defaults =
 pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     let text = config.text();
     if text.flag("use_bidirectional_attention", false)? {
-        return Err(Error::Unsupported(gemma4::ALL_TWO_WAY.into()));
+        return Err(Error::Unsupported(gemma4::ALL_BIDIRECTIONAL.into()));
     }
     let mut global = SelfAttention {
-        two_way_images: config.has("vision_config"),
+        bidirectional_images: config.has("vision_config"),
         ..common::attention(text, &DEFAULTS)?
     };
     global.heads.norms_queries_and_keys = true;
@@ -83,7 +83,7 @@ pub(super) fn vision(
     };
     let frame = [token("boi", 255_999)?, token("eoi", 256_000)?];
     Ok(VisionSpec {
-        design: Arc::new(SiglipSpec {
+        architecture: Arc::new(SiglipSpec {
             side,
             blends_positions: false,
             connector: Connector::Average,

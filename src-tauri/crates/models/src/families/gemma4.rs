@@ -13,11 +13,12 @@ use crate::layers::{Activation, AttentionSpec, ExpertsSpec, Projections, RopeSpe
 use crate::text::{FeedForwardSpec, LayerSpec, MixerSpec, PerLayerSpec, SelfAttention};
 use crate::vision::{EncoderSpec, GemmaSpec, Normalisation, VisionSpec};
 
-pub(super) const ALL_TWO_WAY: &str = "a model whose attention is all two-way cannot generate text";
+pub(super) const ALL_BIDIRECTIONAL: &str =
+    "a model whose attention is all two-way cannot generate text";
 pub(super) const DEFAULTS: Defaults = Defaults {
     vocabulary: 262_144,
     hidden: 2304,
-    inner: 9216,
+    intermediate: 9216,
     layers: 30,
     heads: 8,
     kv_heads: Some(4),
@@ -25,11 +26,11 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     context_window: 131_072,
     eps: 1e-6,
     rope_theta: 10_000.0,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: true,
 };
 
-/// Scores are not scaled: the key norm has learned that.
+/// Attention scores are not scaled: the key norm's weight includes the scale.
 fn normed(heads: AttentionSpec) -> AttentionSpec {
     AttentionSpec { scale: 1.0, norms_queries_and_keys: true, norms_values: true, ..heads }
 }
@@ -40,9 +41,9 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     let sliding = SelfAttention {
         heads: normed(plain.heads),
         window: Some(text.size("sliding_window", 512)? as usize),
-        two_way_images: match text.name("use_bidirectional_attention")? {
+        bidirectional_images: match text.name("use_bidirectional_attention")? {
             Some("all") => {
-                return Err(Error::Unsupported(ALL_TWO_WAY.into()));
+                return Err(Error::Unsupported(ALL_BIDIRECTIONAL.into()));
             }
             scope => scope == Some("vision"),
         },
@@ -78,13 +79,13 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     })
 }
 
-/// What every Gemma has.
+/// Applies the settings that all Gemma models share.
 pub(super) fn styled(text: Section, base: DecoderSpec) -> Result<DecoderSpec> {
     Ok(DecoderSpec {
         activation: Activation::read(text, "hidden_activation", Activation::GeluTanh)?,
         sandwich_norms: true,
         embedding_scale: Some((base.hidden as f32).sqrt()),
-        logit_cap: text
+        logit_softcap: text
             .optional_number("final_logit_softcapping")?
             .map(|cap| cap as f32)
             .filter(|&cap| cap > 0.0),
@@ -103,7 +104,8 @@ fn global_attention(
         (projections, kv_heads) =
             (Projections::KeysAreValues, text.size("num_global_key_value_heads", kv_heads)?);
     }
-    // Newer versions of transformers save these two by layer, under numbers that may be padded.
+    // Newer versions of transformers save `head_dim` and `num_key_value_heads` for each layer,
+    // under layer numbers that may be zero-padded.
     let saved = text.child("per_layer_config").0.as_object().into_iter().flatten();
     let saved = saved
         .filter(|(layer, _)| layer.parse() == Ok(first_layer))
@@ -116,35 +118,38 @@ fn global_attention(
     Ok(SelfAttention { rope: 1, ..SelfAttention::new(AttentionSpec { projections, ..heads }) })
 }
 
-/// The last layers read the keys of the last layer of their kind that makes its own.
+/// The last `num_kv_shared_layers` layers reuse the KV cache of the last earlier layer of their
+/// kind.
 fn layers(text: Section, full: &[bool], kinds: [SelfAttention; 2]) -> Result<Vec<LayerSpec>> {
     let owners = &full
         [..full.len().saturating_sub(text.count("num_kv_shared_layers")?.unwrap_or(0) as usize)];
-    let (inner, doubled) =
-        (text.size("intermediate_size", DEFAULTS.inner)?, text.flag("use_double_wide_mlp", false)?);
+    let (intermediate, doubled) = (
+        text.size("intermediate_size", DEFAULTS.intermediate)?,
+        text.flag("use_double_wide_mlp", false)?,
+    );
     let experts = text.flag("enable_moe_block", false)?.then(|| {
-        let inner = text
+        let intermediate = text
             .optional_size("expert_intermediate_size")?
             .map_or_else(|| text.required_size("moe_intermediate_size"), Ok)?;
         ExpertsSpec::new(
             text.required_size("num_experts")?,
             text.required_size("top_k_experts")?,
-            inner,
+            intermediate,
         )
     });
     let experts = experts.transpose()?;
     let layer = |(index, &is_full): (usize, &bool)| {
-        let (mut attention, borrows) = (kinds[usize::from(is_full)], index >= owners.len());
-        if borrows {
+        let (mut attention, shares_kv) = (kinds[usize::from(is_full)], index >= owners.len());
+        if shares_kv {
             let owner = owners.iter().rposition(|&owner| owner == is_full);
-            attention.borrows_from = Some(owner.ok_or_else(|| {
+            attention.shares_kv_with = Some(owner.ok_or_else(|| {
                 Error::Broken(format!("layer {index} has no earlier layer to share keys with"))
             })?);
             attention.heads.projections = Projections::QueriesOnly;
         }
-        let inner = if borrows && doubled { 2 * inner } else { inner };
-        let feed_forward = experts.map_or(FeedForwardSpec::Dense { inner }, |experts| {
-            FeedForwardSpec::Both { inner, experts }
+        let intermediate = if shares_kv && doubled { 2 * intermediate } else { intermediate };
+        let feed_forward = experts.map_or(FeedForwardSpec::Dense { intermediate }, |experts| {
+            FeedForwardSpec::Both { intermediate, experts }
         });
         Ok(LayerSpec { mixer: MixerSpec::Attention(attention), feed_forward, ngrams: None })
     };
@@ -167,7 +172,7 @@ pub(super) fn vision(
         depth: tower.size("num_hidden_layers", 16)?,
         is_gated: true,
         has_rope: true,
-        inner: tower.size("intermediate_size", 3072)?,
+        intermediate: tower.size("intermediate_size", 3072)?,
         activation: Activation::read(tower, "hidden_activation", Activation::GeluTanh)?,
         eps: tower.number("rms_norm_eps", 1e-6)? as f32,
         patch: tower.size("patch_size", 16)?,
@@ -175,7 +180,7 @@ pub(super) fn vision(
         ..EncoderSpec::new(tower.size("hidden_size", 768)?, normed(heads), text)
     }
     .checked()?;
-    let design = GemmaSpec {
+    let architecture = GemmaSpec {
         positions: tower.size("position_embedding_size", 10_240)?,
         rope: RopeSpec::axial(
             tower.child("rope_parameters").number("rope_theta", 100.0)?,
@@ -191,7 +196,7 @@ pub(super) fn vision(
     ];
     let placeholder = common::token(config, "image_token_id", 258_880)?;
     Ok(VisionSpec {
-        design: Arc::new(design),
+        architecture: Arc::new(architecture),
         normalisation: Normalisation::read(processor, false)?.centred(),
         processor: Arc::new(Budget::new(processor, placeholder, frame, encoder.token_side())?),
         encoder,

@@ -1,5 +1,5 @@
-//! GLM-5.3-Flash: delta layers that forget by channel, sparse latent attention, experts, and
-//! residual streams that mix.
+//! GLM-5.3-Flash: gated delta-net layers with per-channel decay, sparse latent attention, experts,
+//! and hyper-connections that mix the residual streams.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::weights::Aliases;
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 154_880,
     hidden: 4096,
-    inner: 12_288,
+    intermediate: 12_288,
     layers: 45,
     heads: 64,
     kv_heads: None,
@@ -28,10 +28,10 @@ const DEFAULTS: Defaults = Defaults {
     context_window: 1 << 20,
     eps: 1e-5,
     rope_theta: 10_000.0,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: false,
 };
-/// As published, as transformers holds them, and as mlx-vlm converts them.
+/// Tensor names as published, as transformers saves them, and as mlx-vlm converts them.
 const ALIASES: Aliases = &[
     ("linear_attn", "self_attn"),
     ("out_proj", "o_proj"),
@@ -90,7 +90,7 @@ fn attention(text: Section) -> Result<SelfAttention> {
         width: text.size("index_head_dim", 128)?,
         pool: text.size("index_kpool", 16)?,
         budget: text.size("index_topk", 2048)?,
-        turned: 0,
+        rotary_dim: 0,
     };
     Ok(SelfAttention {
         latent: Some(latent.checked()?),
@@ -133,10 +133,12 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     let routed = FeedForwardSpec::Routed {
         experts,
         scoring: Scoring {
-            sum_to_one: text.flag("norm_topk_prob", true)?,
-            sigmoid_gain: Some(text.number("routed_scaling_factor", 2.5)? as f32),
+            norm_topk_prob: text.flag("norm_topk_prob", true)?,
+            routed_scaling_factor: Some(text.number("routed_scaling_factor", 2.5)? as f32),
         },
-        shared_inner: Some(experts.inner.saturating_mul(text.size("n_shared_experts", 1)?)),
+        shared_intermediate: Some(
+            experts.intermediate.saturating_mul(text.size("n_shared_experts", 1)?),
+        ),
     };
     let (kinds, full) = (
         text.names("mlp_layer_types")?,
@@ -154,7 +156,7 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     }
     let streams = StreamsSpec::Mixed {
         count: text.size("hc_mult", 4)?,
-        rounds: text.size("hc_sinkhorn_iters", 20)?.min(100),
+        iterations: text.size("hc_sinkhorn_iters", 20)?.min(100),
         eps: text.number("hc_eps", 1e-6)? as f32,
     };
     let head =
@@ -163,8 +165,8 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
         ropes: Vec::new(),
         streams: Some(streams.checked(spec.hidden)?),
         activation_limit: Some(text.number("swiglu_limit", 10.0)? as f32),
-        draft_layers: vec![head; usize::from(text.count("num_nextn_predict_layers")? > Some(0))],
-        draft_head_is_a_layer: true,
+        mtp_layers: vec![head; usize::from(text.count("num_nextn_predict_layers")? > Some(0))],
+        mtp_is_extra_layer: true,
         aliases: ALIASES,
         ..spec
     })
@@ -178,7 +180,7 @@ pub(super) fn vision(
     let tower = config.child("vision_config");
     let plain = qwen3_vl::encoder(tower, tower.size("hidden_size", 1024)?, [24, 14], text)?;
     let encoder = EncoderSpec {
-        inner: tower.size("intermediate_size", 4096)?,
+        intermediate: tower.size("intermediate_size", 4096)?,
         is_gated: true,
         activation: Activation::read(tower, "hidden_act", Activation::Silu)?,
         activation_limit: Some(tower.number("swiglu_limit", 10.0)? as f32),
@@ -187,17 +189,17 @@ pub(super) fn vision(
         ..plain
     }
     .checked()?;
-    let design = GlmSpec {
+    let architecture = GlmSpec {
         frames: tower.size("temporal_patch_size", 2)?,
         rope: RopeSpec::axial(
             tower.child("rope_parameters").number("rope_theta", 10_000.0)?,
             encoder.attention.head_dim,
             1,
         )?,
-        merger_inner: tower.size("projection_intermediate_size", 10_240)?,
+        merger_intermediate: tower.size("projection_intermediate_size", 10_240)?,
     };
     Ok(VisionSpec {
-        design: Arc::new(design),
+        architecture: Arc::new(architecture),
         normalisation: Normalisation::read_clip(processor)?,
         processor: Arc::new(Padded::new(
             processor,

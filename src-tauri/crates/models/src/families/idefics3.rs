@@ -22,7 +22,7 @@ pub(super) fn encoder(
     let base = EncoderSpec::new(hidden, AttentionSpec::new(heads, heads, hidden / heads)?, text);
     EncoderSpec {
         depth: tower.size("num_hidden_layers", base.depth)?,
-        inner: tower.size("intermediate_size", base.inner)?,
+        intermediate: tower.size("intermediate_size", base.intermediate)?,
         activation: Activation::read(tower, "hidden_act", base.activation)?,
         eps: tower.number("layer_norm_eps", 1e-6)? as f32,
         patch: tower.size("patch_size", patch)?,
@@ -49,7 +49,7 @@ pub(super) fn vision(
     }
     let placeholder = common::token(config, "image_token_id", 128_257)?;
     Ok(VisionSpec {
-        design: Arc::new(SiglipSpec {
+        architecture: Arc::new(SiglipSpec {
             side: (trained_side / encoder.patch).max(1),
             blends_positions: false,
             connector: Connector::Shuffle,

@@ -16,7 +16,7 @@ use crate::weights::Aliases;
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 65_536,
     hidden: 2560,
-    inner: 12_288,
+    intermediate: 12_288,
     layers: 32,
     heads: 32,
     kv_heads: Some(8),
@@ -24,7 +24,7 @@ const DEFAULTS: Defaults = Defaults {
     context_window: 128_000,
     eps: 1e-5,
     rope_theta: 1e6,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: true,
 };
 const ALIASES: Aliases = &[
@@ -58,12 +58,12 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
         }
         None => common::full_attention_layers(text, spec.layers.len(), "conv", 1)?,
     };
-    let (kernel, inner) = (text.size("conv_L_cache", 3)?, inner_width(text)?);
+    let (kernel, intermediate) = (text.size("conv_L_cache", 3)?, intermediate_size(text)?);
     if !(2..=4096).contains(&kernel) {
         return Err(Error::Broken(format!("the config's `conv_L_cache` cannot be {kernel}")));
     }
     for (layer, is_full) in spec.layers.iter_mut().zip(full) {
-        layer.feed_forward = FeedForwardSpec::Dense { inner };
+        layer.feed_forward = FeedForwardSpec::Dense { intermediate };
         if !is_full {
             layer.mixer =
                 MixerSpec::Convolution { kernel, has_bias: text.flag("conv_bias", false)? };
@@ -72,8 +72,9 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     Ok(DecoderSpec { eps: text.number("norm_eps", DEFAULTS.eps)? as f32, aliases: ALIASES, ..spec })
 }
 
-fn inner_width(text: Section) -> Result<i32> {
-    let stated = text.size("block_ff_dim", text.size("intermediate_size", DEFAULTS.inner)?)?;
+fn intermediate_size(text: Section) -> Result<i32> {
+    let stated =
+        text.size("block_ff_dim", text.size("intermediate_size", DEFAULTS.intermediate)?)?;
     if !text.flag("block_auto_adjust_ff_dim", true)? {
         return Ok(stated);
     }
@@ -93,14 +94,14 @@ pub(super) fn vision(
     let encoder =
         idefics3::encoder(tower, [768, 12, 16], config.size("downsample_factor", 2)?, text)?;
     let connector = Connector::Mlp {
-        inner: config.size("projector_hidden_size", 2560)?,
+        intermediate: config.size("projector_hidden_size", 2560)?,
         activation: Activation::read(config, "projector_hidden_act", Activation::Gelu)?,
         has_norm: config.flag("projector_use_layernorm", true)?,
     };
     let placeholder =
         common::token(config, "image_token_id", common::token(config, "image_token_index", 396)?)?;
     Ok(VisionSpec {
-        design: Arc::new(SiglipSpec {
+        architecture: Arc::new(SiglipSpec {
             side: tower.size("num_patches", 256)?.isqrt(),
             blends_positions: true,
             connector,

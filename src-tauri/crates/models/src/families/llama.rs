@@ -8,7 +8,7 @@ use crate::DecoderSpec;
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 32_000,
     hidden: 4096,
-    inner: 11_008,
+    intermediate: 11_008,
     layers: 32,
     heads: 32,
     kv_heads: None,
@@ -16,7 +16,7 @@ const DEFAULTS: Defaults = Defaults {
     context_window: 2048,
     eps: 1e-6,
     rope_theta: 10_000.0,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: false,
 };
 

@@ -14,7 +14,7 @@ use crate::vision::{EncoderSpec, Normalisation, PixtralSpec, VisionSpec};
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 32_000,
     hidden: 4096,
-    inner: 14_336,
+    intermediate: 14_336,
     layers: 32,
     heads: 32,
     kv_heads: Some(8),
@@ -22,7 +22,7 @@ const DEFAULTS: Defaults = Defaults {
     context_window: 131_072,
     eps: 1e-6,
     rope_theta: 10_000.0,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: false,
 };
 const MINISTRAL: Defaults = Defaults {
@@ -79,7 +79,7 @@ pub(super) fn vision(
         (tower.size("hidden_size", 1024)?, tower.size("num_attention_heads", 16)?);
     let encoder = EncoderSpec {
         depth: tower.size("num_hidden_layers", 24)?,
-        inner: tower.size("intermediate_size", 4096)?,
+        intermediate: tower.size("intermediate_size", 4096)?,
         is_gated: true,
         has_rope: true,
         activation: Activation::read(tower, "hidden_act", Activation::Gelu)?,
@@ -92,7 +92,7 @@ pub(super) fn vision(
     let theta = tower
         .child("rope_parameters")
         .number("rope_theta", tower.number("rope_theta", 10_000.0)?)?;
-    let design = PixtralSpec {
+    let architecture = PixtralSpec {
         rope: RopeSpec::axial(theta, hidden / heads, 1)?.staggered(),
         merger_eps: merges.then_some(text.eps),
         activation: Activation::read(config, "projector_hidden_act", Activation::Gelu)?,
@@ -100,7 +100,7 @@ pub(super) fn vision(
     let placeholder =
         common::token(config, "image_token_index", common::token(config, "image_token_id", 10)?)?;
     Ok(VisionSpec {
-        design: Arc::new(design),
+        architecture: Arc::new(architecture),
         normalisation: Normalisation::read_clip(processor)?,
         processor: Arc::new(Rows::new(processor, placeholder, encoder.token_side())?),
         encoder,

@@ -15,7 +15,7 @@ const DEFAULTS: Defaults = Defaults { head_dim: None, ..qwen3::DENSE };
 const VL: Defaults = Defaults {
     vocabulary: 152_064,
     hidden: 8192,
-    inner: 29_568,
+    intermediate: 29_568,
     layers: 80,
     heads: 64,
     kv_heads: Some(8),
@@ -49,7 +49,7 @@ pub(super) fn vision(
     let tower = config.child("vision_config");
     let hidden = tower.size("embed_dim", 1280)?;
     let encoder = EncoderSpec {
-        inner: (f64::from(hidden) * tower.number("mlp_ratio", 4.0)?) as i32,
+        intermediate: (f64::from(hidden) * tower.number("mlp_ratio", 4.0)?) as i32,
         activation: Activation::read(tower, "hidden_act", Activation::QuickGelu)?,
         ..qwen3_vl::encoder(tower, hidden, [32, 14], text)?
     };
@@ -64,7 +64,7 @@ pub(super) fn windowed_vision(
 ) -> Result<VisionSpec> {
     let tower = config.child("vision_config");
     let encoder = EncoderSpec {
-        inner: tower.size("intermediate_size", 3420)?,
+        intermediate: tower.size("intermediate_size", 3420)?,
         activation: Activation::read(tower, "hidden_act", Activation::Silu)?,
         is_gated: true,
         ..qwen3_vl::encoder(tower, tower.size("hidden_size", 1280)?, [32, 14], text)?
@@ -84,14 +84,14 @@ fn assemble(
     encoder: EncoderSpec,
     windows: Option<(u32, Vec<i32>)>,
 ) -> Result<VisionSpec> {
-    let design = Qwen2Spec {
+    let architecture = Qwen2Spec {
         frames: config.child("vision_config").size("temporal_patch_size", 2)?,
         rope: RopeSpec::axial(10_000.0, encoder.attention.head_dim, 1)?,
         windows,
     };
     let placeholder = common::token(config, "image_token_id", 151_655)?;
     Ok(VisionSpec {
-        design: Arc::new(design),
+        architecture: Arc::new(architecture),
         normalisation: Normalisation::read_clip(processor)?,
         processor: Arc::new(Area::new(
             processor,

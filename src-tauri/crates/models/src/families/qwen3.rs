@@ -10,7 +10,7 @@ use crate::text::{FeedForwardSpec, MixerSpec};
 pub(super) const DENSE: Defaults = Defaults {
     vocabulary: 151_936,
     hidden: 4096,
-    inner: 22_016,
+    intermediate: 22_016,
     layers: 32,
     heads: 32,
     kv_heads: None,
@@ -18,11 +18,17 @@ pub(super) const DENSE: Defaults = Defaults {
     context_window: 32_768,
     eps: 1e-6,
     rope_theta: 10_000.0,
-    rope_share: 1.0,
+    partial_rotary_factor: 1.0,
     tied: false,
 };
-pub(super) const MOE: Defaults =
-    Defaults { hidden: 2048, inner: 6144, layers: 24, kv_heads: Some(4), head_dim: None, ..DENSE };
+pub(super) const MOE: Defaults = Defaults {
+    hidden: 2048,
+    intermediate: 6144,
+    layers: 24,
+    kv_heads: Some(4),
+    head_dim: None,
+    ..DENSE
+};
 
 pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     with_window(config, decoder(config, &DENSE)?, config.count("max_window_layers")?.unwrap_or(28))
@@ -34,7 +40,7 @@ pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     let routed = FeedForwardSpec::Routed {
         experts: experts(config, [128, 8, 768])?,
         scoring,
-        shared_inner: None,
+        shared_intermediate: None,
     };
     route_layers(config, &mut spec, routed)?;
     Ok(spec)
@@ -46,7 +52,7 @@ pub(super) fn decoder(config: Section, defaults: &Defaults) -> Result<DecoderSpe
     common::decoder(config, defaults, attention)
 }
 
-/// Published configs name a window and switch it off.
+/// Applies the sliding window, if `use_sliding_window` is set. Published configs leave it off.
 pub(super) fn with_window(
     config: Section,
     mut spec: DecoderSpec,
@@ -67,11 +73,14 @@ pub(super) fn with_window(
     Ok(spec)
 }
 
-pub(super) fn experts(text: Section, [count, active, inner]: [i32; 3]) -> Result<ExpertsSpec> {
+pub(super) fn experts(
+    text: Section,
+    [count, top_k, intermediate]: [i32; 3],
+) -> Result<ExpertsSpec> {
     ExpertsSpec::new(
         text.size("num_experts", text.size("num_local_experts", count)?)?,
-        text.size("num_experts_per_tok", active)?,
-        text.size("moe_intermediate_size", inner)?,
+        text.size("num_experts_per_tok", top_k)?,
+        text.size("moe_intermediate_size", intermediate)?,
     )
 }
 

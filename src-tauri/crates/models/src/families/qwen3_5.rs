@@ -1,4 +1,4 @@
-//! Qwen3.5, 3.6 and 3.8: gated delta-net layers, with gated attention every few.
+//! Qwen3.5, 3.6 and 3.8: gated delta-net layers, with gated attention in every few layers.
 
 use perch_checkpoint::{Result, Section};
 
@@ -11,11 +11,11 @@ use crate::vision::VisionSpec;
 
 const DENSE: Defaults = Defaults {
     vocabulary: 248_320,
-    inner: 12_288,
+    intermediate: 12_288,
     heads: 16,
     kv_heads: Some(4),
     head_dim: Some(256),
-    rope_share: 0.25,
+    partial_rotary_factor: 0.25,
     ..qwen3::DENSE
 };
 const MOE: Defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..DENSE };
@@ -26,15 +26,15 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
 
 pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     let (mut spec, text) = (hybrid(config, &MOE)?, config.text());
-    let shared_inner = Some(text.size("shared_expert_intermediate_size", 512)?);
+    let shared_intermediate = Some(text.size("shared_expert_intermediate_size", 512)?);
     let routed = FeedForwardSpec::Routed {
         experts: qwen3::experts(text, [256, 8, 512])?,
         scoring: Scoring::softmax(true),
-        shared_inner,
+        shared_intermediate,
     };
     spec.layers
         .iter_mut()
-        .chain(&mut spec.draft_layers)
+        .chain(&mut spec.mtp_layers)
         .for_each(|layer| layer.feed_forward = routed);
     Ok(spec)
 }
@@ -60,7 +60,7 @@ fn hybrid(config: Section, defaults: &Defaults) -> Result<DecoderSpec> {
         ..common::decoder(config, defaults, attention)?
     };
     let depth = text.count("mtp_num_hidden_layers")?.unwrap_or(0) as usize;
-    spec.draft_layers = vec![spec.layers[0]; depth.min(spec.layers.len())];
+    spec.mtp_layers = vec![spec.layers[0]; depth.min(spec.layers.len())];
     let full = common::full_attention_layers(
         text,
         spec.layers.len(),

@@ -1,4 +1,4 @@
-//! Qwen3-VL: Qwen3 with three-axis rope, and a tower that also feeds its first layers.
+//! Qwen3-VL: Qwen3 with three-axis rope (M-RoPE), and a tower with deepstack features.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::vision::{EncoderSpec, Normalisation, QwenSpec, VisionSpec};
 
 const DENSE: Defaults = Defaults { context_window: 128_000, rope_theta: 500_000.0, ..qwen3::DENSE };
 const MOE: Defaults =
-    Defaults { hidden: 2048, inner: 5632, layers: 24, heads: 16, head_dim: None, ..DENSE };
+    Defaults { hidden: 2048, intermediate: 5632, layers: 24, heads: 16, head_dim: None, ..DENSE };
 const AXES: [i32; 3] = [24, 20, 20];
 
 pub(super) fn text(config: Section) -> Result<DecoderSpec> {
@@ -27,7 +27,11 @@ pub(super) fn moe_text(config: Section) -> Result<DecoderSpec> {
     qwen3::route_layers(
         config.text(),
         &mut spec,
-        FeedForwardSpec::Routed { experts, scoring: Scoring::softmax(true), shared_inner: None },
+        FeedForwardSpec::Routed {
+            experts,
+            scoring: Scoring::softmax(true),
+            shared_intermediate: None,
+        },
     )?;
     Ok(spec)
 }
@@ -49,7 +53,7 @@ pub(super) fn axis_counts(config: Section, default: [i32; 3]) -> Result<[i32; 3]
         .map_err(|_| Error::Broken("the config's `mrope_section` should have three numbers".into()))
 }
 
-/// What the towers of the Qwens and of GLM share, with the depth and patch size to assume.
+/// The encoder settings that Qwen's and GLM's towers share. `depth` and `patch` are defaults.
 pub(super) fn encoder(
     tower: Section,
     hidden: i32,
@@ -91,13 +95,13 @@ pub(super) fn tower(
 ) -> Result<VisionSpec> {
     let tower = config.child("vision_config");
     let encoder = EncoderSpec {
-        inner: tower.size("intermediate_size", 4304)?,
+        intermediate: tower.size("intermediate_size", 4304)?,
         activation: Activation::read(tower, "hidden_act", Activation::GeluTanh)?,
         output_depths: 1 + deepstack.len(),
         ..encoder(tower, tower.size("hidden_size", 1152)?, [27, 16], text)?
     }
     .checked()?;
-    let design = QwenSpec {
+    let architecture = QwenSpec {
         frames: tower.size("temporal_patch_size", 2)?,
         positions: tower.size("num_position_embeddings", 2304)?,
         rope: RopeSpec::axial(
@@ -108,7 +112,7 @@ pub(super) fn tower(
         deepstack,
     };
     Ok(VisionSpec {
-        design: Arc::new(design),
+        architecture: Arc::new(architecture),
         normalisation: Normalisation::read(processor, true)?,
         processor: Arc::new(Area::new(
             processor,

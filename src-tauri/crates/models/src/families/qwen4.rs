@@ -1,5 +1,5 @@
-//! Qwen3.8-Flash-Next: Qwen3.5 with experts, several gated residual streams, attention over the
-//! best stretches of the past, and a huge table of n-grams.
+//! Qwen3.8-Flash-Next: Qwen3.5 with experts, several gated residual streams, sparse attention, and
+//! a very large n-gram embedding table.
 
 use perch_checkpoint::{Error, Result, SIDE_TABLE, Section};
 
@@ -13,7 +13,7 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     let routed = FeedForwardSpec::Routed {
         experts: qwen3::experts(text, [512, 10, 512])?,
         scoring: Scoring::softmax(text.flag("norm_topk_prob", true)?),
-        shared_inner: Some(text.size("shared_expert_intermediate_size", 512)?),
+        shared_intermediate: Some(text.size("shared_expert_intermediate_size", 512)?),
     };
     let index = text.has("indexer_budget").then(|| {
         let [heads, width, pool, budget] =
@@ -24,13 +24,13 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
             width: width?,
             pool: pool?,
             budget: budget?,
-            turned: spec.ropes[0].turned(),
+            rotary_dim: spec.ropes[0].rotary_dim(),
         }
         .checked()
     });
     let (index, sigmoid_gate) =
         (index.transpose()?, text.name("output_gate_type")? == Some("sigmoid"));
-    for layer in spec.layers.iter_mut().chain(&mut spec.draft_layers) {
+    for layer in spec.layers.iter_mut().chain(&mut spec.mtp_layers) {
         layer.feed_forward = routed;
         match &mut layer.mixer {
             MixerSpec::Attention(attention) => attention.index = index,
@@ -59,7 +59,8 @@ pub(super) fn text(config: Section) -> Result<DecoderSpec> {
     };
     Ok(DecoderSpec {
         streams: Some(streams.checked(spec.hidden)?),
-        // The converter that sets the table apart also adds the one to each norm.
+        // The converter that moves the n-gram table to its own file also adds 1 to the norm
+        // weights.
         norm_offset: if config.has(SIDE_TABLE) { NormOffset::Never } else { NormOffset::Always },
         ..spec
     })
@@ -76,7 +77,7 @@ fn ngrams(text: Section, ordinal: u64, model: &DecoderSpec) -> Result<NgramSpec>
         heads_per_length: text.size("heads_per_ngram", 8)?,
         width: text.size("ple_embed_dim", model.hidden)?,
         kernel: text.size("ple_conv_kernel_size", 4)?,
-        least_rows: text.size("ngram_vocab_size_base", 20_000_000)? as u64,
+        min_rows: text.size("ngram_vocab_size_base", 20_000_000)? as u64,
         seed: text.count("seed")?.unwrap_or(1234) as u64,
         boundary: boundary as u32,
         ordinal,

@@ -5,7 +5,7 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
 use super::joint_heads::{JointHeads, Projected};
-use super::{AttentionSpec, Bundle, Heads, Linear, Norm, Projections, RmsStyle, Rotation};
+use super::{AttentionSpec, Heads, Linear, MergedLinear, Norm, Projections, RmsStyle, Rotation};
 use crate::backend::{backend, fused};
 use crate::ops::ArrayExt;
 use crate::weights::Scope;
@@ -14,7 +14,7 @@ use crate::weights::Scope;
 pub(crate) struct Attention {
     pub spec: AttentionSpec,
     /// Those of the query, key and value projections that the layer has.
-    inputs: Bundle,
+    inputs: MergedLinear,
     output: Linear,
     query_norm: Option<Norm>,
     key_norm: Option<Norm>,
@@ -38,12 +38,12 @@ impl Attention {
             ("k_proj", kv_width),
             ("v_proj", kv_width),
         ];
-        let bundle = |count| Bundle::declare(scope, hidden, &separate[..count], &linear);
+        let merged = |count| MergedLinear::declare(scope, hidden, &separate[..count], &linear);
         let inputs = match spec.projections {
-            Projections::Separate => bundle(3)?,
-            Projections::KeysAreValues => bundle(2)?,
-            Projections::QueriesOnly => bundle(1)?,
-            Projections::Fused => Bundle::stored(
+            Projections::Separate => merged(3)?,
+            Projections::KeysAreValues => merged(2)?,
+            Projections::QueriesOnly => merged(1)?,
+            Projections::Fused => MergedLinear::stored(
                 linear("qkv", hidden, width + 2 * kv_width)?,
                 &[width, kv_width, kv_width],
             ),
@@ -121,7 +121,7 @@ impl Attention {
             return self.joint.apply(&self.inputs.whole(x)?, factors);
         }
         let is_bare = !gated && self.query_norm.is_none() && self.value_norm.is_none();
-        // With nothing between the projection and rope, queries and keys turn as one array.
+        // With no norm or gate before rope, queries and keys are rotated as one array.
         if is_bare
             && self.inputs.is_joined()
             && matches!(projections, Projections::Separate | Projections::Fused)

@@ -9,7 +9,7 @@ use crate::device::{AttentionShape, Device};
 use crate::ops::ArrayExt;
 use crate::pacer::Pacer;
 
-/// Shorter runs would save little arithmetic for their launches.
+/// Smaller groups of queries would save too little arithmetic to pay for their launches.
 const MIN_WINDOWED_QUERIES: i32 = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,20 +60,20 @@ impl AttentionSpec {
         AttentionShape { heads, kv_heads, head_dim, queries, keys }
     }
 
-    /// What one token takes on its way through the layer, without the scores.
+    /// The bytes of one token's temporaries in the layer, without the attention scores.
     pub fn temporary_bytes(&self, device: Device, has_rope: bool) -> u64 {
         let (queries, keys) =
             ((self.heads * self.head_dim) as u64, (self.kv_heads * self.head_dim) as u64);
         let normed = u64::from(self.norms_queries_and_keys) * (queries + keys)
             + u64::from(self.norms_values) * keys;
-        let turned =
+        let rotated =
             u64::from(has_rope) * (queries + keys) * if device.has_kernels { 1 } else { 3 };
         let mixed = (if device.has_kernels { 2 } else { 3 } + u64::from(self.gated)) * queries;
-        (self.width() + device.norm_copies() * normed + turned + mixed) * device.element
+        (self.width() + device.norm_copies() * normed + rotated + mixed) * device.element
     }
 
-    /// Gives `[queries, heads * width]`. Where MLX would hold the whole score matrix, the queries go
-    /// in runs that bound it.
+    /// Returns `[queries, heads * width]`. Where MLX would hold the whole score matrix, the queries
+    /// are split into groups to bound its size.
     pub fn attend(
         &self,
         [queries, keys, values]: [&Array; 3],
@@ -99,13 +99,13 @@ impl AttentionSpec {
                 &keys.narrow(2, 0..visible)?,
                 &values.narrow(2, 0..visible)?,
             ];
-            outputs.push(pacer.note(backend(queries).attention(inputs, self.scale, mask)?));
+            outputs.push(pacer.add_result(backend(queries).attention(inputs, self.scale, mask)?));
         }
         ops::concatenate(&outputs, 0)
     }
 
-    /// The same under a causal mask with a sliding window. Each run of queries meets only the keys
-    /// that its windows reach.
+    /// Like [`Self::attend`], with a causal sliding-window mask. Each group of queries is given
+    /// only the keys within its windows.
     pub fn attend_in_window(
         &self,
         [queries, keys, values]: [&Array; 3],
@@ -128,7 +128,7 @@ impl AttentionSpec {
         ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
     }
 
-    /// Of queries, keys, values and the output together.
+    /// The total width of the queries, keys, values and output.
     pub fn width(&self) -> u64 {
         (((2 + i32::from(self.gated)) * self.heads + 2 * self.kv_heads) * self.head_dim) as u64
     }

@@ -1,16 +1,16 @@
-//! Causal convolutions in which each channel looks at its own last few values.
+//! Causal depthwise convolutions.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
-use super::{Bundle, Linear};
+use super::{Linear, MergedLinear};
 use crate::backend::backend;
 use crate::weights::{Param, Scope};
 
 #[derive(Debug)]
 pub(crate) struct Convolution {
-    /// One, or the parts of one that could not be joined. Each has `channels * kernel` values.
+    /// One tensor, or several that could not be joined. Each has `channels * kernel` values.
     weights: Vec<Param>,
     dilation: i32,
 }
@@ -21,7 +21,7 @@ impl Convolution {
         Ok(scope.shape("weight")?.last() != Some(&1))
     }
 
-    /// Each of `parts` has `channels` of them.
+    /// Declares one convolution from `parts`, each of which has `channels` channels.
     pub fn declare(parts: &[Scope], channels: i32, kernel: i32, dilation: i32) -> Declared<Self> {
         let part = |scope: &Scope| {
             scope.float(
@@ -40,14 +40,14 @@ impl Convolution {
         Ok(Self { weights, dilation })
     }
 
-    /// `[channels, kernel]`
+    /// The weights, as `[channels, kernel]`.
     pub fn taps(&self) -> Result<Array> {
         let weights: Vec<_> = self.weights.iter().map(|weight| &**weight).collect();
         let joined = ops::concatenate(&weights, 0)?;
         joined.reshape(&[joined.dim(0), -1])
     }
 
-    /// `window` is `[tokens, channels]`, after the earlier rows that the first token looks at.
+    /// `window` is the convolution state followed by the new rows: `[rows, channels]`.
     pub fn apply(&self, window: &Array) -> Result<Array> {
         backend(window).convolution(window, &self.taps()?, self.dilation)
     }
@@ -56,7 +56,7 @@ impl Convolution {
 /// LFM2's mixer: a gate, a convolution, and another gate.
 #[derive(Debug)]
 pub(crate) struct GatedConvolution {
-    inward: Bundle,
+    in_proj: MergedLinear,
     pub convolution: Convolution,
     bias: Option<Param>,
     output: Linear,
@@ -65,7 +65,7 @@ pub(crate) struct GatedConvolution {
 impl GatedConvolution {
     pub fn declare(scope: &Scope, hidden: i32, kernel: i32, has_bias: bool) -> Declared<Self> {
         Ok(Self {
-            inward: Bundle::stored(
+            in_proj: MergedLinear::stored(
                 Linear::declare(&scope.at("in_proj"), hidden, 3 * hidden, has_bias)?,
                 &[hidden; 3],
             ),
@@ -77,7 +77,7 @@ impl GatedConvolution {
 
     /// `convolve` takes each sequence's rows through [`Self::convolution`].
     pub fn apply(&self, x: &Array, convolve: impl FnOnce(Array) -> Result<Array>) -> Result<Array> {
-        let parts = self.inward.parts(x)?;
+        let parts = self.in_proj.parts(x)?;
         let mut mixed = convolve(parts[0].multiply(&parts[2])?)?;
         if let Some(bias) = &self.bias {
             mixed = mixed.add(&**bias)?;

@@ -1,4 +1,5 @@
-//! The gated delta-net layer: a short convolution, then a matrix memory of fixed size.
+//! The gated delta-net layer: a short convolution, then the gated delta rule, whose recurrent state
+//! has a fixed size.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -7,7 +8,7 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::Result as Declared;
 
-use super::{Activation, Bundle, Convolution, Decay, DeltaSpec, Linear, Norm, RmsStyle};
+use super::{Activation, Convolution, Decay, DeltaSpec, Linear, MergedLinear, Norm, RmsStyle};
 use crate::backend::metal::{DeltaConvolution, DeltaRule};
 use crate::backend::{DeltaInputs, fused};
 use crate::ops::ArrayExt;
@@ -16,52 +17,49 @@ use crate::weights::{Param, Scope};
 pub(crate) type DeltaKernels = (Rc<DeltaConvolution>, Rc<DeltaRule>);
 
 impl DeltaSpec {
-    /// On Metal, if both have agreed with their reference implementations.
+    /// The Metal kernels for this layer, if both have matched their reference implementations.
     pub fn kernels(&self, dtype: Dtype) -> Option<DeltaKernels> {
         DeltaConvolution::checked(*self, dtype).zip(DeltaRule::checked(self.sizes(), dtype))
     }
 }
 
-/// What the layer makes of each token before it looks at any other.
+/// The layer's per-token projections, before the convolution and the delta rule.
 pub(crate) struct DeltaProjections {
     /// Before the convolution: `[tokens, channels]`, and perhaps further columns.
     pub qkv: Array,
-    strength: Array,
+    beta: Array,
     log_decay: Array,
 }
 
 impl DeltaProjections {
     pub fn rule_inputs(&self, [queries, keys, values]: [Array; 3]) -> DeltaInputs {
-        let (log_decay, strength) = (self.log_decay.clone(), self.strength.clone());
-        DeltaInputs { queries, keys, values, log_decay, strength, dtype: self.qkv.dtype() }
+        let (log_decay, beta) = (self.log_decay.clone(), self.beta.clone());
+        DeltaInputs { queries, keys, values, log_decay, beta, dtype: self.qkv.dtype() }
     }
 
     pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
         let own = |x: &Array| x.narrow(0, rows.clone());
-        Ok(Self {
-            qkv: own(&self.qkv)?,
-            strength: own(&self.strength)?,
-            log_decay: own(&self.log_decay)?,
-        })
+        Ok(Self { qkv: own(&self.qkv)?, beta: own(&self.beta)?, log_decay: own(&self.log_decay)? })
     }
 }
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "a layer has one, and is boxed")]
-enum Inward {
-    /// Queries, keys and values; the strength of a write; the time step; the output's gate.
-    Direct(Bundle),
-    /// The time step and the gate come through narrow layers, which are bundled around the strength.
-    Narrowed { qkv: Bundle, narrow: Bundle, time_step: Linear, gate: Linear },
+enum InputProjection {
+    /// One projection gives the queries, keys and values; beta; the time step; and the output gate.
+    Direct(MergedLinear),
+    /// The time step and the gate are low-rank. `narrow` holds their down projections, with beta's
+    /// projection between them.
+    Narrowed { qkv: MergedLinear, narrow: MergedLinear, time_step: Linear, gate: Linear },
 }
 
 #[derive(Debug)]
 pub(crate) struct DeltaNet {
     pub spec: DeltaSpec,
-    inward: Inward,
+    in_proj: InputProjection,
     convolution: Convolution,
     time_step_bias: Param,
-    /// Minus the decay per unit of time: `[heads, 1]`.
+    /// `-exp(A_log)`, the log decay per unit of time: `[heads, 1]`.
     rate: Param,
     norm: Norm,
     output: Linear,
@@ -73,7 +71,7 @@ impl DeltaNet {
             (spec.channels(), spec.value_heads, spec.value_heads * spec.value_dim);
         let linear =
             |name: &str, inputs, outputs| Linear::declare(&scope.at(name), inputs, outputs, false);
-        let inward = match spec.decay {
+        let in_proj = match spec.decay {
             Decay::ByHead => {
                 let parts = [
                     ("in_proj_qkv", channels),
@@ -81,20 +79,26 @@ impl DeltaNet {
                     ("in_proj_a", heads),
                     ("in_proj_z", width),
                 ];
-                Inward::Direct(Bundle::declare(scope, hidden, &parts, linear)?)
+                InputProjection::Direct(MergedLinear::declare(scope, hidden, &parts, linear)?)
             }
             Decay::ByChannel { .. } => {
                 let narrow =
                     [("f_a_proj", spec.key_dim), ("b_proj", heads), ("g_a_proj", spec.key_dim)];
-                Inward::Narrowed {
-                    qkv: Bundle::declare_either(
+                InputProjection::Narrowed {
+                    qkv: MergedLinear::declare_either(
                         scope,
                         "qkv_proj",
                         hidden,
                         &["q_proj", "k_proj", "v_proj"].map(|name| (name, width)),
                         linear,
                     )?,
-                    narrow: Bundle::declare_either(scope, "fbg_a_proj", hidden, &narrow, linear)?,
+                    narrow: MergedLinear::declare_either(
+                        scope,
+                        "fbg_a_proj",
+                        hidden,
+                        &narrow,
+                        linear,
+                    )?,
                     time_step: linear("f_b_proj", spec.key_dim, width)?,
                     gate: linear("g_b_proj", spec.key_dim, width)?,
                 }
@@ -111,7 +115,7 @@ impl DeltaNet {
         };
         Ok(Self {
             spec,
-            inward,
+            in_proj,
             convolution,
             time_step_bias: scope.declare(
                 "dt_bias",
@@ -134,16 +138,16 @@ impl DeltaNet {
         self.convolution.taps()
     }
 
-    /// With the output's gate, if it is wanted.
+    /// Returns the projections and, if `with_gate`, the output gate.
     pub fn project(&self, x: &Array, with_gate: bool) -> Result<(DeltaProjections, Option<Array>)> {
-        let (qkv, strength, time, gate) = match &self.inward {
-            Inward::Direct(all) => {
+        let (qkv, beta, time, gate) = match &self.in_proj {
+            InputProjection::Direct(all) => {
                 let all = if with_gate { all } else { &all.only(0..3)? };
-                let products = all.products(x)?;
-                let (qkv, parts) = (products[0].clone(), all.split(products)?);
+                let outputs = all.outputs(x)?;
+                let (qkv, parts) = (outputs[0].clone(), all.split(outputs)?);
                 (qkv, parts[1].clone(), parts[2].clone(), parts.get(3).cloned())
             }
-            Inward::Narrowed { qkv, narrow, time_step, gate } => {
+            InputProjection::Narrowed { qkv, narrow, time_step, gate } => {
                 let narrow = narrow.parts(x)?;
                 let gate = with_gate.then(|| gate.apply(&narrow[2])).transpose()?;
                 (qkv.whole(x)?, narrow[1].clone(), time_step.apply(&narrow[0])?, gate)
@@ -163,18 +167,18 @@ impl DeltaNet {
                 })
             }
         }?;
-        let strength = fused((), [&strength], |(), [x]| ops::sigmoid(x.as_dtype(Dtype::Float32)?))?;
-        Ok((DeltaProjections { qkv, strength, log_decay }, gate))
+        let beta = fused((), [&beta], |(), [x]| ops::sigmoid(x.as_dtype(Dtype::Float32)?))?;
+        Ok((DeltaProjections { qkv, beta, log_decay }, gate))
     }
 
-    /// `recur` gives what each token reads from the recurrent state.
+    /// `run_delta_net` applies the convolution and the delta rule, with each sequence's own state.
     pub fn apply(
         &self,
         x: &Array,
-        recur: impl FnOnce(&DeltaProjections) -> Result<Array>,
+        run_delta_net: impl FnOnce(&DeltaProjections) -> Result<Array>,
     ) -> Result<Array> {
         let (projections, gate) = self.project(x, true)?;
-        let read = self.norm.apply(&recur(&projections)?.as_dtype(x.dtype())?)?;
+        let read = self.norm.apply(&run_delta_net(&projections)?.as_dtype(x.dtype())?)?;
         let gate = gate.expect("it was asked for").reshape(read.shape())?;
         let gated = match (self.spec.sigmoid_gate, x.dtype()) {
             (false, Dtype::Float32) => Activation::Silu.apply(&gate, Some(&read)),
@@ -183,7 +187,7 @@ impl DeltaNet {
                 let open = if is_sigmoid {
                     ops::sigmoid(wide)
                 } else {
-                    Activation::Silu.by_operations(&wide)
+                    Activation::Silu.with_mlx_ops(&wide)
                 };
                 open?.multiply(read)?.as_dtype(read.dtype())
             }),

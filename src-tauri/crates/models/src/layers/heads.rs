@@ -1,4 +1,4 @@
-//! An attention layer's queries, keys and values, between its projections and its mixing.
+//! An attention layer's queries, keys and values, after the projections and before attention.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ use crate::pacer::Pacer;
 #[derive(Clone)]
 pub(crate) struct Heads {
     pub queries: Array,
-    /// The keys' heads and then the values', in one array or two. Empty if they are borrowed.
+    /// The key heads and then the value heads, in one array or two. Empty if the layer shares
+    /// another's KV cache.
     pub keys_and_values: Vec<Array>,
 }
 
@@ -42,7 +43,7 @@ impl Heads {
         Ok(split(&self.queries)?.map(own).collect())
     }
 
-    /// Every token sees every other of its own span.
+    /// Bidirectional attention within each span.
     pub fn attend_within(
         &self,
         spans: &[Range<i32>],
@@ -56,11 +57,12 @@ impl Heads {
                     both => ops::concatenate(both, 1)?.halves(1)?,
                 };
                 let tokens = queries.dim(2) as u64;
-                // Otherwise the CPU would copy them again for each run of queries.
+                // Make keys and values contiguous once, or the CPU would copy them for each group
+                // of queries.
                 let in_runs = spec.shape(tokens, tokens).queries_at_once(pacer.device) < tokens;
                 let is_copied = in_runs && !pacer.device.is_metal();
-                let packed = |x: Array| if is_copied { x.contiguous() } else { Ok(x) };
-                spec.attend([&queries, &packed(keys)?, &packed(values)?], Mask::None, pacer)
+                let quantized = |x: Array| if is_copied { x.contiguous() } else { Ok(x) };
+                spec.attend([&queries, &quantized(keys)?, &quantized(values)?], Mask::None, pacer)
             });
         ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)
     }

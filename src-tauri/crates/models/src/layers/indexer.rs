@@ -1,7 +1,8 @@
-//! Sparse attention. The past is cut into groups of a few tokens, each with one small key, and a
-//! query sees only the groups that score best, and the unfinished one that it is in.
+//! Sparse attention. The context is split into groups of a few tokens, each with one pooled key. A
+//! query attends only to the best-scoring groups, and to the unfinished group that it is in.
 //!
-//! Every token keeps the key of the group that would end with it, so that the state is a plain track.
+//! Every token stores the pooled key of the group that would end with it, so the indexer's state is
+//! an ordinary KV cache.
 
 use std::ops::Range;
 
@@ -9,9 +10,9 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{AttentionSpec, Bundle, Linear, Matrix, Norm, RmsStyle, Rotation};
+use super::{AttentionSpec, Linear, Matrix, MergedLinear, Norm, RmsStyle, Rotation};
 use crate::backend::{Mask, backend};
-use crate::ops::{ArrayExt, list};
+use crate::ops::{ArrayExt, array_1d};
 use crate::pacer::Pacer;
 use crate::weights::{Param, Scope};
 
@@ -25,15 +26,15 @@ pub(crate) struct IndexSpec {
     pub pool: i32,
     /// Tokens in all the groups that a query sees.
     pub budget: i32,
-    /// The channels that rope turns. With none, a group's tokens are weighed by a learned gate.
-    pub turned: i32,
+    /// How many channels rope rotates. If zero, a group's tokens are pooled by a learned gate.
+    pub rotary_dim: i32,
 }
 
 impl IndexSpec {
     pub fn checked(self) -> Declared<Self> {
         if !(2..=256).contains(&self.pool)
             || self.budget % self.pool != 0
-            || self.turned > self.width
+            || self.rotary_dim > self.width
             || self.heads.max(self.width) > 4096
         {
             return Err(Error::Broken(format!(
@@ -43,9 +44,9 @@ impl IndexSpec {
         Ok(self)
     }
 
-    /// A token's raw key, followed by its turns or its gates.
+    /// The width of a token's raw key, followed by its rope cosines and sines or by its gates.
     pub fn channels(&self) -> i32 {
-        self.width + if self.turned > 0 { self.turned } else { self.width }
+        self.width + if self.rotary_dim > 0 { self.rotary_dim } else { self.width }
     }
 
     pub fn bytes_per_token(&self) -> u64 {
@@ -53,8 +54,9 @@ impl IndexSpec {
             + (3 + 2 * self.pool as u64) * self.channels() as u64)
     }
 
-    /// What choosing takes for one run of up to `queries`, and for one token the keys that it gathers.
-    pub fn choosing_bytes(&self, attention: &AttentionSpec, queries: u64, keys: u64) -> u64 {
+    /// The temporaries of selecting groups for up to `queries`, and of gathering a decode step's
+    /// keys.
+    pub fn selection_bytes(&self, attention: &AttentionSpec, queries: u64, keys: u64) -> u64 {
         let (groups, run) = (keys / self.pool as u64, queries.min(QUERIES_AT_ONCE as u64));
         let gathered =
             2 * (self.budget + self.pool) as u64 * (attention.kv_heads * attention.head_dim) as u64;
@@ -67,9 +69,9 @@ impl IndexSpec {
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "a layer has one, and is boxed")]
 enum Kind {
-    /// Qwen's: a group's key is its tokens' mean, turned to where it starts.
-    Turned { inward: Bundle, norms: [Norm; 2] },
-    /// GLM's.
+    /// Qwen's: a group's key is its tokens' mean, with rope at the group's first position.
+    Rotary { in_proj: MergedLinear, norms: [Norm; 2] },
+    /// GLM's: a group's key is a gated sum of its tokens' keys.
     Gated {
         queries: Linear,
         keys: Linear,
@@ -86,8 +88,8 @@ pub(crate) struct Indexer {
     kind: Kind,
 }
 
-/// What the indexer makes of each token.
-pub(crate) struct Probes {
+/// The indexer's per-token projections.
+pub(crate) struct IndexerInputs {
     /// `[tokens, heads, width]`, in float32
     queries: Array,
     /// `[tokens, 1, heads]`, in float32
@@ -96,7 +98,7 @@ pub(crate) struct Probes {
     pub raw_keys: Array,
 }
 
-impl Probes {
+impl IndexerInputs {
     pub fn rows(&self, rows: Range<i32>) -> Result<Self> {
         let own = |x: &Array| x.narrow(0, rows.clone());
         Ok(Self {
@@ -118,7 +120,7 @@ impl Indexer {
         let IndexSpec { heads, width, pool, .. } = spec;
         let linear =
             |name, inputs, outputs| Linear::declare(&scope.at(name), inputs, outputs, false);
-        let kind = match spec.turned {
+        let kind = match spec.rotary_dim {
             0 => Kind::Gated {
                 queries: linear("wq_b", query_inputs, heads * width)?,
                 keys: linear("wk", hidden, width)?,
@@ -135,8 +137,8 @@ impl Indexer {
                 )?,
                 head_weights: linear("weights_proj", hidden, heads)?,
             },
-            _ => Kind::Turned {
-                inward: Bundle::stored(
+            _ => Kind::Rotary {
+                in_proj: MergedLinear::stored(
                     linear("index_qk_proj", hidden, (heads + 1) * width)?,
                     &[heads * width, width],
                 ),
@@ -149,16 +151,16 @@ impl Indexer {
         Ok(Self { spec, kind })
     }
 
-    pub fn probe(
+    pub fn project(
         &self,
         x: &Array,
         query_input: &Array,
         rotation: Option<&Rotation>,
-    ) -> Result<Probes> {
+    ) -> Result<IndexerInputs> {
         let (tokens, IndexSpec { heads, width, .. }) = (x.dim(0), self.spec);
         let (queries, weights, raw) = match (&self.kind, rotation) {
-            (Kind::Turned { inward, norms }, Some(rotation)) => {
-                let parts = inward.parts(x)?;
+            (Kind::Rotary { in_proj, norms }, Some(rotation)) => {
+                let parts = in_proj.parts(x)?;
                 let queries = backend(x).rope(
                     &norms[0].apply(&parts[0].reshape(&[tokens, heads, width])?)?,
                     rotation,
@@ -166,7 +168,7 @@ impl Indexer {
                 (
                     queries,
                     ops::ones::<f32>(&[tokens, heads])?,
-                    [parts[1].clone(), rotation.turns.as_dtype(x.dtype())?],
+                    [parts[1].clone(), rotation.cos_sin.as_dtype(x.dtype())?],
                 )
             }
             (Kind::Gated { queries, keys, key_norm, gates, head_weights, .. }, _) => (
@@ -174,11 +176,11 @@ impl Indexer {
                 head_weights.apply(x)?,
                 [key_norm.apply(&keys.apply(x)?)?, gates.apply(x)?],
             ),
-            (Kind::Turned { .. }, None) => {
+            (Kind::Rotary { .. }, None) => {
                 return Err(mlx_rs::error::Exception::custom("the indexer lacks its rope"));
             }
         };
-        Ok(Probes {
+        Ok(IndexerInputs {
             queries: queries.reshape(&[tokens, heads, width])?.as_dtype(Dtype::Float32)?,
             weights: weights.reshape(&[tokens, 1, heads])?.as_dtype(Dtype::Float32)?,
             raw_keys: ops::concatenate(&raw, 1)?,
@@ -196,14 +198,14 @@ impl Indexer {
         let groups = ops::concatenate(&members, 1)?.as_dtype(Dtype::Float32)?;
         let keys = groups.narrow(2, 0..width)?;
         let pooled = match &self.kind {
-            Kind::Turned { norms, .. } => {
+            Kind::Rotary { norms, .. } => {
                 let mean =
                     norms[1].apply(&keys.mean_axes(&[1], true)?.as_dtype(window.dtype())?)?;
-                let turns = window
+                let cos_sin = window
                     .narrow(0, 0..tokens)?
                     .narrow(1, width..channels)?
                     .as_dtype(Dtype::Float32)?;
-                backend(&mean).rope(&mean, &Rotation::new(turns, 1))?
+                backend(&mean).rope(&mean, &Rotation::new(cos_sin, 1))?
             }
             Kind::Gated { offsets, .. } => {
                 let shares = ops::softmax_axis(
@@ -217,17 +219,18 @@ impl Indexer {
         pooled.reshape(&[1, 1, tokens, width])
     }
 
-    /// As [`AttentionSpec::attend`] with a causal mask. `pooled` has a key for each of the keys.
+    /// Like [`AttentionSpec::attend`] with a causal mask. `pooled` has one pooled key for each
+    /// position.
     pub fn attend(
         &self,
         attention: &AttentionSpec,
         [queries, keys, values]: [&Array; 3],
-        (probes, pooled): (&Probes, &Array),
+        (index_inputs, pooled): (&IndexerInputs, &Array),
         pacer: &mut Pacer,
     ) -> Result<Array> {
         let (count, IndexSpec { pool, budget, .. }) = (queries.dim(2), self.spec);
         let past = keys.dim(2) - count;
-        // Until a query has more groups behind it than it may see, there is nothing to choose.
+        // While all earlier groups fit in the budget, attention is dense.
         let dense = (budget + pool - 1 - past).clamp(0, count);
         let runs = (dense..count)
             .step_by(QUERIES_AT_ONCE as usize)
@@ -248,17 +251,17 @@ impl Indexer {
                 )?);
                 continue;
             }
-            pacer.spend(self.spec.choosing_bytes(attention, run.len() as u64, visible as u64))?;
-            let chosen = self.choose(&probes.rows(run.clone())?, pooled, visible)?;
+            pacer.spend(self.spec.selection_bytes(attention, run.len() as u64, visible as u64))?;
+            let chosen = self.choose(&index_inputs.rows(run.clone())?, pooled, visible)?;
             outputs.push(if run.len() == 1 {
                 let members = chosen
                     .reshape(&[-1, 1])?
-                    .multiply(list(&[pool as u32]))?
-                    .add(list(&Vec::from_iter(0..pool as u32)))?;
+                    .multiply(array_1d(&[pool as u32]))?
+                    .add(array_1d(&Vec::from_iter(0..pool as u32)))?;
                 let seen = ops::concatenate(
                     &[
                         members.reshape(&[-1])?,
-                        list(&Vec::from_iter((visible / pool * pool) as u32..visible as u32)),
+                        array_1d(&Vec::from_iter((visible / pool * pool) as u32..visible as u32)),
                     ],
                     0,
                 )?;
@@ -278,7 +281,7 @@ impl Indexer {
         ops::concatenate(&outputs, 0)
     }
 
-    /// `[queries, 1]`: how many whole groups lie at or before each of the last queries.
+    /// `[queries, 1]`: how many complete groups each of the last `queries` positions can see.
     fn groups_behind(&self, queries: i32, visible: i32) -> Array {
         Array::from_iter(
             (visible - queries + 1..=visible).map(|seen| (seen / self.spec.pool) as u32),
@@ -287,18 +290,18 @@ impl Indexer {
     }
 
     /// `[queries, budget / pool]`: the best groups. Of two that tie, the earlier wins.
-    fn choose(&self, probes: &Probes, pooled: &Array, visible: i32) -> Result<Array> {
+    fn choose(&self, index_inputs: &IndexerInputs, pooled: &Array, visible: i32) -> Result<Array> {
         let (IndexSpec { heads, width, pool, budget, .. }, count) =
-            (self.spec, probes.queries.dim(0));
+            (self.spec, index_inputs.queries.dim(0));
         let groups = visible / pool;
         let keys = pooled
             .narrow(2, 0..groups * pool)?
             .reshape(&[groups, pool * width])?
             .narrow(1, (pool - 1) * width..pool * width)?;
-        let queries = probes.queries.reshape(&[-1, width])?;
-        let by_head = Matrix::product(&queries, &keys.as_dtype(Dtype::Float32)?)?
+        let queries = index_inputs.queries.reshape(&[-1, width])?;
+        let by_head = Matrix::matmul(&queries, &keys.as_dtype(Dtype::Float32)?)?
             .reshape(&[count, heads, groups])?;
-        let scores = probes
+        let scores = index_inputs
             .weights
             .matmul(ops::maximum(by_head, Array::from_f32(0.0))?)?
             .squeeze_axes(&[1])?;

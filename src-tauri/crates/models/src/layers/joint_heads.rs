@@ -14,7 +14,7 @@ use crate::backend::{backend, fused, rotate};
 use crate::ops::ArrayExt;
 use crate::weights::Param;
 
-/// Heads that one chain takes.
+/// Heads that one compiled chain processes.
 #[derive(Debug)]
 struct Group {
     /// For the first and the second half of each run of channels: `[heads, runs, 1, pairs]`.
@@ -27,7 +27,7 @@ struct Group {
 pub(super) struct JointHeads {
     spec: AttentionSpec,
     eps: f32,
-    /// Of the query norm, and of any key norm.
+    /// The weights of the query norm, and of any key norm.
     weights: Vec<Param>,
     /// All heads, or the queries and then the rest if gates lie between the queries.
     groups: OnceCell<Vec<Group>>,
@@ -52,7 +52,7 @@ impl JointHeads {
             Projections::Separate | Projections::Fused => (kv_heads, kv_heads),
         };
         let group = |queries: i32, keys: i32, values: i32| {
-            // Values get the keys' weights, and then the chain passes them by.
+            // Value heads get the key norm's weights as filler; the chain does not use them.
             let counts = self.weights.iter().zip([queries, keys + values]);
             let rows =
                 counts.map(|(weight, count)| ops::broadcast_to(&**weight, &[count, head_dim]));

@@ -1,11 +1,11 @@
-//! Latent attention: one narrow vector for each token stands for every head's key and value. The
-//! queries are brought into its space, so the past is never expanded.
+//! Multi-head latent attention (MLA): one low-rank vector for each token replaces every head's key
+//! and value. Queries are projected into the latent space, so the KV cache is never expanded.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{AttentionSpec, Bundle, Heads, Linear, Matrix, Norm, RmsStyle};
+use super::{AttentionSpec, Heads, Linear, Matrix, MergedLinear, Norm, RmsStyle};
 use crate::weights::Scope;
 
 #[derive(Debug, Clone, Copy)]
@@ -25,7 +25,7 @@ impl LatentSpec {
         }
     }
 
-    /// What one token takes beside the attention in the latent space.
+    /// The elements of one token's temporaries, apart from attention in the latent space.
     pub fn temporary_elements(&self, heads: &AttentionSpec) -> u64 {
         3 * self.query_rank as u64 + heads.heads as u64 * (self.key_dim + 2 * self.value_dim) as u64
     }
@@ -43,8 +43,8 @@ enum Expansion {
 pub(crate) struct LatentAttention {
     spec: LatentSpec,
     heads: i32,
-    /// To the queries' rank, and to the latent vector.
-    inward: Bundle,
+    /// The down projections: to the low-rank queries, and to the latent vector.
+    in_proj: MergedLinear,
     norms: [Norm; 2],
     queries: Linear,
     expansion: Expansion,
@@ -70,7 +70,7 @@ impl LatentAttention {
         Ok(Self {
             spec,
             heads,
-            inward: Bundle::declare_either(scope, "qkv_a_proj", hidden, &parts, linear)?,
+            in_proj: MergedLinear::declare_either(scope, "qkv_a_proj", hidden, &parts, linear)?,
             norms: [
                 norms.declare(&scope.at("q_a_layernorm"), query_rank)?,
                 norms.declare(&scope.at("kv_a_layernorm"), rank)?,
@@ -89,14 +89,14 @@ impl LatentAttention {
         })
     }
 
-    /// As [`super::Attention::apply`]. `mix` is also given the queries before they are widened.
+    /// Like [`super::Attention::apply`]. `mix` also gets the low-rank queries, for the indexer.
     pub fn apply(
         &self,
         x: &Array,
         mix: impl FnOnce(Heads, &Array) -> Result<Array>,
     ) -> Result<Array> {
         let (LatentSpec { key_dim, value_dim, .. }, tokens, parts) =
-            (self.spec, x.dim(0), self.inward.parts(x)?);
+            (self.spec, x.dim(0), self.in_proj.parts(x)?);
         let (narrow, latent) = (
             self.norms[0].apply(&parts[0])?,
             self.norms[1].apply(&parts[1])?.reshape(&[1, 1, tokens, -1])?,

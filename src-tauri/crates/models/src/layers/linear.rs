@@ -7,24 +7,30 @@ use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::Result as Declared;
 
 use crate::backend::{Weights, backend, fused};
-use crate::ops::{ArrayExt, Packed, Scheme};
-use crate::weights::{Param, Scope, packing};
+use crate::ops::{ArrayExt, QuantScheme, Quantized};
+use crate::weights::{Param, Scope, quantization_of};
 
 /// `[outputs, inputs]`, or a stack of such matrices.
 #[derive(Debug, Clone)]
 pub(crate) enum Matrix {
     Dense(Param),
-    Quantized { weight: Param, scales: Param, biases: Option<Param>, scheme: Scheme, dtype: Dtype },
+    Quantized {
+        weight: Param,
+        scales: Param,
+        biases: Option<Param>,
+        scheme: QuantScheme,
+        dtype: Dtype,
+    },
 }
 
 impl Matrix {
     pub fn declare(scope: &Scope, shape: &[i32]) -> Declared<Self> {
         let (rows, inputs) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-        let Some(scheme) = packing(scope, inputs)? else {
+        let Some(scheme) = quantization_of(scope, inputs)? else {
             return Ok(Self::Dense(scope.float("weight", shape)?));
         };
         let (packed_width, groups) = (inputs * scheme.bits / 32, inputs / scheme.group);
-        scope.manifest().note_packing(scheme);
+        scope.manifest().note_quantization(scheme);
         let (per_group, affine) = ([rows, &[groups]].concat(), scheme.mode == c"affine");
         Ok(Self::Quantized {
             weight: scope.declare(
@@ -48,12 +54,14 @@ impl Matrix {
     fn weights(&self) -> Weights<'_> {
         match self {
             Self::Dense(weight) => Weights::Dense(weight),
-            Self::Quantized { weight, scales, biases, scheme, .. } => Weights::Packed(Packed {
-                weight,
-                scales,
-                biases: biases.as_deref(),
-                scheme: *scheme,
-            }),
+            Self::Quantized { weight, scales, biases, scheme, .. } => {
+                Weights::Quantized(Quantized {
+                    weight,
+                    scales,
+                    biases: biases.as_deref(),
+                    scheme: *scheme,
+                })
+            }
         }
     }
 
@@ -66,9 +74,9 @@ impl Matrix {
         }
     }
 
-    /// `x` times the transpose, plus `bias`.
+    /// `x @ self.T + bias`.
     pub fn apply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        backend(x).product(x, self.weights(), bias)
+        backend(x).matmul(x, self.weights(), bias)
     }
 
     /// A view of the rows that give these outputs.
@@ -86,13 +94,13 @@ impl Matrix {
         })
     }
 
-    /// `x` times the transpose of an array that is no weight.
-    pub fn product(x: &Array, matrix: &Array) -> Result<Array> {
-        backend(x).product(x, Weights::Dense(matrix), None)
+    /// `x @ matrix.T`, for an array that is not a weight.
+    pub fn matmul(x: &Array, matrix: &Array) -> Result<Array> {
+        backend(x).matmul(x, Weights::Dense(matrix), None)
     }
 
-    /// `x` is `[heads, tokens, width]`, and each head has an equal share of the matrix's rows. It
-    /// meets those of them that `rows` names.
+    /// A matmul for each head. `x` is `[heads, tokens, width]`, each head owns an equal share of
+    /// the matrix's rows, and `rows` selects within that share.
     pub fn apply_by_head(&self, x: &Array, rows: Range<i32>, transposed: bool) -> Result<Array> {
         let own =
             |param: &Param| param.reshape(&[x.dim(0), -1, param.dim(-1)])?.narrow(1, rows.clone());
@@ -101,7 +109,7 @@ impl Matrix {
             Self::Dense(weight) => x.matmul(own(weight)?),
             Self::Quantized { weight, scales, biases, scheme, .. } => {
                 let biases = biases.as_ref().map(own).transpose()?;
-                Packed {
+                Quantized {
                     weight: &own(weight)?,
                     scales: &own(scales)?,
                     biases: biases.as_ref(),
@@ -112,32 +120,32 @@ impl Matrix {
         }
     }
 
-    /// See [`crate::backend::Backend::chosen_product`].
-    pub fn apply_chosen(&self, x: &Array, chosen: &Array, is_sorted: bool) -> Result<Array> {
-        backend(x).chosen_product(x, self.weights(), chosen, is_sorted)
+    /// See [`crate::backend::Backend::gather_matmul`].
+    pub fn gather_matmul(&self, x: &Array, chosen: &Array, is_sorted: bool) -> Result<Array> {
+        backend(x).gather_matmul(x, self.weights(), chosen, is_sorted)
     }
 
-    /// Of two stacks that are stored alike, one whose matrices give the outputs of both.
+    /// Loads `second` into `first`, concatenating their outputs, if both stacks are stored alike.
     pub fn join_stacks(scope: &Scope, first: &Self, second: &Self) -> bool {
         let (firsts, seconds) = (first.params(), second.params());
         let groups: Vec<_> = firsts.iter().zip(&seconds).map(|(a, b)| vec![*a, *b]).collect();
         firsts.len() == seconds.len() && scope.manifest().join_stacks(&groups)
     }
 
-    /// The matrix as an embedding table.
+    /// Looks up rows, using the matrix as an embedding table.
     pub fn rows(&self, ids: &Array) -> Result<Array> {
         let pick = |table: &Param| table.take_axis(ids, 0);
         match self {
             Self::Dense(weight) => pick(weight),
             Self::Quantized { weight, scales, biases, scheme, dtype } => {
                 let biases = biases.as_ref().map(pick).transpose()?;
-                Packed {
+                Quantized {
                     weight: &pick(weight)?,
                     scales: &pick(scales)?,
                     biases: biases.as_ref(),
                     scheme: *scheme,
                 }
-                .unpack(*dtype)
+                .dequantize(*dtype)
             }
         }
     }
@@ -147,7 +155,7 @@ impl Matrix {
 pub(crate) struct Linear {
     matrix: Matrix,
     bias: Option<Param>,
-    /// The least and greatest input, then output.
+    /// The bounds that the input and the output are clipped to: `[[min, max]; 2]`.
     clips: Option<[[Param; 2]; 2]>,
 }
 
@@ -161,7 +169,7 @@ impl Linear {
         Ok(Self::new(matrix, bias.then(|| scope.float("bias", &[outputs])).transpose()?))
     }
 
-    /// For a layer that has a bias in some of a family's models.
+    /// Declares a layer that has a bias if the checkpoint has one.
     pub fn as_stored(scope: &Scope, inputs: i32, outputs: i32) -> Declared<Self> {
         Self::declare(scope, inputs, outputs, scope.has("bias"))
     }
@@ -202,7 +210,8 @@ impl Linear {
         self.matrix.apply(x, self.bias.as_deref())
     }
 
-    /// One layer that gives the outputs of all, if their tensors are stored alike; else the same.
+    /// Merges the layers into one if their tensors are stored alike. Otherwise returns them
+    /// unchanged.
     pub(super) fn join(scope: &Scope, mut linears: Vec<Self>) -> Vec<Self> {
         let params: Vec<Vec<_>> = linears
             .iter()

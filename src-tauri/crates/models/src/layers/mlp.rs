@@ -4,12 +4,12 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::Result as Declared;
 
-use super::{Bundle, Linear};
+use super::{Linear, MergedLinear};
 use crate::backend::Activation;
 use crate::ops::scalar;
 use crate::weights::Scope;
 
-/// An activation whose input may be capped, as may the size of what multiplies it.
+/// A gated activation. With a `limit`, the gate is capped and the up projection is clipped to it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Gating {
     pub activation: Activation,
@@ -24,7 +24,7 @@ impl Gating {
             .apply(&ops::minimum(x, &most)?, Some(&ops::maximum(ops::minimum(up, &most)?, least)?))
     }
 
-    /// How many arrays of the inner width a gated layer makes.
+    /// How many arrays of the intermediate size a gated layer allocates.
     pub fn copies(self) -> u64 {
         if self.limit.is_some() { 5 } else { 3 }
     }
@@ -32,8 +32,8 @@ impl Gating {
 
 #[derive(Debug)]
 pub(crate) struct Mlp {
-    /// What is activated and, in a gated layer, what multiplies that.
-    inward: Bundle,
+    /// The gate and up projections or, in an ungated layer, the one input projection.
+    in_proj: MergedLinear,
     down: Linear,
     gating: Gating,
 }
@@ -43,42 +43,42 @@ impl Mlp {
     pub fn gated(
         scope: &Scope,
         hidden: i32,
-        inner: i32,
+        intermediate: i32,
         gating: Gating,
         linear: impl Fn(&str, i32, i32) -> Declared<Linear>,
     ) -> Declared<Self> {
         Ok(Self {
-            inward: Bundle::declare_either(
+            in_proj: MergedLinear::declare_either(
                 scope,
                 "gate_up_proj",
                 hidden,
-                &[("gate_proj", inner), ("up_proj", inner)],
+                &[("gate_proj", intermediate), ("up_proj", intermediate)],
                 &linear,
             )?,
-            down: linear("down_proj", inner, hidden)?,
+            down: linear("down_proj", intermediate, hidden)?,
             gating,
         })
     }
 
-    /// Two layers, through the widths `[inputs, inner, outputs]`.
+    /// An ungated MLP, with the widths `[inputs, intermediate, outputs]`.
     pub fn plain(
         scope: &Scope,
         names: [&str; 2],
-        [inputs, inner, outputs]: [i32; 3],
+        [inputs, intermediate, outputs]: [i32; 3],
         activation: Activation,
     ) -> Declared<Self> {
         Ok(Self {
-            inward: Bundle::stored(
-                Linear::as_stored(&scope.at(names[0]), inputs, inner)?,
-                &[inner],
+            in_proj: MergedLinear::stored(
+                Linear::as_stored(&scope.at(names[0]), inputs, intermediate)?,
+                &[intermediate],
             ),
-            down: Linear::as_stored(&scope.at(names[1]), inner, outputs)?,
+            down: Linear::as_stored(&scope.at(names[1]), intermediate, outputs)?,
             gating: Gating { activation, limit: None },
         })
     }
 
     pub fn apply(&self, x: &Array) -> Result<Array> {
-        let parts = self.inward.parts(x)?;
+        let parts = self.in_proj.parts(x)?;
         self.down.apply(&self.gating.apply(&parts[0], parts.get(1))?)
     }
 }

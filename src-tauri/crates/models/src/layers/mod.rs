@@ -3,7 +3,6 @@
 
 mod attention;
 mod attention_spec;
-mod bundle;
 mod convolution;
 mod delta_net;
 mod experts;
@@ -12,6 +11,7 @@ mod indexer;
 mod joint_heads;
 mod latent;
 mod linear;
+mod merged_linear;
 mod mlp;
 mod ngrams;
 mod norm;
@@ -20,7 +20,6 @@ mod streams;
 
 pub(crate) use attention::Attention;
 pub(crate) use attention_spec::{AttentionSpec, Projections};
-pub(crate) use bundle::Bundle;
 pub(crate) use convolution::{Convolution, GatedConvolution};
 pub(crate) use delta_net::{DeltaKernels, DeltaNet, DeltaProjections};
 pub(crate) use experts::{Experts, ExpertsSpec, Scoring};
@@ -28,9 +27,10 @@ pub(crate) use heads::Heads;
 pub(crate) use indexer::{IndexSpec, Indexer};
 pub(crate) use latent::{LatentAttention, LatentSpec};
 pub(crate) use linear::{Linear, Matrix};
+pub(crate) use merged_linear::MergedLinear;
 pub(crate) use mlp::{Gating, Mlp};
 pub(crate) use ngrams::{NgramSpec, Ngrams};
-pub(crate) use norm::{Norm, RESIDUAL_SHRINKAGE, Residual, RmsStyle};
+pub(crate) use norm::{Norm, RESIDUAL_SCALE, Residual, RmsStyle};
 pub(crate) use rope::RopeSpec;
 pub(crate) use streams::{GatedStreams, MixedStreams, StreamNorm, StreamsSpec};
 

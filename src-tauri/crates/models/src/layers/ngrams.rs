@@ -1,28 +1,29 @@
-//! Adds to the residual streams what a huge table holds for the last few tokens. The table stays
-//! on disk, and each step reads the rows that it needs.
+//! N-gram embeddings: the last few tokens are hashed into a very large table, and its rows are
+//! added to the residual streams. The table stays on disk, and each step reads the rows that it
+//! needs.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
 use perch_checkpoint::{Error, Result as Declared, SIDE_TABLE};
 
-use super::{Activation, Bundle, Convolution, Linear, RmsStyle, StreamNorm};
+use super::{Activation, Convolution, Linear, MergedLinear, RmsStyle, StreamNorm};
 use crate::ops::ArrayExt;
 use crate::weights::{DiskTable, Scope};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct NgramSpec {
-    /// N-grams of two tokens up to this many each have their own heads.
+    /// The longest n-gram. Each length from 2 to this has its own heads.
     pub longest: i32,
     pub heads_per_length: i32,
-    /// Of all heads' rows together.
+    /// The width of all heads' embeddings together.
     pub width: i32,
     pub kernel: i32,
-    /// The heads have the primes from this on as their counts of rows.
-    pub least_rows: u64,
+    /// The heads' table sizes are the consecutive primes from this number on.
+    pub min_rows: u64,
     pub seed: u64,
     /// No n-gram reaches back past this token.
     pub boundary: u32,
-    /// Its place among the model's layers of this kind.
+    /// The index of this layer among the model's n-gram layers.
     pub ordinal: u64,
 }
 
@@ -45,17 +46,17 @@ impl NgramSpec {
     }
 
     /// How many earlier rows its convolution looks at.
-    pub fn reach(&self) -> i32 {
+    pub fn conv_context(&self) -> i32 {
         (self.kernel - 1) * self.longest
     }
 
-    /// How many numbers its table holds, nearly.
+    /// Roughly how many values the table holds.
     pub fn table_values(&self) -> u64 {
-        self.least_rows * self.width as u64
+        self.min_rows * self.width as u64
     }
 
     fn rows_by_head(&self) -> Vec<u64> {
-        let primes = (self.least_rows.max(2)..)
+        let primes = (self.min_rows.max(2)..)
             .filter(|&number| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor)));
         primes
             .skip(self.ordinal as usize * self.heads() as usize)
@@ -82,9 +83,9 @@ pub(crate) struct Ngrams {
     rows_by_head: Vec<u64>,
     multipliers: Vec<i64>,
     table: DiskTable,
-    /// A key for each stream, and one value.
-    inward: Bundle,
-    /// Of the keys, of the streams as queries, and before the convolution.
+    /// Projects the embedding to one key for each stream, and one value.
+    in_proj: MergedLinear,
+    /// The norms of the keys, of the streams (used as queries), and of the convolution's input.
     norms: [StreamNorm; 3],
     pub convolution: Convolution,
 }
@@ -113,7 +114,7 @@ impl Ngrams {
                 spec.width / spec.heads(),
             )?,
             rows_by_head,
-            inward: Bundle::declare(
+            in_proj: MergedLinear::declare(
                 scope,
                 spec.width,
                 &[("key_proj", streams * hidden), ("value_proj", hidden)],
@@ -129,7 +130,7 @@ impl Ngrams {
         })
     }
 
-    /// For each of `tokens`, a row for each head.
+    /// The table rows to read: one for each head of each of `tokens`.
     pub fn rows(&self, earlier: &[u32], tokens: &[u32]) -> Vec<u64> {
         let (spec, mut rows) = (&self.spec, Vec::new());
         for (index, &token) in tokens.iter().enumerate() {
@@ -165,7 +166,7 @@ impl Ngrams {
         convolve: impl FnOnce(Array) -> Result<Array>,
     ) -> Result<Array> {
         let parts =
-            self.inward.parts(&self.table.read(rows, x.dtype())?.reshape(&[x.dim(0), -1])?)?;
+            self.in_proj.parts(&self.table.read(rows, x.dtype())?.reshape(&[x.dim(0), -1])?)?;
         let matches = self.norms[0]
             .apply(&parts[0])?
             .multiply(self.norms[1].apply(x)?)?

@@ -1,4 +1,4 @@
-//! Normalisation, and the residual connection that it frames.
+//! Norms, and the residual connection around a layer.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
@@ -8,9 +8,9 @@ use crate::backend::{backend, fused};
 use crate::ops::{ArrayExt, scalar};
 use crate::weights::{Param, Scope};
 
-/// What a residual stream is multiplied by, if it would not fit float16. Only RMS norms read it, and
-/// they take the factor out again. A power of two changes no rounding.
-pub(crate) const RESIDUAL_SHRINKAGE: f32 = 1.0 / 64.0;
+/// Scales a residual stream that would overflow float16. Only RMS norms read the stream, and they
+/// cancel the factor. A power of two changes no rounding.
+pub(crate) const RESIDUAL_SCALE: f32 = 1.0 / 64.0;
 
 #[derive(Debug)]
 pub(crate) enum Norm {
@@ -42,19 +42,19 @@ impl RmsStyle {
         Ok(Norm::Rms { weight: Some(self.weight(scope, width)?), eps: self.eps })
     }
 
-    /// For a norm that reads a shrunk residual stream.
-    pub fn of_shrunk(self) -> Self {
-        Self { eps: self.eps * RESIDUAL_SHRINKAGE.powi(2), ..self }
+    /// The style for a norm that reads a residual stream scaled by [`RESIDUAL_SCALE`].
+    pub fn for_scaled_residual(self) -> Self {
+        Self { eps: self.eps * RESIDUAL_SCALE.powi(2), ..self }
     }
 
-    /// A norm that writes to one.
-    fn declare_shrinking(self, scope: &Scope, width: i32) -> Declared<Norm> {
+    /// Declares a norm whose output is added to such a stream.
+    fn declare_scaled(self, scope: &Scope, width: i32) -> Declared<Norm> {
         let weight = scope.prepared(
             "weight",
             &[width],
             match self.zero_centred {
-                true => |weight| weight.plus(1.0)?.times(RESIDUAL_SHRINKAGE),
-                false => |weight| weight.times(RESIDUAL_SHRINKAGE),
+                true => |weight| weight.plus(1.0)?.times(RESIDUAL_SCALE),
+                false => |weight| weight.times(RESIDUAL_SCALE),
             },
         )?;
         Ok(Norm::Rms { weight: Some(weight), eps: self.eps })
@@ -100,35 +100,35 @@ const SANDWICH: [[&str; 2]; 2] =
 pub(crate) struct Residual {
     before: Norm,
     after: Option<Norm>,
-    is_shrunk: bool,
+    is_scaled: bool,
 }
 
 impl Residual {
     pub fn new(before: Norm) -> Self {
-        Self { before, after: None, is_shrunk: false }
+        Self { before, after: None, is_scaled: false }
     }
 
-    /// The two of a block: around its attention, and around its feed-forward layer. A sandwich
-    /// also has a norm after each.
+    /// A block's two residual connections: around attention, and around the feed-forward layer.
+    /// With `sandwich` norms, as in Gemma, each also has a norm after the layer.
     pub fn pair(block: &Scope, width: i32, style: RmsStyle, sandwich: bool) -> Declared<[Self; 2]> {
         let norm = |name: &str| style.declare(&block.at(format_args!("{name}_layernorm")), width);
         if !sandwich {
             return Ok([Self::new(norm("input")?), Self::new(norm("post_attention")?)]);
         }
         let framed = |[before, after]: [&str; 2]| {
-            Ok(Self { before: norm(before)?, after: Some(norm(after)?), is_shrunk: false })
+            Ok(Self { before: norm(before)?, after: Some(norm(after)?), is_scaled: false })
         };
         Ok([framed(SANDWICH[0])?, framed(SANDWICH[1])?])
     }
 
-    /// A sandwich on a stream that is multiplied by [`RESIDUAL_SHRINKAGE`].
-    pub fn shrunk_pair(block: &Scope, width: i32, style: RmsStyle) -> Declared<[Self; 2]> {
+    /// Like [`Self::pair`] with sandwich norms, for a stream scaled by [`RESIDUAL_SCALE`].
+    pub fn scaled_pair(block: &Scope, width: i32, style: RmsStyle) -> Declared<[Self; 2]> {
         let scope = |name: &str| block.at(format_args!("{name}_layernorm"));
         let framed = |[before, after]: [&str; 2]| {
             Ok(Self {
-                before: style.of_shrunk().declare(&scope(before), width)?,
-                after: Some(style.declare_shrinking(&scope(after), width)?),
-                is_shrunk: true,
+                before: style.for_scaled_residual().declare(&scope(before), width)?,
+                after: Some(style.declare_scaled(&scope(after), width)?),
+                is_scaled: true,
             })
         };
         Ok([framed(SANDWICH[0])?, framed(SANDWICH[1])?])
@@ -136,7 +136,7 @@ impl Residual {
 
     pub fn around(&self, x: &Array, layer: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
         let change = Norm::apply_if(&self.after, layer(&self.before.apply(x)?)?)?;
-        if !self.is_shrunk {
+        if !self.is_scaled {
             return x.add(change);
         }
         // Whatever still overflows is clipped, so that the next norm gives no NaN.

@@ -5,7 +5,7 @@ use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Result as Declared};
 
-use super::{Activation, Bundle, Linear, Norm, RmsStyle};
+use super::{Activation, Linear, MergedLinear, Norm, RmsStyle};
 use crate::backend::backend;
 use crate::device::Device;
 use crate::ops::ArrayExt;
@@ -17,10 +17,11 @@ pub(crate) enum StreamsSpec {
         count: i32,
         rank: i32,
     },
-    /// The streams also flow into each other, by a matrix that is balanced in so many rounds.
+    /// The streams are also mixed with each other, by a matrix that Sinkhorn's iterations
+    /// normalise.
     Mixed {
         count: i32,
-        rounds: i32,
+        iterations: i32,
         eps: f32,
     },
 }
@@ -40,7 +41,7 @@ impl StreamsSpec {
         count
     }
 
-    /// What one token takes around one layer.
+    /// The bytes of one token's temporaries around one layer.
     pub fn temporary_bytes(self, hidden: u64, device: Device) -> u64 {
         let all = self.count() as u64 * hidden;
         match self {
@@ -76,8 +77,8 @@ impl StreamNorm {
 #[derive(Debug)]
 pub(crate) struct GatedStreams {
     norm: StreamNorm,
-    /// Towards the gates for reading and, unless it is the way out, those for writing.
-    down: Bundle,
+    /// The down projection for the read gates and, except in the final norm, for the write gates.
+    down: MergedLinear,
     up: Linear,
 }
 
@@ -93,7 +94,7 @@ impl GatedStreams {
         let parts = [("input_mix_weight_down", rank), ("block_inject_weight", count)];
         Ok(Self {
             norm: StreamNorm::declare(&scope.at("hc_norm"), count, hidden, norms)?,
-            down: Bundle::declare(
+            down: MergedLinear::declare(
                 scope,
                 count * hidden,
                 &parts[..1 + usize::from(writes)],
@@ -103,7 +104,7 @@ impl GatedStreams {
         })
     }
 
-    /// The blend, and what the gates for writing come from.
+    /// Returns the blend of the streams, and the write gates before their sigmoid.
     pub fn read(&self, x: &Array) -> Result<(Array, Array)> {
         let streams = self.norm.apply(x)?;
         let share = (streams.dim(1) as f32).recip();
@@ -127,12 +128,12 @@ impl GatedStreams {
 #[derive(Debug)]
 pub(crate) struct MixedStreams {
     count: i32,
-    rounds: i32,
+    iterations: i32,
     eps: f32,
     norm_eps: f32,
-    /// Gives the weights for reading, for writing and for mixing, in float32.
+    /// Returns the weights for reading, for writing and for mixing, in float32.
     weights: Linear,
-    /// One for each of those three.
+    /// One scale each for reading, writing and mixing.
     scales: Param,
     bases: Param,
     norm: Norm,
@@ -143,7 +144,7 @@ impl MixedStreams {
     pub fn declare(
         block: &Scope,
         site: &str,
-        ([count, rounds, hidden], eps): ([i32; 3], f32),
+        ([count, iterations, hidden], eps): ([i32; 3], f32),
         norm: Norm,
         norm_eps: f32,
     ) -> Declared<Self> {
@@ -155,7 +156,7 @@ impl MixedStreams {
             Linear::new(super::Matrix::Dense(tensor("fn", &[outputs, count * hidden])?), None);
         Ok(Self {
             count,
-            rounds,
+            iterations,
             eps,
             norm_eps,
             weights,
@@ -176,7 +177,7 @@ impl MixedStreams {
             .add(self.bases.reshape(&[-1, count])?)?;
         let (reading, writing) = ops::sigmoid(rows.narrow(1, 0..2)?)?.halves(1)?;
         let mixing =
-            backend(&wide).balance(&rows.narrow(1, 2..2 + count)?, self.rounds, self.eps)?;
+            backend(&wide).sinkhorn(&rows.narrow(1, 2..2 + count)?, self.iterations, self.eps)?;
 
         let blend = reading
             .plus(self.eps)?

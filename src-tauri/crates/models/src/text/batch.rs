@@ -1,4 +1,4 @@
-//! One step of several sequences, on its way through the blocks.
+//! A ragged batch: the tokens of several sequences, concatenated, for one forward pass.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,17 +8,17 @@ use mlx_rs::{Array, ops};
 
 use super::running::Running;
 use super::{Segment, TextCosts};
-use crate::layers::{Convolution, RESIDUAL_SHRINKAGE, Rotation};
-use crate::ops::{ArrayExt, list};
+use crate::layers::{Convolution, RESIDUAL_SCALE, Rotation};
+use crate::ops::{ArrayExt, array_1d};
 use crate::pacer::Pacer;
 
 /// On Metal, a step of this many tokens of one sequence goes to the device half a block at a time.
 const LONG_CHUNK: usize = 64;
 
 pub(super) struct Batch<'s, 'a> {
-    /// Those that have tokens among the rows being computed, and the others.
+    /// The sequences with tokens among the rows being computed. The others are in `skipped`.
     pub sequences: Vec<Running<'s, 'a>>,
-    resting: Vec<Running<'s, 'a>>,
+    skipped: Vec<Running<'s, 'a>>,
     /// One for each of the model's ropes.
     pub rotations: Rc<[Rotation]>,
     pub costs: &'s TextCosts,
@@ -38,14 +38,15 @@ impl<'s, 'a> Batch<'s, 'a> {
         }
         let pacer = Pacer::new(costs.device);
         let mut batch =
-            Self { sequences, resting: Vec::new(), rotations: Rc::new([]), costs, pacer };
+            Self { sequences, skipped: Vec::new(), rotations: Rc::new([]), costs, pacer };
         batch.select(|segment| 0..segment.tokens.len());
         batch
     }
 
-    /// From here on, computes only the `span` of each segment. Gives those rows of the whole batch.
+    /// Restricts the following layers to the `span` of each segment. Returns those tokens' rows in
+    /// the whole batch.
     pub fn select(&mut self, span: impl Fn(&Segment) -> Range<usize>) -> Vec<u32> {
-        self.sequences.append(&mut self.resting);
+        self.sequences.append(&mut self.skipped);
         self.sequences.sort_by_key(|sequence| sequence.first_row);
         let (mut rows, mut positions) = (Vec::new(), Vec::new());
         for sequence in &mut self.sequences {
@@ -54,7 +55,7 @@ impl<'s, 'a> Batch<'s, 'a> {
             rows.extend(sequence.span.clone().map(|token| (sequence.first_row + token) as u32));
             positions.extend_from_slice(&sequence.positions[sequence.span.clone()]);
         }
-        self.resting = self.sequences.extract_if(.., |sequence| sequence.span.is_empty()).collect();
+        self.skipped = self.sequences.extract_if(.., |sequence| sequence.span.is_empty()).collect();
         if !rows.is_empty() {
             self.rotations =
                 self.costs.spec().ropes.iter().map(|rope| rope.at(&positions)).collect();
@@ -62,17 +63,18 @@ impl<'s, 'a> Batch<'s, 'a> {
         rows
     }
 
-    /// Starts a piece of work that takes `bytes` for a sequence's count of tokens.
+    /// Starts a piece of work for the pacer. `bytes` maps a sequence's token count to its
+    /// temporaries.
     pub fn begin(&mut self, bytes: impl Fn(usize) -> u64) -> Result<()> {
         let counts = || self.sequences.iter().map(|sequence| sequence.rows.len());
-        // So the host keeps pace with the device, and sees a cancel within a layer.
+        // This keeps the host from running ahead, so a cancellation takes effect within a layer.
         if self.pacer.device.is_metal() && counts().any(|count| count >= LONG_CHUNK) {
             self.pacer.submit()?;
         }
         self.pacer.begin(counts().map(bytes).sum())
     }
 
-    /// The features at depth 0 take the place of embeddings. Deeper ones are added after a layer.
+    /// Inserts image features. Depth 0 replaces the embeddings; deepstack features are added.
     pub fn insert_features(&self, mut x: Array, depth: usize) -> Result<Array> {
         for sequence in &self.sequences {
             for image in &sequence.segment.images {
@@ -85,8 +87,8 @@ impl<'s, 'a> Batch<'s, 'a> {
                     }
                     let own = (run.start + from - at) as i32..(run.start + to - at) as i32;
                     let mut rows = features.narrow(0, own)?;
-                    if self.costs.spec().shrinks_residual(x.dtype()) {
-                        rows = rows.times(RESIDUAL_SHRINKAGE)?;
+                    if self.costs.spec().scales_residual(x.dtype()) {
+                        rows = rows.times(RESIDUAL_SCALE)?;
                     }
                     let start = sequence.rows.start + (from - span.start) as i32;
                     if depth > 0 {
@@ -99,10 +101,10 @@ impl<'s, 'a> Batch<'s, 'a> {
         Ok(x)
     }
 
-    /// Each sequence's rows follow those that it holds in `slot`.
+    /// Convolves each sequence's rows, continuing from its convolution state at index `slot`.
     pub fn convolve(&mut self, x: &Array, slot: usize, convolution: &Convolution) -> Result<Array> {
         each_sequence(&mut self.sequences, |sequence| {
-            convolution.apply(&sequence.extend_recent(
+            convolution.apply(&sequence.extend_conv_state(
                 slot,
                 &x.narrow(0, sequence.rows.clone())?,
                 &mut self.pacer,
@@ -119,22 +121,22 @@ impl<'s, 'a> Batch<'s, 'a> {
         (!rows.is_empty()).then(|| pick_rows(x, &rows)).transpose()
     }
 
-    /// Moves the states on.
+    /// Advances each state's token count and position.
     pub fn finish(self) {
-        self.sequences.into_iter().chain(self.resting).for_each(Running::finish);
+        self.sequences.into_iter().chain(self.skipped).for_each(Running::finish);
     }
 }
 
-/// `rows` ascend. Neighbouring ones need no launch.
+/// Selects ascending `rows`. Consecutive ones are a view, which needs no launch.
 pub(super) fn pick_rows(x: &Array, rows: &[u32]) -> Result<Array> {
     match (rows[0] as i32, rows[rows.len() - 1] as i32) {
         (first, last) if (last - first) as usize == rows.len() - 1 => x.narrow(0, first..last + 1),
-        _ => x.take_axis(list(rows), 0),
+        _ => x.take_axis(array_1d(rows), 0),
     }
 }
 
-/// Projections see the whole batch; each sequence then mixes over its own state. Joins the rows
-/// that `mix` gives for each.
+/// Runs `mix` for each sequence, and concatenates the results. It is for the parts of a layer that
+/// use a sequence's own state.
 pub(super) fn each_sequence<T>(
     sequences: impl IntoIterator<Item = T>,
     mix: impl FnMut(T) -> Result<Array>,

@@ -8,7 +8,7 @@ use perch_prompt::Passage;
 
 use crate::device::Device;
 use crate::layers::{Activation, Attention, AttentionSpec, Linear, Matrix, Mlp, Norm, RmsStyle};
-use crate::ops::{ArrayExt, list};
+use crate::ops::{ArrayExt, array_1d};
 use crate::pacer::Pacer;
 use crate::weights::{Manifest, Scope};
 
@@ -18,7 +18,7 @@ const ROOTS: [&str; 4] = ["", "bert", "roberta", "model"];
 pub struct BertSpec {
     pub(crate) vocabulary: i32,
     pub(crate) hidden: i32,
-    pub(crate) inner: i32,
+    pub(crate) intermediate: i32,
     pub(crate) depth: i32,
     pub(crate) attention: AttentionSpec,
     pub(crate) activation: Activation,
@@ -26,7 +26,7 @@ pub struct BertSpec {
     pub(crate) positions: i32,
     pub(crate) first_position: i32,
     pub(crate) segments: i32,
-    /// It ends in a head that gives one score.
+    /// It is a cross-encoder, with a classifier head that gives one score.
     pub(crate) classifies: bool,
 }
 
@@ -43,12 +43,14 @@ impl BertCosts {
 
     fn piece_bytes(&self, tokens: usize) -> u64 {
         let (spec, element) = (&self.spec, self.device.element);
-        let wider =
-            spec.attention.temporary_bytes(self.device, false).max(2 * spec.inner as u64 * element);
+        let wider = spec
+            .attention
+            .temporary_bytes(self.device, false)
+            .max(2 * spec.intermediate as u64 * element);
         tokens as u64 * (wider + 5 * spec.hidden as u64 * element)
     }
 
-    /// For a batch of `tokens` in all, none of its passages longer than `longest`.
+    /// The temporaries of a batch of `tokens` in all, with no passage longer than `longest`.
     pub fn step_bytes(&self, tokens: usize, longest: usize) -> u64 {
         self.device.peak_of([self.piece_bytes(tokens); 2])
             + self
@@ -64,7 +66,7 @@ impl BertCosts {
         let per_token = 2
             * spec.depth as u64
             * spec.hidden as u64
-            * (spec.attention.width() + 2 * spec.inner as u64);
+            * (spec.attention.width() + 2 * spec.intermediate as u64);
         (self.device.flops_per_step() / per_token)
             .min(2 * self.device.working_room() / self.piece_bytes(1)) as usize
     }
@@ -80,7 +82,7 @@ struct Layer {
 #[derive(Debug)]
 pub struct Bert {
     costs: BertCosts,
-    /// Of words, positions and segments.
+    /// The word, position and token-type embeddings.
     tables: [Matrix; 3],
     norm: Norm,
     layers: Vec<Layer>,
@@ -112,7 +114,7 @@ impl Layer {
             mlp: Mlp::plain(
                 scope,
                 ["intermediate.dense", "output.dense"],
-                [spec.hidden, spec.inner, spec.hidden],
+                [spec.hidden, spec.intermediate, spec.hidden],
                 spec.activation,
             )?,
             norms: [norm("attention.output.LayerNorm")?, norm("output.LayerNorm")?],
@@ -130,9 +132,9 @@ impl Layer {
         let mixed = self
             .attention
             .apply(x, None, |heads| heads.attend_within(spans, &self.attention.spec, pacer))?;
-        let x = pacer.note(self.norms[0].apply(&x.add(mixed)?)?);
+        let x = pacer.add_result(self.norms[0].apply(&x.add(mixed)?)?);
         pacer.begin(piece)?;
-        Ok(pacer.note(self.norms[1].apply(&x.add(self.mlp.apply(&x)?)?)?))
+        Ok(pacer.add_result(self.norms[1].apply(&x.add(self.mlp.apply(&x)?)?)?))
     }
 }
 
@@ -147,13 +149,13 @@ impl Bert {
             )
         };
         let head = || {
-            let (inner, outer) = if top.has_under("out_proj") {
+            let (dense, outer) = if top.has_under("out_proj") {
                 (top.at("dense"), top.at("out_proj"))
             } else {
                 (root.at("pooler.dense"), top.clone())
             };
             Ok([
-                Linear::declare(&inner, spec.hidden, spec.hidden, true)?,
+                Linear::declare(&dense, spec.hidden, spec.hidden, true)?,
                 Linear::declare(&outer, spec.hidden, 1, true)?,
             ])
         };
@@ -176,7 +178,7 @@ impl Bert {
         self.costs
     }
 
-    /// Runs the passages as one ragged batch. Gives each its pooled vector or, with a head, its logit.
+    /// Runs the passages as one ragged batch. Returns each its pooled vector or, with a head, its logit.
     pub fn forward(
         &self,
         passages: &[Passage],
@@ -202,9 +204,9 @@ impl Bert {
         let (piece, mut pacer) =
             (self.costs.piece_bytes(ids[0].len()), Pacer::new(self.costs.device));
         reservation.assert_covers(piece);
-        let row = |table: usize| self.tables[table].rows(&list(&ids[table]));
+        let row = |table: usize| self.tables[table].rows(&array_1d(&ids[table]));
         pacer.begin(piece)?;
-        let mut x = pacer.note(self.norm.apply(&row(0)?.add(row(2)?)?.add(row(1)?)?)?);
+        let mut x = pacer.add_result(self.norm.apply(&row(0)?.add(row(2)?)?.add(row(1)?)?)?);
         for layer in &self.layers {
             x = layer.apply(&x, &spans, piece, &mut pacer)?;
         }
@@ -214,8 +216,8 @@ impl Bert {
     fn read_out(&self, states: &Array, pooling: Pooling) -> Result<Array> {
         let (count, wide) = (states.dim(0), states.as_dtype(Dtype::Float32)?);
         match (&self.head, pooling) {
-            (Some([inner, outer]), _) => {
-                outer.apply(&ops::tanh(inner.apply(&states.narrow(0, 0..1)?)?)?)
+            (Some([dense, outer]), _) => {
+                outer.apply(&ops::tanh(dense.apply(&states.narrow(0, 0..1)?)?)?)
             }
             (None, Pooling::First) => wide.narrow(0, 0..1),
             (None, Pooling::Last) => wide.narrow(0, count - 1..count),

@@ -22,7 +22,7 @@ pub(super) struct Block {
     mixer: Mixer,
     feed_forward: FeedForward,
     connections: [Connection; 2],
-    /// With the slot of its convolution.
+    /// The n-gram layer, and the index of its convolution state.
     ngrams: Option<(Ngrams, usize)>,
     per_layer: Option<PerLayerGate>,
     scalar: Option<Param>,
@@ -40,7 +40,7 @@ impl Block {
             let sizes = [model.stream_count(), model.hidden, model.vocabulary];
             Ok((
                 Ngrams::declare(&scope.at("ple"), spec, sizes, norms)?,
-                model.layout_of(index + 1).recents.len() - 1,
+                model.layout_of(index + 1).conv_states.len() - 1,
             ))
         };
         Ok(Self {
@@ -58,7 +58,7 @@ impl Block {
         })
     }
 
-    /// Adds what the n-gram layer gives, if there is one.
+    /// Adds the n-gram layer's output, if there is one.
     fn with_ngrams(&self, x: &Array, batch: &mut Batch) -> Result<Array> {
         let Some((ngrams, slot)) = &self.ngrams else { return Ok(x.clone()) };
         let costs = batch.costs;
@@ -71,13 +71,13 @@ impl Block {
         let x = ngrams.apply(x, &rows.collect::<Vec<_>>(), |normed| {
             batch.convolve(&normed, *slot, &ngrams.convolution)
         })?;
-        Ok(batch.pacer.note(x))
+        Ok(batch.pacer.add_result(x))
     }
 
-    /// Adds tokens to the block's state, and gives no output.
+    /// Updates the block's KV cache or recurrent state, without computing its output.
     pub fn store(&self, x: &Array, batch: &mut Batch) -> Result<()> {
         let (costs, x) = (batch.costs, self.with_ngrams(x, batch)?);
-        batch.begin(|tokens| costs.mixing_bytes(&costs.spec().layers[self.index], tokens))?;
+        batch.begin(|tokens| costs.mixer_bytes(&costs.spec().layers[self.index], tokens))?;
         self.mixer.store(&self.connections[0].input(&x)?, (self.index, self.slots), batch)
     }
 
@@ -90,11 +90,11 @@ impl Block {
     ) -> Result<Array> {
         let (costs, spec) = (batch.costs, &batch.costs.spec().layers[self.index]);
         let x = self.with_ngrams(x, batch)?;
-        batch.begin(|tokens| costs.mixing_bytes(spec, tokens))?;
+        batch.begin(|tokens| costs.mixer_bytes(spec, tokens))?;
         let x = self.connections[0]
             .around(&x, |normed| self.mixer.apply(normed, (self.index, self.slots), batch))?;
-        let x = batch.pacer.note(x);
-        batch.begin(|tokens| costs.feeding_bytes(spec, tokens))?;
+        let x = batch.pacer.add_result(x);
+        batch.begin(|tokens| costs.feed_forward_bytes(spec, tokens))?;
         let mut x = self.connections[1].around(&x, |normed| self.feed_forward.apply(normed, &x))?;
         if let Some((gate, inputs)) = self.per_layer.as_ref().zip(per_layer_inputs) {
             let (index, width) =
@@ -104,6 +104,6 @@ impl Block {
         if let Some(scalar) = &self.scalar {
             x = x.multiply(&**scalar)?;
         }
-        Ok(batch.pacer.note(x))
+        Ok(batch.pacer.add_result(x))
     }
 }

@@ -1,4 +1,4 @@
-//! How a layer is joined to the residual stream or streams, and how they end.
+//! The residual connections around a layer, and the norm after the last block.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
@@ -22,8 +22,8 @@ impl Connection {
     pub fn pair(block: &Scope, model: &DecoderSpec, norms: RmsStyle) -> Declared<[Self; 2]> {
         let hidden = model.hidden;
         Ok(match model.streams {
-            None if model.shrinks_residual(block.dtype()) => {
-                Residual::shrunk_pair(block, hidden, norms)?.map(Self::Plain)
+            None if model.scales_residual(block.dtype()) => {
+                Residual::scaled_pair(block, hidden, norms)?.map(Self::Plain)
             }
             None => Residual::pair(block, hidden, norms, model.sandwich_norms)?.map(Self::Plain),
             Some(StreamsSpec::Gated { count, rank }) => {
@@ -33,13 +33,13 @@ impl Connection {
                 };
                 [own("attn_hyper_connection")?, own("mlp_hyper_connection")?]
             }
-            Some(StreamsSpec::Mixed { count, rounds, eps }) => {
+            Some(StreamsSpec::Mixed { count, iterations, eps }) => {
                 let own = |site, norm| {
                     let norm = norms.declare(&block.at(norm), hidden)?;
                     MixedStreams::declare(
                         block,
                         site,
-                        ([count, rounds, hidden], eps),
+                        ([count, iterations, hidden], eps),
                         norm,
                         norms.eps,
                     )
@@ -50,7 +50,7 @@ impl Connection {
         })
     }
 
-    /// What the layer would be given.
+    /// The layer's input: `x` after the norm, and after any blending of streams.
     pub fn input(&self, x: &Array) -> Result<Array> {
         let mut given = x.clone();
         self.around(x, |input| {
@@ -69,20 +69,20 @@ impl Connection {
     }
 }
 
-/// Every stream starts as the embedding.
-pub(super) fn spread(x: Array, model: &DecoderSpec) -> Result<Array> {
+/// Copies the embedding into each residual stream.
+pub(super) fn expand_streams(x: Array, model: &DecoderSpec) -> Result<Array> {
     ops::concatenate(&vec![x; model.stream_count() as usize], 1)
 }
 
-/// From the last block to the output head.
+/// Turns the last block's output into the input of the output head.
 #[derive(Debug)]
-pub(super) enum Exit {
-    /// After the mean of this many streams.
+pub(super) enum FinalNorm {
+    /// The mean of this many streams, then a norm.
     Norm(Norm, i32),
     Gated(GatedStreams),
 }
 
-impl Exit {
+impl FinalNorm {
     pub fn declare(root: &Scope, model: &DecoderSpec, norms: RmsStyle) -> Declared<Self> {
         match model.streams {
             Some(StreamsSpec::Gated { count, rank }) => GatedStreams::declare(
@@ -93,8 +93,11 @@ impl Exit {
             )
             .map(Self::Gated),
             _ => {
-                let norms =
-                    if model.shrinks_residual(root.dtype()) { norms.of_shrunk() } else { norms };
+                let norms = if model.scales_residual(root.dtype()) {
+                    norms.for_scaled_residual()
+                } else {
+                    norms
+                };
                 Ok(Self::Norm(norms.declare(&root.at("norm"), model.hidden)?, model.stream_count()))
             }
         }
@@ -110,12 +113,13 @@ impl Exit {
         }
     }
 
-    /// Ends a step whose last block gave `x`. In place of the logits it gives the output head's input.
+    /// Ends a step whose last block returned `x`. The result's `logits` holds the output head's
+    /// input.
     pub fn finish(&self, x: &Array, batch: Batch) -> Result<Output> {
         let drafted = batch.sequences.iter().filter(|sequence| sequence.segment.wants_hidden);
         let hidden = drafted.map(|sequence| {
             let own = x.narrow(0, sequence.rows.clone())?;
-            // A draft head reads gated streams as they are, and otherwise what the output head does.
+            // An MTP head takes gated streams unnormalised, and otherwise the output head's input.
             if matches!(self, Self::Gated(_)) { Ok(own) } else { self.apply(&own) }
         });
         let output = Output {

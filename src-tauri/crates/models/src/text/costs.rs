@@ -1,8 +1,8 @@
-//! What a language model's work costs in memory and time, from its shapes alone.
+//! A language model's memory and time estimates, from its shapes alone.
 
 use std::sync::Arc;
 
-use super::layout::{Layout, TrackSpec};
+use super::layout::{KvCacheSpec, Layout};
 use super::{DecoderSpec, FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::device::{AttentionShape, Device, DeviceKind};
 use crate::layers::{NgramSpec, StreamsSpec};
@@ -25,18 +25,18 @@ impl SelfAttention {
 }
 
 impl FeedForwardSpec {
-    /// The inner width that one token goes through, and how many copies of it are routed.
+    /// The total intermediate size for one token, and how many experts it is routed to.
     fn widths(&self) -> (u64, u64) {
         let (dense, experts) = match *self {
-            Self::Dense { inner } => (inner, None),
-            Self::Routed { experts, shared_inner, .. } => {
-                (shared_inner.unwrap_or(0), Some(experts))
+            Self::Dense { intermediate } => (intermediate, None),
+            Self::Routed { experts, shared_intermediate, .. } => {
+                (shared_intermediate.unwrap_or(0), Some(experts))
             }
-            Self::Both { inner, experts } => (inner, Some(experts)),
+            Self::Both { intermediate, experts } => (intermediate, Some(experts)),
         };
-        let (active, inner) =
-            experts.map_or((0, 0), |experts| (experts.active as u64, experts.inner as u64));
-        (dense as u64 + active * inner, active)
+        let (top_k, intermediate) =
+            experts.map_or((0, 0), |experts| (experts.top_k as u64, experts.intermediate as u64));
+        (dense as u64 + top_k * intermediate, top_k)
     }
 }
 
@@ -48,7 +48,7 @@ impl TextCosts {
         Self { layout: Arc::new(spec.layout_of(spec.layers.len())), spec, device }
     }
 
-    /// What the model costs on a Mac in half precision, whatever this machine is.
+    /// The estimates for Metal in half precision, on any machine.
     pub fn on_metal(spec: Arc<DecoderSpec>) -> Self {
         Self::new(spec, Device::METAL)
     }
@@ -70,75 +70,78 @@ impl TextCosts {
         &self.layout
     }
 
-    /// Whether some of a sequence's state holds only for the position where it is.
+    /// Whether the model has sliding-window, convolution or recurrent state, which cannot be
+    /// sliced.
     pub fn needs_checkpoints(&self) -> bool {
-        self.recurrent_bytes() > 0 || self.layout.tracks.iter().any(|track| track.window.is_some())
+        self.recurrent_bytes() > 0
+            || self.layout.kv_caches.iter().any(|kv_cache| kv_cache.window.is_some())
     }
 
     fn recurrent_bytes(&self) -> u64 {
         let elements = |shape: &[i32]| shape.iter().map(|&size| size as u64).product::<u64>();
-        self.layout.memories.iter().map(|shape| 4 * elements(shape)).sum::<u64>()
+        self.layout.recurrent_states.iter().map(|shape| 4 * elements(shape)).sum::<u64>()
             + self
                 .layout
-                .recents
+                .conv_states
                 .iter()
                 .map(|shape| self.device.element * elements(shape))
                 .sum::<u64>()
     }
 
-    /// Of the tracks for which `slots` gives a count.
-    fn track_bytes(
-        &self,
-        slots: impl Fn(&TrackSpec) -> Option<usize>,
-    ) -> impl Iterator<Item = u64> {
-        self.layout.tracks.iter().filter_map(move |track| {
-            Some(slots(track)? as u64 * track.elements_per_token() * self.device.element)
+    /// The size of each KV cache for which `slots` returns a token count.
+    fn kv_bytes(&self, slots: impl Fn(&KvCacheSpec) -> Option<usize>) -> impl Iterator<Item = u64> {
+        self.layout.kv_caches.iter().filter_map(move |kv_cache| {
+            Some(slots(kv_cache)? as u64 * kv_cache.elements_per_token() * self.device.element)
         })
     }
 
-    /// A sequence's state once `length` tokens have come, at most `chunk` at a time.
+    /// The size of a sequence's state at `length` tokens, prefilled at most `chunk` at a time.
     pub fn state_bytes(&self, length: usize, chunk: usize) -> u64 {
-        self.track_bytes(|track| Some(track.capacity(length, chunk))).sum::<u64>()
+        self.kv_bytes(|kv_cache| Some(kv_cache.capacity(length, chunk))).sum::<u64>()
             + self.recurrent_bytes()
     }
 
-    /// What is held beside the state while it goes from room for `from` tokens to room for `to`:
-    /// one track's old buffer. A window may move at any step, in each submission.
+    /// The extra memory while the state grows from `from` tokens to `to`: one layer's old KV
+    /// buffer. A sliding-window buffer may be reallocated at any step, once in each live
+    /// submission.
     pub fn growth_bytes(&self, from: usize, to: usize, chunk: usize) -> u64 {
-        let slots = |track: &TrackSpec| {
-            let (old, new) = (track.capacity(from, chunk), track.capacity(to, chunk));
-            let at_once = if track.window.is_some() { self.device.submissions() } else { 1 };
-            (track.window.is_some() || new > old).then_some(new * at_once as usize)
+        let slots = |kv_cache: &KvCacheSpec| {
+            let (old, new) = (kv_cache.capacity(from, chunk), kv_cache.capacity(to, chunk));
+            let at_once = if kv_cache.window.is_some() { self.device.submissions() } else { 1 };
+            (kv_cache.window.is_some() || new > old).then_some(new * at_once as usize)
         };
-        self.track_bytes(slots).max().unwrap_or(0)
+        self.kv_bytes(slots).max().unwrap_or(0)
     }
 
     pub fn block_bytes(&self, tokens: usize) -> u64 {
-        self.track_bytes(|track| track.window.is_none().then_some(tokens)).sum()
+        self.kv_bytes(|kv_cache| kv_cache.window.is_none().then_some(tokens)).sum()
     }
 
     pub fn checkpoint_bytes(&self, tokens: usize) -> u64 {
-        self.track_bytes(|track| Some(tokens.min(track.window? - 1))).sum::<u64>()
+        self.kv_bytes(|kv_cache| Some(tokens.min(kv_cache.window? - 1))).sum::<u64>()
             + self.recurrent_bytes()
     }
 
-    /// What restoring holds beside the state: one track of a block or of a checkpoint.
+    /// The extra memory while restoring: one layer's part of a block or of a checkpoint.
     pub fn restore_bytes(&self, block: usize, tokens: usize) -> u64 {
-        self.track_bytes(|track| Some(track.window.map_or(block, |window| tokens.min(window))))
+        self.kv_bytes(|kv_cache| Some(kv_cache.window.map_or(block, |window| tokens.min(window))))
             .max()
             .unwrap_or(0)
     }
 
-    /// What a tentative step of `tokens` keeps, so that it can be taken back.
+    /// What a speculative step of `tokens` keeps, so that it can be rolled back.
     pub fn undo_bytes(&self, tokens: usize) -> u64 {
         let inputs = self.spec.delta_layers().map(|delta| delta.bytes_per_token(self.device));
-        let rows =
-            self.layout.recents.iter().map(|&[_, channels]| channels as u64 * self.device.element);
+        let rows = self
+            .layout
+            .conv_states
+            .iter()
+            .map(|&[_, channels]| channels as u64 * self.device.element);
         self.recurrent_bytes() + tokens as u64 * inputs.chain(rows).sum::<u64>()
     }
 
-    /// What the delta rule holds for `tokens`, in one layer.
-    pub(crate) fn rule_bytes(&self, tokens: usize) -> u64 {
+    /// The delta rule's temporaries for `tokens`, in one layer.
+    pub(crate) fn delta_rule_bytes(&self, tokens: usize) -> u64 {
         self.spec
             .delta_layers()
             .map(|delta| delta.run_bytes(tokens as u64, self.device))
@@ -146,7 +149,7 @@ impl TextCosts {
             .unwrap_or(0)
     }
 
-    /// For each token, around either half of a block.
+    /// One token's temporaries for the norms and the residual connection around half a block.
     fn residual_bytes(&self) -> u64 {
         let (hidden, norms) = (
             self.spec.hidden as u64,
@@ -157,7 +160,7 @@ impl TextCosts {
         })
     }
 
-    /// Of all the residual streams of one token.
+    /// The width of all residual streams together.
     fn streams_width(&self) -> u64 {
         self.spec.hidden as u64 * self.spec.stream_count() as u64
     }
@@ -170,8 +173,8 @@ impl TextCosts {
         layer.ngrams.map_or(0, each) * tokens as u64 * self.device.element
     }
 
-    /// The temporaries of a block's first half, for one sequence's `tokens`.
-    pub(crate) fn mixing_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
+    /// The temporaries of a block's attention or other mixer, for one sequence's `tokens`.
+    pub(crate) fn mixer_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
         let count = tokens as u64;
         count * self.residual_bytes()
             + match &layer.mixer {
@@ -195,46 +198,48 @@ impl TextCosts {
             }
     }
 
-    /// The same for its second half.
-    pub(crate) fn feeding_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
-        let (hidden, (inner, routed)) = (self.spec.hidden as u64, layer.feed_forward.widths());
+    /// The temporaries of a block's feed-forward layer, for one sequence's `tokens`.
+    pub(crate) fn feed_forward_bytes(&self, layer: &LayerSpec, tokens: usize) -> u64 {
+        let (hidden, (intermediate, routed)) =
+            (self.spec.hidden as u64, layer.feed_forward.widths());
         let gate = self.spec.per_layer_inputs.map_or(0, |inputs| 2 * inputs.width as u64 + hidden);
-        self.widening_bytes(layer)
+        self.upcast_bytes(layer)
             + tokens as u64
-                * ((self.spec.gating().copies() * inner + 3 * routed * hidden + gate)
+                * ((self.spec.gating().copies() * intermediate + 3 * routed * hidden + gate)
                     * self.device.element
                     + self.residual_bytes())
     }
 
-    /// Standing in for Metal, the CPU back end widens a half-precision stack of experts to gather from it.
-    fn widening_bytes(&self, layer: &LayerSpec) -> u64 {
+    /// When it emulates Metal, the CPU back end copies half-precision experts to float32.
+    fn upcast_bytes(&self, layer: &LayerSpec) -> u64 {
         let (FeedForwardSpec::Routed { experts, .. } | FeedForwardSpec::Both { experts, .. }) =
             layer.feed_forward
         else {
             return 0;
         };
-        let is_widened = self.device.kind == DeviceKind::MetalOnCpu && self.device.element == 2;
-        u64::from(is_widened)
+        let is_upcast = self.device.kind == DeviceKind::MetalOnCpu && self.device.element == 2;
+        u64::from(is_upcast)
             * 12
             * experts.count as u64
-            * experts.inner as u64
+            * experts.intermediate as u64
             * self.spec.hidden as u64
     }
 
-    /// What one step holds beside the state and the logits, to run `tokens` after `past` earlier ones.
+    /// The temporaries of running `tokens` after `past` earlier ones, without the state and the
+    /// logits.
     pub fn step_bytes(&self, tokens: usize, past: usize) -> u64 {
         let mixing = |layer: &LayerSpec| {
             let scores = match &layer.mixer {
                 MixerSpec::Attention(attention) => {
-                    let choosing = |index: crate::layers::IndexSpec| {
-                        index.choosing_bytes(
+                    let selection = |index: crate::layers::IndexSpec| {
+                        index.selection_bytes(
                             &attention.heads,
                             tokens as u64,
                             (past + tokens) as u64,
                         )
                     };
                     attention.shape(tokens, past).excess_score_bytes(self.device)
-                        + attention.index.map_or(0, choosing)
+                        + attention.index.map_or(0, selection)
                 }
                 MixerSpec::Delta(delta) => {
                     let run = delta.tokens_at_once(self.device).min(tokens as u64);
@@ -242,20 +247,20 @@ impl TextCosts {
                 }
                 MixerSpec::Convolution { .. } => 0,
             };
-            self.mixing_bytes(layer, tokens) + scores
+            self.mixer_bytes(layer, tokens) + scores
         };
         let most = |bytes: &dyn Fn(&LayerSpec) -> u64| {
             self.spec.layers.iter().map(bytes).max().unwrap_or(0)
         };
         let pieces = self.device.peak_of([
             most(&mixing),
-            most(&|layer| self.feeding_bytes(layer, tokens)),
+            most(&|layer| self.feed_forward_bytes(layer, tokens)),
             most(&|layer| self.ngram_bytes(layer, tokens)),
             self.embedding_bytes(tokens),
         ]);
         let mask = |is_windowed: bool| {
             let mut masked = self.spec.attention_layers().filter(|layer| {
-                layer.window.is_some() == is_windowed && (is_windowed || layer.two_way_images)
+                layer.window.is_some() == is_windowed && (is_windowed || layer.bidirectional_images)
             });
             masked
                 .next()
@@ -263,10 +268,10 @@ impl TextCosts {
                 .map_or(0, |shape| shape.queries * shape.keys)
         };
         let per_token = self.streams_width() + self.per_layer_width();
-        // On Metal any step can be taken back, so the recurrent state before it stays alive.
-        let bookmark = if self.device.is_metal() { self.recurrent_bytes() } else { 0 };
-        pieces * if self.device.widens_products { 3 } else { 1 }
-            + bookmark
+        // On Metal any step can be rolled back, so the recurrent state before it stays alive.
+        let savepoint = if self.device.is_metal() { self.recurrent_bytes() } else { 0 };
+        pieces * if self.device.upcasts_matmuls { 3 } else { 1 }
+            + savepoint
             + mask(true)
             + mask(false)
             + tokens as u64 * per_token * self.device.element
@@ -283,7 +288,7 @@ impl TextCosts {
         2 * tokens as u64 * (self.streams_width() + self.per_layer_width()) * self.device.element
     }
 
-    /// Of what a draft head reads.
+    /// The size of the hidden states that an MTP head takes for `tokens`.
     pub fn hidden_bytes(&self, tokens: usize) -> u64 {
         let is_raw = matches!(self.spec.streams, Some(StreamsSpec::Gated { .. }));
         tokens as u64
@@ -291,15 +296,15 @@ impl TextCosts {
             * if is_raw { self.streams_width() } else { self.spec.hidden as u64 }
     }
 
-    /// The most guesses that one step checks. On Metal, more would leave the fused attention kernel.
-    pub fn most_guesses(&self) -> usize {
-        let keeps_kernel = |guesses: &usize| {
+    /// The most draft tokens that one step verifies. On Metal, more would make attention unfused.
+    pub fn max_draft_tokens(&self) -> usize {
+        let keeps_kernel = |draft_tokens: &usize| {
             let is_fused = |layer: &SelfAttention, tokens| {
                 layer.shape(tokens, 0).is_fused(self.device.is_metal())
             };
             self.spec
                 .attention_layers()
-                .all(|layer| is_fused(layer, 1 + guesses) || !is_fused(layer, 1))
+                .all(|layer| is_fused(layer, 1 + draft_tokens) || !is_fused(layer, 1))
         };
         (1..=7).rfind(keeps_kernel).unwrap_or(1)
     }
@@ -309,9 +314,9 @@ impl TextCosts {
         4 * self.spec.vocabulary as u64
     }
 
-    /// The largest prefill chunk after `past` earlier tokens. Metal can stop between layers, so it
-    /// takes the most. On a CPU it is about a second of work, with temporaries of at most twice the
-    /// working room.
+    /// The largest prefill chunk after `past` earlier tokens. On Metal a step can be cancelled
+    /// between layers, so it is [`Self::MAX_CHUNK`]. On the CPU it is about a second of work, with
+    /// temporaries of at most twice the working room.
     pub fn chunk_tokens(&self, past: usize) -> usize {
         if self.device.is_metal() {
             return Self::MAX_CHUNK;
@@ -324,16 +329,19 @@ impl TextCosts {
                 }
                 MixerSpec::Convolution { .. } => 8 * hidden * hidden,
                 MixerSpec::Delta(delta) => {
-                    4 * hidden * delta.channels() as u64 + 8 * delta.memory_elements()
+                    4 * hidden * delta.channels() as u64 + 8 * delta.state_elements()
                 }
             };
             mixing + 6 * hidden * layer.feed_forward.widths().0
         });
         let tokens = (self.device.flops_per_step() / layers.sum::<u64>().max(1)) as usize;
         let pieces = self.spec.layers.iter().flat_map(|layer| {
-            [self.mixing_bytes(layer, Self::MAX_CHUNK), self.feeding_bytes(layer, Self::MAX_CHUNK)]
+            [
+                self.mixer_bytes(layer, Self::MAX_CHUNK),
+                self.feed_forward_bytes(layer, Self::MAX_CHUNK),
+            ]
         });
-        let per_token = (pieces.max().unwrap_or(0) + self.rule_bytes(Self::MAX_CHUNK))
+        let per_token = (pieces.max().unwrap_or(0) + self.delta_rule_bytes(Self::MAX_CHUNK))
             .div_ceil(Self::MAX_CHUNK as u64);
         let tokens = tokens.min((2 * self.device.working_room() / per_token.max(1)) as usize);
         // A power of two fills the tiles of matrix kernels.

@@ -8,12 +8,12 @@ use perch_checkpoint::Result as Declared;
 
 use super::batch::{Batch, pick_rows};
 use super::block::Block;
-use super::connection::{Exit, spread};
+use super::connection::{FinalNorm, expand_streams};
 use super::per_layer::PerLayerInputs;
 use super::{DecoderSpec, MixerSpec, NormOffset, Output, Segment, TextCosts};
 use crate::backend::fused;
-use crate::layers::{Convolution, Matrix, RESIDUAL_SHRINKAGE, RmsStyle};
-use crate::ops::{ArrayExt, list};
+use crate::layers::{Convolution, Matrix, RESIDUAL_SCALE, RmsStyle};
+use crate::ops::{ArrayExt, array_1d};
 use crate::weights::{Manifest, Scope};
 use crate::work;
 
@@ -35,7 +35,7 @@ pub struct Decoder {
     embedding: Matrix,
     per_layer: Option<PerLayerInputs>,
     blocks: Vec<Block>,
-    exit: Exit,
+    final_norm: FinalNorm,
     head: Matrix,
 }
 
@@ -70,7 +70,7 @@ impl Decoder {
                 .per_layer_inputs
                 .map(|inputs| PerLayerInputs::declare(&root, inputs, spec, norms))
                 .transpose()?,
-            exit: Exit::declare(&root, spec, norms)?,
+            final_norm: FinalNorm::declare(&root, spec, norms)?,
             head: if tied { embedding.clone() } else { Matrix::declare(&head, &table_shape)? },
             embedding,
             costs: TextCosts::new(spec.clone(), manifest.device()),
@@ -100,8 +100,9 @@ impl Decoder {
         Ok(self.step(segments, None, &|| false)?.unwrap_or_default())
     }
 
-    /// The same, with the tokens that are still on the device, and a question that is asked between
-    /// layers. If it gives `None`, each state has to go back to a bookmark.
+    /// Like [`Self::forward`]. `sampled` holds input tokens that are still on the device, and
+    /// `is_cancelled` is checked between layers. If it is cancelled it returns `None`, and each
+    /// state must be rolled back to a savepoint.
     pub fn step(
         &self,
         segments: &mut [Segment],
@@ -113,14 +114,14 @@ impl Decoder {
         Ok(Some(output))
     }
 
-    /// Like [`Self::forward`], but gives what the output head would have been given.
+    /// Like [`Self::forward`], but returns the final hidden states in place of logits.
     pub fn last_states(&self, segments: &mut [Segment]) -> Result<Option<Array>> {
         Ok(self.run(segments, None, &|| false)?.and_then(|output| output.logits))
     }
 
     pub(super) fn logits(&self, states: &Array) -> Result<Array> {
         let logits = self.head.apply(states, None)?;
-        let Some(cap) = self.spec().logit_cap else { return Ok(logits) };
+        let Some(cap) = self.spec().logit_softcap else { return Ok(logits) };
         fused(cap.to_bits(), [&logits], |cap, [logits]| {
             let cap = f32::from_bits(cap);
             ops::tanh(logits.times(cap.recip())?)?.times(cap)
@@ -129,13 +130,13 @@ impl Decoder {
 
     pub(super) fn embed(&self, ids: &Array) -> Result<Array> {
         let rows = self.embedding.rows(ids)?;
-        let shrinkage =
-            if self.spec().shrinks_residual(self.dtype) { RESIDUAL_SHRINKAGE } else { 1.0 };
-        let scale = self.spec().embedding_scale.unwrap_or(1.0) * shrinkage;
+        let residual_scale =
+            if self.spec().scales_residual(self.dtype) { RESIDUAL_SCALE } else { 1.0 };
+        let scale = self.spec().embedding_scale.unwrap_or(1.0) * residual_scale;
         if scale == 1.0 { Ok(rows) } else { rows.times(scale) }
     }
 
-    /// Gives the output head's input in place of the logits.
+    /// The forward pass up to the output head, whose input is returned in `logits`.
     fn run(
         &self,
         segments: &mut [Segment],
@@ -149,12 +150,12 @@ impl Decoder {
         let was_idle = !work::is_running();
         let mut batch = Batch::new(segments, &self.costs);
         batch.begin(|tokens| self.costs.embedding_bytes(tokens))?;
-        let mut x = spread(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
+        let mut x = expand_streams(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
         let mut per_layer =
             self.per_layer.as_ref().map(|inputs| inputs.apply(&ids, &x)).transpose()?;
-        per_layer.iter().chain([&x]).for_each(|input| drop(batch.pacer.note(input.clone())));
+        per_layer.iter().chain([&x]).for_each(|input| drop(batch.pacer.add_result(input.clone())));
         for (index, block) in self.blocks.iter().enumerate() {
-            // An idle device is started early. Building a block takes less time than running it.
+            // Start an idle device early. Building a block's graph takes less time than running it.
             if was_idle && index.is_power_of_two()
                 || self.costs.device.is_metal() && index == second_half
             {
@@ -176,7 +177,7 @@ impl Decoder {
             x = block.apply(&x, per_layer.as_ref(), &mut batch)?;
             x = batch.insert_features(x, index + 1)?;
         }
-        self.exit.finish(&x, batch).map(Some)
+        self.final_norm.finish(&x, batch).map(Some)
     }
 
     /// MLX does not check indices, so a token beyond the table must be stopped here.
@@ -194,14 +195,14 @@ impl Decoder {
                 ids[start + at..][..run.len()].fill(spec.padding_token);
             }
         }
-        let rows = spec.known_tokens();
+        let rows = spec.embedding_rows();
         if let Some(id) = ids.iter().find(|&&id| id >= rows) {
             return Err(Exception::custom(format!(
                 "token {id} is beyond the model's {rows} embeddings"
             )));
         }
         let Some(sampled) = sampled.filter(|_| !on_device.is_empty()) else {
-            return Ok(list(&ids));
+            return Ok(array_1d(&ids));
         };
         if ids.len() == sampled.size() && on_device.iter().map(|own| own.1).eq(0..ids.len() as u32)
         {
@@ -209,6 +210,6 @@ impl Decoder {
         }
         let mut picks: Vec<u32> = (0..ids.len() as u32).collect();
         on_device.into_iter().for_each(|(row, index)| picks[row] = ids.len() as u32 + index);
-        ops::concatenate(&[&list(&ids), sampled], 0)?.take(list(&picks))
+        ops::concatenate(&[&array_1d(&ids), sampled], 0)?.take(array_1d(&picks))
     }
 }

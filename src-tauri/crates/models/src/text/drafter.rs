@@ -1,4 +1,4 @@
-//! What guesses tokens ahead of a language model: a head that was trained with it, or a smaller model.
+//! Drafters for speculative decoding: a model's own MTP head, or a smaller draft model.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use perch_checkpoint::{Error, Result as Declared};
 
 use super::batch::Batch;
 use super::block::Block;
-use super::connection::{Exit, spread};
+use super::connection::{FinalNorm, expand_streams};
 use super::decoder::locate;
 use super::{Decoder, DecoderSpec, NormOffset, Output, Segment, TextCosts};
 use crate::layers::{Linear, Norm, RmsStyle};
@@ -19,7 +19,7 @@ const ROOTS: [&str; 4] = ["mtp", "model.mtp", "language_model.mtp", "model.langu
 
 #[derive(Debug)]
 pub enum Drafter {
-    Head(Box<DraftHead>),
+    Head(Box<MtpHead>),
     Model(Box<Decoder>),
 }
 
@@ -32,7 +32,7 @@ impl Drafter {
     }
 
     /// Whether each token must come with the hidden state of the one before it.
-    pub fn reads_hidden(&self) -> bool {
+    pub fn needs_hidden_states(&self) -> bool {
         matches!(self, Self::Head(_))
     }
 
@@ -50,15 +50,15 @@ impl Drafter {
     }
 }
 
-/// A multi-token prediction head. It has no embeddings and no output layer: it uses its target's.
+/// A multi-token prediction (MTP) head. It uses the target model's embeddings and output head.
 #[derive(Debug)]
-pub struct DraftHead {
+pub struct MtpHead {
     costs: TextCosts,
-    /// Of the token's embedding, and of the hidden state.
+    /// The norms of the token's embedding and of the hidden state.
     norms: [Norm; 2],
     fusion: Fusion,
     blocks: Vec<Block>,
-    exit: Exit,
+    final_norm: FinalNorm,
 }
 
 #[derive(Debug)]
@@ -73,11 +73,11 @@ enum Fusion {
 fn locate_head<'a>(
     manifest: &'a Manifest,
     target: &DecoderSpec,
-    stands_alone: bool,
+    is_standalone: bool,
 ) -> Declared<(Scope<'a>, RmsStyle)> {
     let prefixed = manifest.root(&ROOTS, "layers");
-    if stands_alone {
-        // The splitter drops the prefix as it converts the norms.
+    if is_standalone {
+        // mlx-vlm's splitter drops the `mtp` prefix when it converts the norms.
         let (is_raw, offset) = (prefixed.has_under("layers"), target.norm_offset);
         let zero_centred =
             offset == NormOffset::Always || offset == NormOffset::UntilConverted && is_raw;
@@ -87,7 +87,7 @@ fn locate_head<'a>(
         ));
     }
     let (model, norms) = locate(manifest, target)?;
-    let root = if target.draft_head_is_a_layer {
+    let root = if target.mtp_is_extra_layer {
         model.at("layers").at(target.layers.len())
     } else {
         prefixed
@@ -100,21 +100,21 @@ fn locate_head<'a>(
     Ok((root, norms))
 }
 
-impl DraftHead {
-    /// `stands_alone` if the checkpoint holds nothing else, as mlx-vlm's splitter writes it.
+impl MtpHead {
+    /// `is_standalone` if the checkpoint holds nothing else, as mlx-vlm's splitter writes it.
     pub(crate) fn declare(
         manifest: &Manifest,
         target: &DecoderSpec,
-        stands_alone: bool,
+        is_standalone: bool,
     ) -> Declared<Self> {
         let spec = Arc::new(
             target
-                .draft_head_spec()
+                .mtp_spec()
                 .ok_or_else(|| Error::Unsupported("its config declares no MTP head".into()))?,
         );
-        let (root, norms) = locate_head(manifest, target, stands_alone)?;
+        let (root, norms) = locate_head(manifest, target, is_standalone)?;
         let (root, hidden) = (root.with_aliases(spec.aliases), spec.hidden);
-        let block = |index| match (spec.draft_head_is_a_layer, stands_alone) {
+        let block = |index| match (spec.mtp_is_extra_layer, is_standalone) {
             (true, true) => root.at("mtp_block"),
             (true, false) => root.clone(),
             (false, _) => root.at("layers").at(index),
@@ -134,7 +134,7 @@ impl DraftHead {
             blocks: (0..spec.layers.len())
                 .map(|index| Block::declare(&block(index), index, &spec, norms))
                 .collect::<Declared<_>>()?,
-            exit: Exit::declare(&root, &spec, norms)?,
+            final_norm: FinalNorm::declare(&root, &spec, norms)?,
             costs: TextCosts::new(spec.clone(), manifest.device()),
         })
     }
@@ -152,7 +152,7 @@ impl DraftHead {
         for first in batch
             .sequences
             .iter()
-            .filter(|own| spec.draft_head_is_a_layer && own.segment.state.tokens() == 0)
+            .filter(|own| spec.mtp_is_extra_layer && own.segment.state.tokens() == 0)
         {
             embedded = embedded.overwrite(
                 0,
@@ -161,19 +161,19 @@ impl DraftHead {
             )?;
         }
         let (embedded, hidden) = (self.norms[0].apply(&embedded)?, self.norms[1].apply(hidden)?);
-        let mut x = batch.pacer.note(match &self.fusion {
+        let mut x = batch.pacer.add_result(match &self.fusion {
             Fusion::Joint(both) => both.apply(&ops::concatenate(&[embedded, hidden], -1)?)?,
             Fusion::Summed([of_token, of_stream]) => {
                 let streams = of_stream
                     .apply(&hidden.reshape(&[-1, spec.hidden])?)?
                     .reshape(hidden.shape())?;
-                streams.add(spread(of_token.apply(&embedded)?, spec)?)?
+                streams.add(expand_streams(of_token.apply(&embedded)?, spec)?)?
             }
         });
         for block in &self.blocks {
             x = block.apply(&x, None, &mut batch)?;
         }
-        let Output { logits, hidden } = self.exit.finish(&x, batch)?;
+        let Output { logits, hidden } = self.final_norm.finish(&x, batch)?;
         Ok(Output { logits: logits.map(|states| target.logits(&states)).transpose()?, hidden })
     }
 }

@@ -1,4 +1,5 @@
-//! The half of a block that carries information between tokens.
+//! The *mixer* is the half of a block that carries information between tokens: attention, a gated
+//! delta net or a short convolution.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
@@ -15,15 +16,15 @@ use crate::weights::Scope;
 
 #[derive(Debug)]
 pub(super) enum Mixer {
-    Attention(Box<Attention>, Lookback),
-    Latent(Box<LatentAttention>, Lookback),
+    Attention(Box<Attention>, CachedAttention),
+    Latent(Box<LatentAttention>, CachedAttention),
     Delta(Box<DeltaNet>),
     Convolution(Box<GatedConvolution>),
 }
 
-/// How an attention layer's queries meet the past.
+/// Attention over each sequence's own KV cache, dense or through a sparse indexer.
 #[derive(Debug)]
-pub(super) struct Lookback {
+pub(super) struct CachedAttention {
     spec: SelfAttention,
     indexer: Option<Box<Indexer>>,
 }
@@ -43,7 +44,7 @@ impl Mixer {
                 let indexer = spec.index.map(|index| {
                     Indexer::declare(&scope.at("indexer"), index, widths, norms).map(Box::new)
                 });
-                let lookback = Lookback { spec, indexer: indexer.transpose()? };
+                let cached = CachedAttention { spec, indexer: indexer.transpose()? };
                 let linear = |name: &str, inputs, outputs| {
                     Linear::declare(
                         &scope.at(name),
@@ -57,13 +58,13 @@ impl Mixer {
                         Box::new(LatentAttention::declare(
                             &scope, latent, spec.heads, hidden, norms, input_bias,
                         )?),
-                        lookback,
+                        cached,
                     ),
                     None => Self::Attention(
                         Box::new(Attention::declare(
                             &scope, spec.heads, hidden, norms, "o_proj", linear,
                         )?),
-                        lookback,
+                        cached,
                     ),
                 }
             }
@@ -86,22 +87,25 @@ impl Mixer {
         batch: &mut Batch,
     ) -> Result<Array> {
         match self {
-            Self::Attention(attention, lookback) => {
+            Self::Attention(attention, cached) => {
                 let rotations = batch.rotations.clone();
-                attention.apply(x, rotations.get(lookback.spec.rope), |heads| {
-                    lookback.attend(&heads, [x, x], place, batch)
+                attention.apply(x, rotations.get(cached.spec.rope), |heads| {
+                    cached.attend(&heads, [x, x], place, batch)
                 })
             }
-            Self::Latent(attention, lookback) => attention
-                .apply(x, |heads, narrow| lookback.attend(&heads, [x, narrow], place, batch)),
-            Self::Convolution(layer) => {
-                layer.apply(x, |gated| batch.convolve(&gated, slots.recent, &layer.convolution))
+            Self::Latent(attention, cached) => {
+                attention.apply(x, |heads, narrow| cached.attend(&heads, [x, narrow], place, batch))
             }
-            Self::Delta(delta) => delta.apply(x, |projected| batch.recur(delta, projected, slots)),
+            Self::Convolution(layer) => {
+                layer.apply(x, |gated| batch.convolve(&gated, slots.conv_state, &layer.convolution))
+            }
+            Self::Delta(delta) => {
+                delta.apply(x, |projected| batch.run_delta_net(delta, projected, slots))
+            }
         }
     }
 
-    /// Adds tokens to the state, and spares the work that only their outputs need.
+    /// Updates the state, without computing the tokens' outputs.
     pub fn store(
         &self,
         x: &Array,
@@ -109,22 +113,28 @@ impl Mixer {
         batch: &mut Batch,
     ) -> Result<()> {
         match self {
-            Self::Attention(attention, Lookback { spec, indexer: None }) => {
+            Self::Attention(attention, CachedAttention { spec, indexer: None }) => {
                 let parts = attention.keys_and_values(x, batch.rotations.get(spec.rope))?;
                 batch.sequences.iter_mut().try_for_each(|sequence| {
                     let own = parts.iter().map(|part| part.narrow(2, sequence.rows.clone()));
-                    sequence.store(slots.track, &own.collect::<Result<Vec<_>>>()?, &mut batch.pacer)
+                    sequence.store(
+                        slots.kv_cache,
+                        &own.collect::<Result<Vec<_>>>()?,
+                        &mut batch.pacer,
+                    )
                 })
             }
-            Self::Delta(delta) => batch.recur(delta, &delta.project(x, false)?.0, slots).map(drop),
+            Self::Delta(delta) => {
+                batch.run_delta_net(delta, &delta.project(x, false)?.0, slots).map(drop)
+            }
             // MLX never computes an output that is dropped.
             _ => self.apply(x, place, batch).map(drop),
         }
     }
 }
 
-impl Lookback {
-    /// An indexer makes its keys of `x`, and its queries of `query_input`.
+impl CachedAttention {
+    /// An indexer projects its keys from `x`, and its queries from `query_input`.
     fn attend(
         &self,
         heads: &Heads,
@@ -133,25 +143,35 @@ impl Lookback {
         batch: &mut Batch,
     ) -> Result<Array> {
         let (spec, pacer) = (&self.spec, &mut batch.pacer);
-        let probes = self
+        let index_inputs = self
             .indexer
             .as_ref()
-            .map(|indexer| indexer.probe(x, query_input, batch.rotations.get(spec.rope)))
+            .map(|indexer| indexer.project(x, query_input, batch.rotations.get(spec.rope)))
             .transpose()?;
         let shares = heads.split(batch.sequences.iter().map(|sequence| &sequence.rows))?;
         each_sequence(batch.sequences.iter_mut().zip(shares), |(sequence, own)| {
-            let [keys, values] =
-                sequence.remember(spec, (layer, slots.track), &own.keys_and_values, pacer)?;
+            let [keys, values] = sequence.update_and_fetch(
+                spec,
+                (layer, slots.kv_cache),
+                &own.keys_and_values,
+                pacer,
+            )?;
             let inputs = [&own.queries, &keys, &values];
-            let Some((indexer, probes)) = self.indexer.as_ref().zip(probes.as_ref()) else {
+            let Some((indexer, index_inputs)) = self.indexer.as_ref().zip(index_inputs.as_ref())
+            else {
                 return sequence.attend(spec, inputs, pacer);
             };
-            let probes = probes.rows(sequence.rows.clone())?;
-            let fresh =
-                indexer.pool(&sequence.extend_recent(slots.recent, &probes.raw_keys, pacer)?)?;
-            let pooled = sequence.segment.state.tracks[slots.track + 1].append(&[fresh], pacer)?;
-            // While there is nothing to choose, no output depends on the keys.
-            indexer.attend(&spec.heads, inputs, (&probes, &pacer.note(pooled)), pacer)
+            let index_inputs = index_inputs.rows(sequence.rows.clone())?;
+            let fresh = indexer.pool(&sequence.extend_conv_state(
+                slots.conv_state,
+                &index_inputs.raw_keys,
+                pacer,
+            )?)?;
+            let pooled =
+                sequence.segment.state.kv_caches[slots.kv_cache + 1].append(&[fresh], pacer)?;
+            // While attention is still dense no output depends on `pooled`, so it is submitted
+            // here.
+            indexer.attend(&spec.heads, inputs, (&index_inputs, &pacer.add_result(pooled)), pacer)
         })
     }
 }

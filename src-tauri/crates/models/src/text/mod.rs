@@ -6,12 +6,12 @@ mod block;
 mod connection;
 mod costs;
 mod decoder;
+mod delta_net;
 mod drafter;
 mod feed_forward;
 mod layout;
 mod mixer;
 mod per_layer;
-mod recurrence;
 mod restore;
 mod running;
 mod segment;
@@ -21,11 +21,11 @@ mod state;
 pub use bert::{Bert, BertCosts, BertSpec};
 pub use costs::TextCosts;
 pub use decoder::Decoder;
-pub(crate) use drafter::DraftHead;
 pub use drafter::Drafter;
+pub(crate) use drafter::MtpHead;
 pub use segment::{ImageRows, Output, Segment};
 pub use spec::DecoderSpec;
 pub(crate) use spec::{
     FeedForwardSpec, LayerSpec, MixerSpec, NormOffset, PerLayerSpec, SelfAttention,
 };
-pub use state::{Bookmark, SequenceState};
+pub use state::{Savepoint, SequenceState};

@@ -1,4 +1,4 @@
-//! Per-layer inputs: each layer gets a small embedding of the token, of its own.
+//! Gemma 4's per-layer inputs: each layer gets a small embedding of the token, of its own.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -56,7 +56,7 @@ impl PerLayerInputs {
     }
 }
 
-/// Where a block takes its input in.
+/// Adds a block's per-layer input to the residual stream.
 #[derive(Debug)]
 pub(super) struct PerLayerGate {
     gate: Linear,

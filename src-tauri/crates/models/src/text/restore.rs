@@ -24,10 +24,10 @@ impl Decoder {
         reservation: &Reservation,
     ) -> Result<()> {
         reservation.assert_covers(self.costs().state_bytes(used, 1));
-        self.fill_tracks(state, &mut bytes, |window| window.is_none().then_some((stored, used)))
+        self.fill_kv_caches(state, &mut bytes, |window| window.is_none().then_some((stored, used)))
     }
 
-    /// `tokens` is the position at which it was taken.
+    /// `tokens` is the position at which the checkpoint was saved.
     pub fn read_checkpoint(
         &self,
         state: &mut SequenceState,
@@ -36,37 +36,40 @@ impl Decoder {
         reservation: &Reservation,
     ) -> Result<()> {
         reservation.assert_covers(self.costs().state_bytes(tokens, 1));
-        for memory in &mut state.memories {
-            memory.cells = Some(take_array(&mut bytes, &memory.shape, Dtype::Float32)?);
+        for recurrent_state in &mut state.recurrent_states {
+            recurrent_state.matrix =
+                Some(take_array(&mut bytes, &recurrent_state.shape, Dtype::Float32)?);
         }
-        for recent in &mut state.recents {
-            recent.rows = Some(take_array(&mut bytes, &recent.shape, self.dtype())?);
+        for conv_state in &mut state.conv_states {
+            conv_state.rows = Some(take_array(&mut bytes, &conv_state.shape, self.dtype())?);
         }
-        self.fill_tracks(state, &mut bytes, |window| {
+        self.fill_kv_caches(state, &mut bytes, |window| {
             window.map(|window| tokens.min(window - 1)).map(|kept| (kept, kept))
         })
     }
 
-    /// `extent` says, by a track's window, how many tokens the bytes hold for it and how many to use.
-    fn fill_tracks(
+    /// `extent` maps a KV cache's sliding window to how many tokens `bytes` holds for it, and how
+    /// many of them to use.
+    fn fill_kv_caches(
         &self,
         state: &mut SequenceState,
         bytes: &mut &[u8],
         extent: impl Fn(Option<usize>) -> Option<(usize, usize)>,
     ) -> Result<()> {
         let mut pacer = Pacer::new(self.costs().device);
-        for track in &mut state.tracks {
-            let Some((stored @ 1.., used)) = extent(track.spec.window) else { continue };
-            pacer.begin(stored as u64 * track.spec.elements_per_token() * pacer.device.element)?;
-            // These rows take their memory now, and not when they are submitted.
+        for kv_cache in &mut state.kv_caches {
+            let Some((stored @ 1.., used)) = extent(kv_cache.spec.window) else { continue };
+            pacer
+                .begin(stored as u64 * kv_cache.spec.elements_per_token() * pacer.device.element)?;
+            // `take_array` allocates at once, so wait until older submissions have freed theirs.
             work::catch_up()?;
             let rows = take_array(
                 bytes,
-                &[1, track.spec.heads, stored as i32, track.spec.width],
+                &[1, kv_cache.spec.heads, stored as i32, kv_cache.spec.width],
                 self.dtype(),
             )?;
-            track.append(&[rows.narrow(2, 0..used as i32)?], &mut pacer)?;
-            track.buffer.iter().for_each(|buffer| drop(pacer.note(buffer.clone())));
+            kv_cache.append(&[rows.narrow(2, 0..used as i32)?], &mut pacer)?;
+            kv_cache.buffer.iter().for_each(|buffer| drop(pacer.add_result(buffer.clone())));
         }
         pacer.finish(state.arrays())
     }

@@ -18,10 +18,10 @@ pub struct Segment<'a> {
     pub images: Vec<ImageRows<'a>>,
     /// How many of its last tokens want logits.
     pub outputs: usize,
-    /// A draft head wants the hidden states of all its tokens.
+    /// An MTP head needs the hidden states of all its tokens.
     pub wants_hidden: bool,
-    /// Its tokens can be taken back, and [`SequenceState::settle`] must follow.
-    pub is_tentative: bool,
+    /// It has draft tokens, which can be rolled back. [`SequenceState::commit`] must follow.
+    pub is_speculative: bool,
     /// Covers the state and this step.
     pub reservation: &'a Reservation,
 }
@@ -43,13 +43,14 @@ impl<'a> Segment<'a> {
             sampled: None,
             outputs: 0,
             wants_hidden: false,
-            is_tentative: false,
+            is_speculative: false,
             reservation,
         }
     }
 
-    /// Time, row and column of each token, and the position that follows. With `has_axes`, an image
-    /// spreads out from where it starts, and text goes on past its longer side.
+    /// Each token's rope position as `[time, row, column]`, and the next position. With `has_axes`
+    /// (M-RoPE), an image's rows and columns count from its start, and text resumes after its
+    /// longer side.
     pub(super) fn positions(&self, has_axes: bool) -> (Vec<[u32; 3]>, usize) {
         let (mut positions, mut next) = (Vec::new(), self.state.position as u32);
         let mut images = self.images.iter().filter(|_| has_axes).peekable();
@@ -79,13 +80,14 @@ impl<'a> Segment<'a> {
         if self.wants_hidden { 0..length } else { length - self.outputs..length }
     }
 
-    /// `[queries, visible]`, where the last of the visible keys are those of `queries`.
+    /// The attention mask, `[queries, visible]`. The last of the `visible` keys are the queries'
+    /// own.
     pub(super) fn mask(
         &self,
         queries: Range<usize>,
         visible: usize,
         window: Option<usize>,
-        two_way_images: bool,
+        bidirectional_images: bool,
     ) -> Array {
         let key_after = |token: usize| visible + token.min(queries.end) - queries.end;
         let mut allowed = vec![false; queries.len() * visible];
@@ -94,7 +96,7 @@ impl<'a> Segment<'a> {
                 .images
                 .iter()
                 .map(ImageRows::span)
-                .find(|span| two_way_images && span.contains(&query));
+                .find(|span| bidirectional_images && span.contains(&query));
             let start = window.map_or(0, |window| key_after(query + 1).saturating_sub(window));
             row[start..key_after(image.map_or(query + 1, |span| span.end))].fill(true);
         }
@@ -102,12 +104,12 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// What a step gives, lazily.
+/// The lazy results of a forward pass.
 #[derive(Default)]
 pub struct Output {
     /// `[rows, vocabulary]`, with a row for each token that wanted one.
     pub logits: Option<Array>,
-    /// What a draft head reads: `[tokens, width]`, for each segment that wanted it.
+    /// The hidden states for an MTP head: `[tokens, width]`, for each segment that wanted them.
     pub hidden: Vec<Array>,
 }
 
@@ -115,9 +117,9 @@ pub struct Output {
 pub struct ImageRows<'a> {
     pub(super) features: &'a Features,
     grid: Size,
-    /// Among the view's positions.
+    /// Which of the view's positions these are.
     rows: Range<usize>,
-    /// From one row of the grid to the next, which is one more than its width if a token parts them.
+    /// Positions per grid row: its width, plus one if a line-break token follows each row.
     stride: usize,
     /// Where in the segment the first of the rows goes.
     at: usize,
@@ -145,7 +147,8 @@ impl<'a> ImageRows<'a> {
         self.at..self.at + self.rows.len()
     }
 
-    /// Each unbroken run: where in the segment it goes, and which of the features it is.
+    /// Each run of consecutive image tokens: its start in the segment, and its rows of the
+    /// features.
     pub(super) fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let (width, stride) = match self.grid.width as usize {
             width if width == self.stride => (self.rows.end, self.rows.end),

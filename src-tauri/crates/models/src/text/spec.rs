@@ -2,7 +2,7 @@
 
 use mlx_rs::Dtype;
 
-use super::layout::{Layout, TrackSpec};
+use super::layout::{KvCacheSpec, Layout};
 use crate::layers::{
     Activation, AttentionSpec, DeltaSpec, ExpertsSpec, Gating, IndexSpec, LatentSpec, NgramSpec,
     RopeSpec, Scoring, StreamsSpec,
@@ -19,37 +19,41 @@ pub struct DecoderSpec {
     pub(crate) eps: f32,
     pub(crate) activation: Activation,
     pub(crate) activation_limit: Option<f32>,
-    /// On the way into attention, and on the way out.
+    /// Whether the query, key and value projections have biases, and whether the output projection
+    /// does.
     pub(crate) attention_biases: [bool; 2],
     pub(crate) mlp_bias: bool,
     /// The embedding table is also the output head.
     pub(crate) tied: bool,
-    /// Some part of the config says so, which settles it if no head is stored.
+    /// Use the embedding table as the output head if the checkpoint stores none.
     pub(crate) tied_if_headless: bool,
     pub(crate) norm_offset: NormOffset,
     pub(crate) streams: Option<StreamsSpec>,
     pub(crate) aliases: Aliases,
     pub(crate) sandwich_norms: bool,
-    /// Its residual stream outgrows float16. Only the norms of a sandwich may read and write it.
+    /// The residual stream overflows float16, so it is scaled in that type. This needs sandwich
+    /// norms.
     pub(crate) has_large_residual: bool,
     /// Each layer's output is multiplied by a stored number.
     pub(crate) layer_scalars: bool,
     pub(crate) embedding_scale: Option<f32>,
-    pub(crate) logit_cap: Option<f32>,
+    pub(crate) logit_softcap: Option<f32>,
     pub(crate) per_layer_inputs: Option<PerLayerSpec>,
-    /// What is looked up where an image's features go.
+    /// The token whose embedding is looked up at an image's positions.
     pub(crate) padding_token: u32,
     /// The layers of the MTP head that the config declares.
-    pub(crate) draft_layers: Vec<LayerSpec>,
-    /// That head is stored as one more layer, has one residual stream, and ignores its first token.
-    pub(crate) draft_head_is_a_layer: bool,
+    pub(crate) mtp_layers: Vec<LayerSpec>,
+    /// The MTP head is stored as one more layer, has one residual stream, and ignores its first
+    /// token's embedding.
+    pub(crate) mtp_is_extra_layer: bool,
 }
 
-/// Whether the file holds each RMS norm's weight less one.
+/// Whether the checkpoint stores each RMS norm's weight minus one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NormOffset {
     Never,
-    /// Until a converter rewrites them, along with the convolutions.
+    /// Only in the original checkpoint. A conversion for MLX adds the one, and also transposes the
+    /// convolutions, which is how it is recognised.
     UntilConverted,
     Always,
 }
@@ -63,12 +67,16 @@ pub(crate) struct LayerSpec {
 
 impl LayerSpec {
     /// The earlier layer whose KV cache it reads.
-    fn lender(&self) -> Option<usize> {
-        if let MixerSpec::Attention(attention) = self.mixer { attention.borrows_from } else { None }
+    fn kv_source(&self) -> Option<usize> {
+        if let MixerSpec::Attention(attention) = self.mixer {
+            attention.shares_kv_with
+        } else {
+            None
+        }
     }
 }
 
-/// What carries information between tokens.
+/// The part of a layer that carries information between tokens.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum MixerSpec {
     Attention(SelfAttention),
@@ -83,9 +91,9 @@ pub(crate) struct SelfAttention {
     pub rope: usize,
     pub window: Option<usize>,
     /// The earlier layer whose keys and values this one reads.
-    pub borrows_from: Option<usize>,
-    /// The tokens of an image all see each other.
-    pub two_way_images: bool,
+    pub shares_kv_with: Option<usize>,
+    /// The tokens of one image attend to each other in both directions.
+    pub bidirectional_images: bool,
     pub latent: Option<LatentSpec>,
     pub index: Option<IndexSpec>,
 }
@@ -96,18 +104,19 @@ impl SelfAttention {
             heads,
             rope: 0,
             window: None,
-            borrows_from: None,
-            two_way_images: false,
+            shares_kv_with: None,
+            bidirectional_images: false,
             latent: None,
             index: None,
         }
     }
 
-    /// Its KV cache: the keys' heads, and then the values' unless a latent vector is both.
-    pub fn track(&self) -> Option<TrackSpec> {
+    /// Its KV cache, unless it shares one: the key heads and then the value heads, or one latent
+    /// vector.
+    pub fn kv_cache(&self) -> Option<KvCacheSpec> {
         let AttentionSpec { kv_heads, head_dim, .. } = self.heads;
         let heads = if self.latent.is_some() { kv_heads } else { 2 * kv_heads };
-        self.borrows_from.is_none().then_some(TrackSpec {
+        self.shares_kv_with.is_none().then_some(KvCacheSpec {
             heads,
             width: head_dim,
             window: self.window,
@@ -118,17 +127,17 @@ impl SelfAttention {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum FeedForwardSpec {
     Dense {
-        inner: i32,
+        intermediate: i32,
     },
-    /// Routed experts, and perhaps one that every token goes through, gated if the scores are a softmax.
+    /// Routed experts, and perhaps a shared expert, which is gated if the router uses a softmax.
     Routed {
         experts: ExpertsSpec,
         scoring: Scoring,
-        shared_inner: Option<i32>,
+        shared_intermediate: Option<i32>,
     },
     /// A dense layer and routed experts side by side, each with its own norms.
     Both {
-        inner: i32,
+        intermediate: i32,
         experts: ExpertsSpec,
     },
 }
@@ -147,20 +156,20 @@ impl DecoderSpec {
 
     /// Whether a prefill chunk must hold an image whole.
     pub fn keeps_images_whole(&self) -> bool {
-        self.attention_layers().any(|attention| attention.two_way_images)
+        self.attention_layers().any(|attention| attention.bidirectional_images)
     }
 
-    pub(crate) fn draft_head_spec(&self) -> Option<Self> {
-        let streams = self.streams.filter(|_| !self.draft_head_is_a_layer);
-        (!self.draft_layers.is_empty()).then(|| Self {
-            layers: self.draft_layers.clone(),
+    pub(crate) fn mtp_spec(&self) -> Option<Self> {
+        let streams = self.streams.filter(|_| !self.mtp_is_extra_layer);
+        (!self.mtp_layers.is_empty()).then(|| Self {
+            layers: self.mtp_layers.clone(),
             streams,
             ..self.clone()
         })
     }
 
-    /// Whether the residual stream is multiplied by [`crate::layers::RESIDUAL_SHRINKAGE`].
-    pub(crate) fn shrinks_residual(&self, dtype: Dtype) -> bool {
+    /// Whether the residual stream is multiplied by [`crate::layers::RESIDUAL_SCALE`].
+    pub(crate) fn scales_residual(&self, dtype: Dtype) -> bool {
         self.has_large_residual && dtype == Dtype::Float16
     }
 
@@ -172,8 +181,8 @@ impl DecoderSpec {
         self.streams.map_or(1, StreamsSpec::count)
     }
 
-    /// Every token below this has its embeddings.
-    pub fn known_tokens(&self) -> u32 {
+    /// The number of token ids that every embedding table covers.
+    pub fn embedding_rows(&self) -> u32 {
         self.per_layer_inputs.map_or(i32::MAX, |inputs| inputs.vocabulary).min(self.vocabulary)
             as u32
     }
@@ -184,36 +193,46 @@ impl DecoderSpec {
         for layer in &self.layers[..layers] {
             match layer.mixer {
                 MixerSpec::Attention(attention @ SelfAttention { index, .. }) => {
-                    layout.tracks.extend(attention.track());
-                    layout.tracks.extend(index.map(|index| TrackSpec {
+                    layout.kv_caches.extend(attention.kv_cache());
+                    layout.kv_caches.extend(index.map(|index| KvCacheSpec {
                         heads: 1,
                         width: index.width,
                         window: None,
                     }));
-                    layout.recents.extend(index.map(|index| [index.pool - 1, index.channels()]));
+                    layout
+                        .conv_states
+                        .extend(index.map(|index| [index.pool - 1, index.channels()]));
                 }
                 MixerSpec::Convolution { kernel, .. } => {
-                    layout.recents.push([kernel - 1, self.hidden])
+                    layout.conv_states.push([kernel - 1, self.hidden])
                 }
                 MixerSpec::Delta(delta) => {
-                    layout.recents.push([delta.kernel - 1, delta.channels()]);
-                    layout.memories.push([delta.value_heads, delta.value_dim, delta.key_dim]);
+                    layout.conv_states.push([delta.kernel - 1, delta.channels()]);
+                    layout.recurrent_states.push([
+                        delta.value_heads,
+                        delta.value_dim,
+                        delta.key_dim,
+                    ]);
                 }
             }
-            layout.recents.extend(
-                layer.ngrams.map(|ngrams| [ngrams.reach(), self.stream_count() * self.hidden]),
+            layout.conv_states.extend(
+                layer
+                    .ngrams
+                    .map(|ngrams| [ngrams.conv_context(), self.stream_count() * self.hidden]),
             );
         }
         layout
     }
 
-    /// The last layer that keeps any state. From there on, only outputs that are wanted matter.
+    /// The last layer that keeps any state. From there on, only tokens that need an output are
+    /// computed.
     pub(crate) fn last_stateful_layer(&self) -> usize {
-        self.layers.iter().rposition(|layer| layer.lender().is_none()).unwrap_or(0)
+        self.layers.iter().rposition(|layer| layer.kv_source().is_none()).unwrap_or(0)
     }
 
-    /// That layer then runs twice. Sparse and latent attention would read their cache in between,
-    /// and the second write would have to copy it.
+    /// Whether prefill may skip those outputs. The last stateful layer then runs twice. Sparse and
+    /// latent attention would read their cache in between, and the second write would have to copy
+    /// it.
     pub(crate) fn skips_unwanted_outputs(&self) -> bool {
         match self.layers[self.last_stateful_layer()].mixer {
             MixerSpec::Attention(attention) => {
@@ -223,13 +242,14 @@ impl DecoderSpec {
         }
     }
 
-    /// Where a decode step's second submission starts. The next step's first one runs beside it, and
-    /// could not write in place to a KV cache that it borrows.
+    /// The layer at which a decode step's second submission starts. The next step's first
+    /// submission runs beside it, and could not write in place to a KV cache that these layers
+    /// share.
     pub(crate) fn second_half(&self) -> usize {
-        self.layers.iter().filter_map(LayerSpec::lender).fold(self.layers.len() / 2, usize::min)
+        self.layers.iter().filter_map(LayerSpec::kv_source).fold(self.layers.len() / 2, usize::min)
     }
 
-    /// Whether a token has to reach the host before the model can take it in.
+    /// Whether the host must know a token's id to run it, as n-gram layers need.
     pub fn reads_tokens_on_host(&self) -> bool {
         self.layers.iter().any(|layer| layer.ngrams.is_some())
     }

@@ -1,4 +1,5 @@
-//! What encoding a view costs in memory and time, from its size alone.
+//! A vision tower's memory and time estimates for one view (an image or a tile), from its size
+//! alone.
 
 use mlx_rs::Dtype;
 use perch_prompt::Size;
@@ -37,38 +38,42 @@ impl TowerCosts {
         self.tokens(view) * self.bytes_per_token()
     }
 
-    /// The temporaries on the way in: the bytes, reordered and widened, and the positions.
+    /// The temporaries of the patch embedding: the pixels, reordered and converted, and the
+    /// positions.
     pub(super) fn embedding_bytes(&self, view: Size) -> u64 {
         let narrowed = if self.device.element == 4 { 0 } else { self.device.element };
         3 * view.area() * (2 + 4 + narrowed) + 5 * 4 * self.patches(view) * self.spec.hidden as u64
     }
 
-    /// The temporaries of a block's two halves. The second also covers a merger.
+    /// The temporaries of a block's attention and of its MLP. The second also covers a patch
+    /// merger.
     pub(super) fn piece_bytes(&self, view: Size) -> [u64; 2] {
         let (patches, element, hidden) =
             (self.patches(view), self.device.element, self.spec.hidden as u64);
-        let inner = if self.spec.is_gated { self.spec.gating().copies() } else { 2 }
-            * self.spec.inner as u64;
+        let intermediate = if self.spec.is_gated { self.spec.gating().copies() } else { 2 }
+            * self.spec.intermediate as u64;
         let attention = self.spec.attention.temporary_bytes(self.device, self.spec.has_rope);
         let residual = (2 + self.device.norm_copies() / 2) * hidden;
-        [patches * (attention + residual * element), patches * (inner + residual) * element]
+        [patches * (attention + residual * element), patches * (intermediate + residual) * element]
     }
 
-    /// What encoding holds beside the features.
+    /// The memory to encode a view, without its features.
     pub fn encode_bytes(&self, view: Size) -> u64 {
         let (patches, attention) = (self.patches(view), &self.spec.attention);
-        let [attending, feeding] = self.piece_bytes(view);
+        let [attention_bytes, feed_forward] = self.piece_bytes(view);
         let scores = attention.shape(patches, patches).excess_score_bytes(self.device);
         // The hidden state, and rope's cosines and sines, twice.
         let kept = patches
             * (self.spec.hidden as u64 * self.device.element + 10 * attention.head_dim as u64);
-        kept + self.embedding_bytes(view).max(self.device.peak_of([attending + scores, feeding]))
+        kept + self
+            .embedding_bytes(view)
+            .max(self.device.peak_of([attention_bytes + scores, feed_forward]))
     }
 
     pub(super) fn blocks_per_step(&self, view: Size) -> usize {
         let (patches, attention) = (self.patches(view), &self.spec.attention);
         let per_patch =
-            2 * self.spec.hidden as u64 * (attention.width() + 2 * self.spec.inner as u64);
+            2 * self.spec.hidden as u64 * (attention.width() + 2 * self.spec.intermediate as u64);
         let per_block = patches * per_patch + attention.shape(patches, patches).flops();
         (self.device.flops_per_step() / per_block.max(1)).max(1) as usize
     }

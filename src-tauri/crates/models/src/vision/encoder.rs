@@ -1,4 +1,4 @@
-//! The transformer blocks of a tower, in which every patch sees every other.
+//! The transformer blocks of a vision tower, with bidirectional attention.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
@@ -15,8 +15,8 @@ use crate::weights::Scope;
 pub(crate) struct EncoderSpec {
     pub depth: i32,
     pub hidden: i32,
-    pub inner: i32,
-    /// Its blocks have RMS norms and gated feed-forward layers, and not layer norms and plain ones.
+    pub intermediate: i32,
+    /// The blocks have RMS norms and gated MLPs, in place of layer norms and ungated MLPs.
     pub is_gated: bool,
     pub attention: AttentionSpec,
     pub has_rope: bool,
@@ -38,7 +38,7 @@ impl EncoderSpec {
         Self {
             depth: 12,
             hidden,
-            inner: 3072,
+            intermediate: 3072,
             is_gated: false,
             attention,
             has_rope: false,
@@ -92,7 +92,7 @@ pub(crate) struct EncoderBlock {
 }
 
 impl EncoderBlock {
-    /// The numbered children of `scope`.
+    /// Declares the blocks `0` to `depth - 1` under `scope`.
     pub(super) fn stack(scope: &Scope, spec: &EncoderSpec) -> Declared<Vec<Self>> {
         (0..spec.depth).map(|index| Self::declare(&scope.at(index), spec)).collect()
     }
@@ -113,20 +113,25 @@ impl EncoderBlock {
                 |name, inputs, outputs| within(&attention, name, inputs, outputs),
             )?,
             mlp: match spec.is_gated {
-                true => {
-                    Mlp::gated(&mlp, hidden, spec.inner, spec.gating(), |name, inputs, outputs| {
-                        within(&mlp, name, inputs, outputs)
-                    })?
-                }
-                false => {
-                    Mlp::plain(&mlp, ["fc1", "fc2"], [hidden, spec.inner, hidden], spec.activation)?
-                }
+                true => Mlp::gated(
+                    &mlp,
+                    hidden,
+                    spec.intermediate,
+                    spec.gating(),
+                    |name, inputs, outputs| within(&mlp, name, inputs, outputs),
+                )?,
+                false => Mlp::plain(
+                    &mlp,
+                    ["fc1", "fc2"],
+                    [hidden, spec.intermediate, hidden],
+                    spec.activation,
+                )?,
             },
             residuals: [residual("norm1")?, residual("norm2")?],
         })
     }
 
-    /// `pieces` are the temporaries of its two halves.
+    /// `pieces` are the bytes of temporaries for its attention and for its MLP.
     pub(super) fn apply(
         &self,
         x: &Array,
@@ -142,8 +147,8 @@ impl EncoderBlock {
                 heads.attend_within(&spans, &self.attention.spec, pacer)
             })
         })?;
-        let x = pacer.note(x);
+        let x = pacer.add_result(x);
         pacer.begin(pieces[1])?;
-        Ok(pacer.note(self.residuals[1].around(&x, |normed| self.mlp.apply(normed))?))
+        Ok(pacer.add_result(self.residuals[1].around(&x, |normed| self.mlp.apply(normed))?))
     }
 }

@@ -6,9 +6,9 @@ use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
 use super::patches::PatchGrid;
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Attention, Linear, Mlp, Norm, Residual, RmsStyle, RopeSpec, Rotation};
-use crate::ops::{ArrayExt, list};
+use crate::ops::{ArrayExt, array_1d};
 use crate::weights::{Manifest, Param, Scope};
 
 #[derive(Debug, Clone)]
@@ -27,7 +27,7 @@ struct Gemma {
     /// `[2, positions, hidden]`: columns, then rows.
     positions: Param,
     pooled_patches: i32,
-    /// What is subtracted, then what multiplies.
+    /// A bias to subtract, then a scale.
     standardisation: Option<[Param; 2]>,
     norm: Norm,
     projection: Linear,
@@ -53,7 +53,7 @@ impl GemmaSpec {
             mlp: Mlp::gated(
                 &mlp,
                 spec.hidden,
-                spec.inner,
+                spec.intermediate,
                 spec.gating(),
                 |name, inputs, outputs| linear(&mlp, name, inputs, outputs),
             )?,
@@ -62,16 +62,16 @@ impl GemmaSpec {
     }
 }
 
-impl Design for GemmaSpec {
+impl TowerArchitecture for GemmaSpec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let root = manifest.root(&["model", ""], "vision_tower");
         let (tower, hidden) = (root.at("vision_tower"), spec.hidden);
         let statistic = |name| tower.declare(name, &[hidden], Dtype::Float32, None);
-        let ends = Gemma {
+        let outer = Gemma {
             rope: self.rope.clone(),
             patch_embedding: Linear::declare(
                 &tower.at("patch_embedder.input_proj"),
@@ -97,11 +97,11 @@ impl Design for GemmaSpec {
         };
         let blocks =
             (0..spec.depth).map(|index| self.block(&tower.at("encoder.layers").at(index), spec));
-        Ok((Box::new(ends), blocks.collect::<Declared<_>>()?))
+        Ok((Box::new(outer), blocks.collect::<Declared<_>>()?))
     }
 }
 
-impl Ends for Gemma {
+impl OuterLayers for Gemma {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         let per_axis = self.positions.dim(1) as u32;
         if grid.rows.max(grid.columns) > per_axis {
@@ -113,7 +113,7 @@ impl Ends for Gemma {
             grid.cells().into_iter().map(|[row, column]| [column, row]).collect();
         let ids: Vec<u32> = places.iter().flat_map(|&[x, y]| [x, per_axis + y]).collect();
         let table = self.positions.reshape(&[2 * per_axis as i32, -1])?;
-        let learned = table.take_axis(list(&ids).reshape(&[-1, 2])?, 0)?.sum_axis(1, false)?;
+        let learned = table.take_axis(array_1d(&ids).reshape(&[-1, 2])?, 0)?.sum_axis(1, false)?;
         Ok((self.patch_embedding.apply(patches)?.add(learned)?, Some(self.rope.at(&places))))
     }
 

@@ -7,7 +7,7 @@ use perch_checkpoint::Result as Declared;
 use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding, strided_convolution};
 use super::qwen::ROOTS;
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Activation, Linear, Mlp, Norm, RmsStyle, RopeSpec, Rotation};
 use crate::weights::Manifest;
 
@@ -15,7 +15,7 @@ use crate::weights::Manifest;
 pub(crate) struct GlmSpec {
     pub frames: i32,
     pub rope: RopeSpec,
-    pub merger_inner: i32,
+    pub merger_intermediate: i32,
 }
 
 #[derive(Debug)]
@@ -29,17 +29,17 @@ struct Glm {
     mlp: Mlp,
 }
 
-impl Design for GlmSpec {
+impl TowerArchitecture for GlmSpec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let tower = manifest.root(&ROOTS, "blocks");
         let merger = tower.at("merger");
         let linear =
             |name: &str, inputs, outputs| Linear::declare(&merger.at(name), inputs, outputs, false);
-        let ends = Glm {
+        let outer = Glm {
             rope: self.rope.clone(),
             patch_embedding: patch_embedding(
                 &tower.at("patch_embed.proj"),
@@ -55,13 +55,13 @@ impl Design for GlmSpec {
             )?,
             projection: linear("proj", spec.output, spec.output)?,
             projected_norm: Norm::layer(&merger.at("post_projection_norm"), spec.output, 1e-5)?,
-            mlp: Mlp::gated(&merger, spec.output, self.merger_inner, spec.gating(), linear)?,
+            mlp: Mlp::gated(&merger, spec.output, self.merger_intermediate, spec.gating(), linear)?,
         };
-        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("blocks"), spec)?))
+        Ok((Box::new(outer), EncoderBlock::stack(&tower.at("blocks"), spec)?))
     }
 }
 
-impl Ends for Glm {
+impl OuterLayers for Glm {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         Ok((self.patch_embedding.apply(patches)?, Some(self.rope.at(&grid.cells()))))
     }

@@ -1,5 +1,5 @@
-//! Vision towers. All cut a view into patches, run them through a stack of blocks, and merge each
-//! square of neighbours into one token for the language model.
+//! Vision towers. Each cuts a *view* (a whole image, or one tile) into patches, runs them through a
+//! stack of blocks, and merges each square of neighbours into one token for the language model.
 
 mod costs;
 mod encoder;
@@ -42,32 +42,32 @@ use crate::weights::Manifest;
 #[derive(Debug, Clone)]
 pub(crate) struct VisionSpec {
     pub encoder: EncoderSpec,
-    pub design: Arc<dyn Design>,
+    pub architecture: Arc<dyn TowerArchitecture>,
     pub normalisation: Normalisation,
     pub processor: Arc<dyn ImageProcessor>,
 }
 
-/// What sets one kind of tower apart, before its weights are known.
-pub(crate) trait Design: Debug + Send + Sync {
+/// One kind of vision tower, which declares its weights.
+pub(crate) trait TowerArchitecture: Debug + Send + Sync {
     fn declare(
         &self,
         manifest: &Manifest,
         encoder: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)>;
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)>;
 }
 
-/// The way into a tower's blocks and the ways out.
-pub(crate) trait Ends: Debug {
+/// A tower's layers outside its blocks: the patch embedding and the projector.
+pub(crate) trait OuterLayers: Debug {
     /// From `[patches, pixels in a patch * 3]` to `[patches, hidden]`.
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)>;
 
-    /// The runs of patches that attend within themselves, unless in this block all see all.
+    /// The ranges of patches for window attention, or `None` if this block uses full attention.
     fn windows(&self, _block: usize, _grid: &PatchGrid) -> Option<Vec<Range<i32>>> {
         None
     }
 
-    /// Features for a deeper layer of the language model, if the output of this block gives any.
-    fn tap(&self, _block: usize, _hidden: &Array) -> Result<Option<Array>> {
+    /// Deepstack features for an early layer of the language model, if this block gives any.
+    fn deepstack_features(&self, _block: usize, _hidden: &Array) -> Result<Option<Array>> {
         Ok(None)
     }
 
@@ -77,7 +77,7 @@ pub(crate) trait Ends: Debug {
 
 #[derive(Debug)]
 pub struct Tower {
-    ends: Box<dyn Ends>,
+    outer: Box<dyn OuterLayers>,
     blocks: Vec<EncoderBlock>,
     spec: VisionSpec,
     dtype: Dtype,
@@ -91,7 +91,7 @@ pub struct Encoding {
     size: Size,
     grid: PatchGrid,
     next_block: usize,
-    taps: Vec<Array>,
+    deepstack: Vec<Array>,
 }
 
 impl Tower {
@@ -100,9 +100,9 @@ impl Tower {
         spec: &VisionSpec,
         text_dtype: Dtype,
     ) -> Declared<Self> {
-        let (ends, blocks) = spec.design.declare(manifest, &spec.encoder)?;
+        let (outer, blocks) = spec.architecture.declare(manifest, &spec.encoder)?;
         let costs = TowerCosts::new(spec.encoder, manifest.device(), text_dtype);
-        Ok(Self { ends, blocks, spec: spec.clone(), dtype: manifest.dtype, costs })
+        Ok(Self { outer, blocks, spec: spec.clone(), dtype: manifest.dtype, costs })
     }
 
     pub fn costs(&self) -> &TowerCosts {
@@ -128,13 +128,13 @@ impl Tower {
         scratch.assert_covers(self.costs.encode_bytes(size));
         let grid = PatchGrid::new(size, &self.spec.encoder);
         let patches = grid.cut(view, &self.spec.normalisation)?.as_dtype(self.dtype)?;
-        let (hidden, rotation) = self.ends.embed(&patches, &grid)?;
+        let (hidden, rotation) = self.outer.embed(&patches, &grid)?;
         drop(patches);
         hidden.eval()?;
-        Ok(Encoding { hidden, rotation, size, grid, next_block: 0, taps: Vec::new() })
+        Ok(Encoding { hidden, rotation, size, grid, next_block: 0, deepstack: Vec::new() })
     }
 
-    /// Runs about a second's worth of blocks. Gives the features, evaluated, after the last.
+    /// Runs about a second's worth of blocks. Returns the features, evaluated, after the last.
     pub fn advance(
         &self,
         encoding: &mut Encoding,
@@ -145,7 +145,7 @@ impl Tower {
             (self.costs.piece_bytes(encoding.size), Pacer::new(self.costs.device));
         let blocks = self.blocks.iter().enumerate().skip(encoding.next_block);
         for (index, block) in blocks.take(self.costs.blocks_per_step(encoding.size)) {
-            let windows = self.ends.windows(index, &encoding.grid);
+            let windows = self.outer.windows(index, &encoding.grid);
             encoding.hidden = block.apply(
                 &encoding.hidden,
                 encoding.rotation.as_ref(),
@@ -153,21 +153,23 @@ impl Tower {
                 pieces,
                 &mut pacer,
             )?;
-            if let Some(tap) = self.ends.tap(index, &encoding.hidden)? {
+            if let Some(features) = self.outer.deepstack_features(index, &encoding.hidden)? {
                 pacer.begin(pieces[1])?;
-                encoding.taps.push(pacer.note(tap.as_dtype(self.costs.features_dtype)?));
+                encoding
+                    .deepstack
+                    .push(pacer.add_result(features.as_dtype(self.costs.features_dtype)?));
             }
             encoding.next_block += 1;
         }
-        crate::wait(encoding.taps.iter().chain([&encoding.hidden]))?;
+        crate::wait(encoding.deepstack.iter().chain([&encoding.hidden]))?;
         if encoding.next_block < self.blocks.len() {
             return Ok(None);
         }
-        let embeddings = self.ends.project(&encoding.hidden, &encoding.grid)?;
+        let embeddings = self.outer.project(&encoding.hidden, &encoding.grid)?;
         let embeddings = embeddings.as_dtype(self.costs.features_dtype)?;
         embeddings.eval()?;
         Ok(Some(Features {
-            depths: [embeddings].into_iter().chain(encoding.taps.drain(..)).collect(),
+            depths: [embeddings].into_iter().chain(encoding.deepstack.drain(..)).collect(),
         }))
     }
 }

@@ -7,7 +7,7 @@ use perch_prompt::{RgbImage, Size};
 
 use super::EncoderSpec;
 use crate::layers::{Linear, Matrix};
-use crate::ops::list;
+use crate::ops::array_1d;
 use crate::weights::Scope;
 
 /// Each channel's byte becomes `byte * scale + shift`.
@@ -83,14 +83,14 @@ impl PatchGrid {
         let (patch, merge) = (self.patch, self.merge as i32);
         let shape =
             [self.rows as i32 / merge, merge, patch, self.columns as i32 / merge, merge, patch, 3];
-        let pixels = list(view.as_raw())
+        let pixels = array_1d(view.as_raw())
             .reshape(&shape)?
             .transpose_axes(&[0, 3, 1, 4, 2, 5, 6])?
             .reshape(&[-1, 3])?;
         let values = pixels
             .as_dtype(Dtype::Float32)?
-            .multiply(list(&normalisation.scale))?
-            .add(list(&normalisation.shift))?;
+            .multiply(array_1d(&normalisation.scale))?
+            .add(array_1d(&normalisation.shift))?;
         values.reshape(&[-1, patch * patch * 3])
     }
 }
@@ -106,8 +106,9 @@ pub(super) fn patch_embedding(
     }
 }
 
-/// A convolution that steps by its own size is a linear layer over squares. It may be stored with
-/// its channels first or last. One for video sees a still image `frames` times, so those are summed.
+/// Declares a convolution whose stride equals its size as a linear layer over patches. It may be
+/// stored channels-first or channels-last. A video convolution sees a still image `frames` times,
+/// so its weights are summed over time.
 pub(super) fn strided_convolution(
     scope: &Scope,
     [channels, outputs]: [i32; 2],

@@ -6,7 +6,7 @@ use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Activation, Linear, Mlp, Norm, RmsStyle, RopeSpec, Rotation};
 use crate::weights::{Aliases, Manifest};
 
@@ -22,7 +22,7 @@ const ALIASES: Aliases = &[
 #[derive(Debug)]
 pub(crate) struct PixtralSpec {
     pub rope: RopeSpec,
-    /// Of the norm before patches merge, if they do.
+    /// The epsilon of the norm before the patch merger, if there is one.
     pub merger_eps: Option<f32>,
     pub activation: Activation,
 }
@@ -36,12 +36,12 @@ struct Pixtral {
     projector: Mlp,
 }
 
-impl Design for PixtralSpec {
+impl TowerArchitecture for PixtralSpec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let tower = manifest.root(&ROOTS, "transformer").with_aliases(ALIASES);
         let projector =
             manifest.root(&["", "model"], "multi_modal_projector").at("multi_modal_projector");
@@ -56,7 +56,7 @@ impl Design for PixtralSpec {
                 )?,
             ))
         };
-        let ends = Pixtral {
+        let outer = Pixtral {
             rope: self.rope.clone(),
             patch_embedding: patch_embedding(&tower.at("patch_conv"), spec, None)?,
             norm: RmsStyle::plain(spec.eps).declare(&tower.at("ln_pre"), spec.hidden)?,
@@ -68,11 +68,11 @@ impl Design for PixtralSpec {
                 self.activation,
             )?,
         };
-        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("transformer.layers"), spec)?))
+        Ok((Box::new(outer), EncoderBlock::stack(&tower.at("transformer.layers"), spec)?))
     }
 }
 
-impl Ends for Pixtral {
+impl OuterLayers for Pixtral {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         Ok((
             self.norm.apply(&self.patch_embedding.apply(patches)?)?,

@@ -6,9 +6,9 @@ use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RopeSpec, Rotation};
-use crate::ops::list;
+use crate::ops::array_1d;
 use crate::weights::{Aliases, Manifest, Scope};
 
 pub(super) const ROOTS: [&str; 4] =
@@ -68,17 +68,17 @@ struct Qwen {
     merger: Merger,
 }
 
-impl Design for QwenSpec {
+impl TowerArchitecture for QwenSpec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let tower = manifest.root(&ROOTS, "blocks").with_aliases(ALIASES);
         let deep = |index| {
             Merger::declare(&tower.at("deepstack_merger_list").at(index), spec, spec.merged_width())
         };
-        let ends = Qwen {
+        let outer = Qwen {
             spec: self.clone(),
             patch_embedding: patch_embedding(
                 &tower.at("patch_embed.proj"),
@@ -89,14 +89,15 @@ impl Design for QwenSpec {
             deepstack: (0..self.deepstack.len()).map(deep).collect::<Declared<_>>()?,
             merger: Merger::declare(&tower.at("merger"), spec, spec.hidden)?,
         };
-        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("blocks"), spec)?))
+        Ok((Box::new(outer), EncoderBlock::stack(&tower.at("blocks"), spec)?))
     }
 }
 
-impl Ends for Qwen {
+impl OuterLayers for Qwen {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         let side = (self.spec.positions as u32).isqrt();
-        // The two entries of the table on either side of a patch, with their shares. Corners align.
+        // Bilinear interpolation with aligned corners: a patch's two table entries, and their
+        // weights.
         let neighbours = |index: u32, count: u32| {
             let place = (index * (side - 1)) as f32 / (count - 1).max(1) as f32;
             [(place as u32, 1.0 - place.fract()), ((place as u32 + 1).min(side - 1), place.fract())]
@@ -112,13 +113,16 @@ impl Ends for Qwen {
                 (row.0 * side + column.0, row.1 * column.1)
             });
             let (ids, shares): (Vec<u32>, Vec<f32>) = corners.unzip();
-            hidden = hidden
-                .add(self.positions.rows(&list(&ids))?.multiply(list(&shares).expand_dims(1)?)?)?;
+            hidden = hidden.add(
+                self.positions
+                    .rows(&array_1d(&ids))?
+                    .multiply(array_1d(&shares).expand_dims(1)?)?,
+            )?;
         }
         Ok((hidden.as_dtype(patches.dtype())?, Some(self.spec.rope.at(&cells))))
     }
 
-    fn tap(&self, block: usize, hidden: &Array) -> Result<Option<Array>> {
+    fn deepstack_features(&self, block: usize, hidden: &Array) -> Result<Option<Array>> {
         let merger = self.spec.deepstack.iter().position(|&tapped| tapped as usize == block);
         merger.map(|index| self.deepstack[index].apply(hidden)).transpose()
     }

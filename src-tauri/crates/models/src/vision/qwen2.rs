@@ -9,9 +9,9 @@ use perch_checkpoint::Result as Declared;
 use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
 use super::qwen::{Merger, ROOTS};
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Linear, RopeSpec, Rotation};
-use crate::ops::list;
+use crate::ops::array_1d;
 use crate::weights::{Aliases, Manifest};
 
 const ALIASES: Aliases = &[("norm", "ln_q"), ("linear_fc1", "mlp.0"), ("linear_fc2", "mlp.2")];
@@ -20,7 +20,7 @@ const ALIASES: Aliases = &[("norm", "ln_q"), ("linear_fc1", "mlp.0"), ("linear_f
 pub(crate) struct Qwen2Spec {
     pub frames: i32,
     pub rope: RopeSpec,
-    /// The side of a window in tokens, and the blocks that see the whole image all the same.
+    /// The side of an attention window in tokens, and the blocks that use full attention.
     pub windows: Option<(u32, Vec<i32>)>,
 }
 
@@ -31,14 +31,14 @@ struct Qwen2 {
     merger: Merger,
 }
 
-impl Design for Qwen2Spec {
+impl TowerArchitecture for Qwen2Spec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let tower = manifest.root(&ROOTS, "blocks").with_aliases(ALIASES);
-        let ends = Qwen2 {
+        let outer = Qwen2 {
             spec: self.clone(),
             patch_embedding: patch_embedding(
                 &tower.at("patch_embed.proj"),
@@ -47,7 +47,7 @@ impl Design for Qwen2Spec {
             )?,
             merger: Merger::declare(&tower.at("merger"), spec, spec.hidden)?,
         };
-        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("blocks"), spec)?))
+        Ok((Box::new(outer), EncoderBlock::stack(&tower.at("blocks"), spec)?))
     }
 }
 
@@ -65,7 +65,7 @@ impl Qwen2 {
     }
 }
 
-impl Ends for Qwen2 {
+impl OuterLayers for Qwen2 {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         let (each, cells) = (grid.merge.pow(2), grid.cells());
         let order: Vec<u32> = self
@@ -75,7 +75,7 @@ impl Ends for Qwen2 {
             .collect();
         let places: Vec<_> = order.iter().map(|&patch| cells[patch as usize]).collect();
         Ok((
-            self.patch_embedding.apply(patches)?.take_axis(list(&order), 0)?,
+            self.patch_embedding.apply(patches)?.take_axis(array_1d(&order), 0)?,
             Some(self.spec.rope.at(&places)),
         ))
     }
@@ -95,6 +95,6 @@ impl Ends for Qwen2 {
         let order = self.order(grid);
         let mut back = Vec::from_iter(0..order.len() as u32);
         back.sort_unstable_by_key(|&place| order[place as usize].1);
-        self.merger.apply(hidden)?.take_axis(list(&back), 0)
+        self.merger.apply(hidden)?.take_axis(array_1d(&back), 0)
     }
 }

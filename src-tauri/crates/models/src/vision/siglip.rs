@@ -6,9 +6,9 @@ use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
 use super::patches::{PatchGrid, patch_embedding};
-use super::{Design, EncoderSpec, Ends};
+use super::{EncoderSpec, OuterLayers, TowerArchitecture};
 use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RmsStyle, Rotation};
-use crate::ops::list;
+use crate::ops::array_1d;
 use crate::weights::{Aliases, Manifest};
 
 const ROOTS: [&str; 6] = [
@@ -28,20 +28,20 @@ const ALIASES: Aliases = &[
 
 #[derive(Debug)]
 pub(crate) struct SiglipSpec {
-    /// Of the square table of learned positions.
+    /// The side of the square table of learned positions.
     pub side: i32,
-    /// The table is resized smoothly to the image, and not read at the nearest entry.
+    /// The table is interpolated to the image's size, and not read at the nearest entry.
     pub blends_positions: bool,
     pub connector: Connector,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Connector {
-    /// A token's patches side by side, through one linear layer.
+    /// Pixel shuffle: a token's patches, concatenated, through one linear layer.
     Shuffle,
-    /// The same, through two.
-    Mlp { inner: i32, activation: Activation, has_norm: bool },
-    /// Their mean, normalised, through one.
+    /// A token's patches, concatenated, through an MLP.
+    Mlp { intermediate: i32, activation: Activation, has_norm: bool },
+    /// The mean of a token's patches, normalised, through one linear layer.
     Average,
 }
 
@@ -64,12 +64,12 @@ struct Siglip {
     projection: Projection,
 }
 
-impl Design for SiglipSpec {
+impl TowerArchitecture for SiglipSpec {
     fn declare(
         &self,
         manifest: &Manifest,
         spec: &EncoderSpec,
-    ) -> Declared<(Box<dyn Ends>, Vec<EncoderBlock>)> {
+    ) -> Declared<(Box<dyn OuterLayers>, Vec<EncoderBlock>)> {
         let tower = manifest.root(&ROOTS, "encoder").with_aliases(ALIASES);
         let beside = |name| manifest.root(&["model", ""], name).at(name);
         let (projector, merged) = (beside("multi_modal_projector"), spec.merged_width());
@@ -83,14 +83,14 @@ impl Design for SiglipSpec {
                     false,
                 )?),
             ),
-            Connector::Mlp { inner, activation, has_norm } => (
+            Connector::Mlp { intermediate, activation, has_norm } => (
                 has_norm
                     .then(|| Norm::layer(&projector.at("layer_norm"), merged, 1e-5))
                     .transpose()?,
                 Projection::Mlp(Mlp::plain(
                     &projector,
                     ["linear_1", "linear_2"],
-                    [merged, inner, spec.output],
+                    [merged, intermediate, spec.output],
                     activation,
                 )?),
             ),
@@ -105,7 +105,7 @@ impl Design for SiglipSpec {
                 (Some(norm), Projection::Linear(Linear::new(Matrix::Dense(weight), None)))
             }
         };
-        let ends = Siglip {
+        let outer = Siglip {
             patch_embedding: patch_embedding(&tower.at("embeddings.patch_embedding"), spec, None)?,
             positions: Matrix::declare(
                 &tower.at("embeddings.position_embedding"),
@@ -119,12 +119,12 @@ impl Design for SiglipSpec {
             token_norm,
             projection,
         };
-        Ok((Box::new(ends), EncoderBlock::stack(&tower.at("encoder.layers"), spec)?))
+        Ok((Box::new(outer), EncoderBlock::stack(&tower.at("encoder.layers"), spec)?))
     }
 }
 
-/// How much each of `side` entries gives to each of `count` patches: a triangle, widened where
-/// the table shrinks.
+/// The weights for resizing `side` entries to `count` patches: linear interpolation, with
+/// antialiasing where the table shrinks.
 fn shares(side: u32, count: u32) -> Vec<Vec<f32>> {
     let step = side as f32 / count as f32;
     let around = |patch: u32| {
@@ -138,7 +138,7 @@ fn shares(side: u32, count: u32) -> Vec<Vec<f32>> {
     (0..count).map(around).collect()
 }
 
-impl Ends for Siglip {
+impl OuterLayers for Siglip {
     fn embed(&self, patches: &Array, grid: &PatchGrid) -> Result<(Array, Option<Rotation>)> {
         let (side, cells) = (self.side, grid.cells());
         let learned = if self.blends_positions {
@@ -149,7 +149,7 @@ impl Ends for Siglip {
                     .iter()
                     .flat_map(move |down| across.iter().map(move |across| down * across))
             });
-            let table = self.positions.rows(&list(&Vec::from_iter(0..side * side)))?;
+            let table = self.positions.rows(&array_1d(&Vec::from_iter(0..side * side)))?;
             Array::from_iter(blend, &[cells.len() as i32, table.dim(0)])
                 .matmul(table)?
                 .as_dtype(patches.dtype())?
@@ -157,7 +157,7 @@ impl Ends for Siglip {
             let nearest = |&[row, column]: &[u32; 2]| {
                 row * side / grid.rows * side + column * side / grid.columns
             };
-            self.positions.rows(&list(&Vec::from_iter(cells.iter().map(nearest))))?
+            self.positions.rows(&array_1d(&Vec::from_iter(cells.iter().map(nearest))))?
         };
         Ok((self.patch_embedding.apply(patches)?.add(learned)?, None))
     }

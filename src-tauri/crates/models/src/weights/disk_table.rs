@@ -4,16 +4,16 @@ use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Error, Result as Declared, Tensor};
 
-use super::{Param, Scope, packing};
+use super::{Param, Scope, quantization_of};
 use crate::bytes::take_array;
 use crate::device::element_bytes;
-use crate::ops::{Packed, Scheme};
+use crate::ops::{QuantScheme, Quantized};
 
 /// Reads in flight at once, for a prefill. A disk is far faster with a queue.
 const READERS: usize = 8;
 const ROWS_PER_READER: usize = 256;
 
-/// The row after its last, and its weights and any scales and biases.
+/// The index just past a shard's last row, and its tensors: the weights, and any scales and biases.
 type Shard = (u64, Vec<Tensor>);
 
 #[derive(Debug)]
@@ -21,14 +21,14 @@ pub(crate) struct DiskTable {
     shards: Vec<Shard>,
     /// The type and the width of each of a shard's tensors.
     parts: Vec<(Dtype, i32)>,
-    scheme: Option<Scheme>,
+    scheme: Option<QuantScheme>,
     /// What all rows were divided by before they were stored.
     scale: Option<Param>,
 }
 
 impl DiskTable {
     /// The table is whole, or in shards as transformers or mlx-vlm names them.
-    pub fn declare(scope: &Scope, least_rows: u64, width: i32) -> Declared<Self> {
+    pub fn declare(scope: &Scope, min_rows: u64, width: i32) -> Declared<Self> {
         let prefix = ["shard_", "shards."]
             .into_iter()
             .find(|prefix| scope.has(&format!("{prefix}0.weight")));
@@ -39,7 +39,7 @@ impl DiskTable {
                 .collect(),
             None => vec![scope.clone()],
         };
-        let scheme = packing(&places[0], width)?;
+        let scheme = quantization_of(&places[0], width)?;
         let names: &[&str] = match scheme {
             None => &["weight"],
             Some(scheme) if scheme.mode == c"affine" => &["weight", "scales", "biases"],
@@ -67,9 +67,9 @@ impl DiskTable {
             shards
                 .push((end, names.iter().map(|name| shard.tensor(name)).collect::<Declared<_>>()?));
         }
-        if end < least_rows {
+        if end < min_rows {
             return Err(Error::Broken(format!(
-                "{} has {end} rows, and the config asks for {least_rows}",
+                "{} has {end} rows, and the config asks for {min_rows}",
                 scope.name("weight")
             )));
         }
@@ -92,8 +92,13 @@ impl DiskTable {
             if part.dtype().is_float() { part.as_dtype(dtype) } else { Ok(part.clone()) }
         };
         let biases = parts.get(2).map(widened).transpose()?;
-        Packed { weight: &parts[0], scales: &widened(&parts[1])?, biases: biases.as_ref(), scheme }
-            .unpack(dtype)
+        Quantized {
+            weight: &parts[0],
+            scales: &widened(&parts[1])?,
+            biases: biases.as_ref(),
+            scheme,
+        }
+        .dequantize(dtype)
     }
 
     fn read_part(&self, part: usize, rows: &[u64]) -> Result<Array> {

@@ -7,25 +7,26 @@ use perch_checkpoint::Tensor;
 use super::{Manifest, Param};
 
 impl Manifest {
-    /// Lays the tensors of each group end to end along their first axis, into its first parameter.
-    /// The others are never filled. If any group's are not stored alike, nothing changes.
+    /// Concatenates the tensors of each group along their first axis, into the group's first
+    /// parameter. The others are never filled. If any group's tensors are not stored alike, it
+    /// changes nothing and returns `false`.
     pub fn join(&self, groups: &[Vec<&Param>]) -> bool {
         self.join_along(0, groups)
     }
 
-    /// The same for pairs of equal stacks, matrix by matrix.
+    /// Like [`Self::join`], for pairs of expert stacks: concatenates each expert's two matrices.
     pub fn join_stacks(&self, pairs: &[Vec<&Param>]) -> bool {
         self.join_along(1, pairs)
     }
 
     fn join_along(&self, axis: usize, groups: &[Vec<&Param>]) -> bool {
-        let mut wanted = self.wanted.borrow_mut();
-        let place = |wanted: &[super::Wanted], param: &Param| {
-            wanted.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0))
+        let mut declared = self.declared.borrow_mut();
+        let place = |declared: &[super::DeclaredTensor], param: &Param| {
+            declared.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0))
         };
         let is_alike = |group: &Vec<&Param>| {
             let form = |param| {
-                let own = &wanted[place(&wanted, param)?];
+                let own = &declared[place(&declared, param)?];
                 own.prepare.is_none().then_some((own.stored, own.target, own.shape.get(1..)?))
             };
             group.iter().all(|param| form(param).is_some() && form(param) == form(group[0]))
@@ -35,11 +36,11 @@ impl Manifest {
         }
         for group in groups {
             for param in &group[1..] {
-                let Some(part) = place(&wanted, param).map(|part| wanted.remove(part)) else {
+                let Some(part) = place(&declared, param).map(|part| declared.remove(part)) else {
                     continue;
                 };
-                let Some(whole) = place(&wanted, group[0]) else { continue };
-                let whole = &mut wanted[whole];
+                let Some(whole) = place(&declared, group[0]) else { continue };
+                let whole = &mut declared[whole];
                 whole.shape[axis] += part.shape[axis];
                 if axis == 0 {
                     whole.sources.extend(part.sources);

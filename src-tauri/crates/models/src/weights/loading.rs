@@ -7,7 +7,7 @@ use mlx_rs::{Array, ops};
 use perch_checkpoint::Tensor;
 use perch_ledger::{MIB, Reservation};
 
-use super::{Manifest, Wanted};
+use super::{DeclaredTensor, Manifest};
 use crate::device::element_bytes;
 
 /// About a second of reading.
@@ -31,7 +31,7 @@ pub struct LoadEstimate {
     pub peak: u64,
 }
 
-impl Wanted {
+impl DeclaredTensor {
     pub(super) fn stored_bytes(&self) -> u64 {
         self.sources.iter().map(|tensor| tensor.bytes as u64).sum()
     }
@@ -66,27 +66,27 @@ impl Wanted {
     }
 }
 
-fn fill(batch: Vec<Wanted>) -> Result<(), LoadError> {
+fn fill(batch: Vec<DeclaredTensor>) -> Result<(), LoadError> {
     // A recycled buffer may be larger than asked for, and would stay so for the model's life.
     mlx_rs::memory::clear_cache()?;
-    let arrays = batch.iter().map(|wanted| ops::zeros_dtype(&wanted.shape, wanted.stored));
+    let arrays = batch.iter().map(|declared| ops::zeros_dtype(&declared.shape, declared.stored));
     let arrays = arrays.collect::<Result<Vec<_>, _>>()?;
     crate::wait(&arrays)?;
     let mut reads = Vec::new();
-    for (wanted, array) in batch.iter().zip(&arrays) {
+    for (declared, array) in batch.iter().zip(&arrays) {
         // SAFETY: the array is evaluated, dense and known to nobody else, and the host can write
         // to any of MLX's buffers.
         let mut rest = unsafe {
             let data = mlx_sys::mlx_array_data_uint8(array.as_ptr());
             std::slice::from_raw_parts_mut(data.cast_mut(), array.nbytes())
         };
-        for piece in wanted.sources.iter().flat_map(|tensor| tensor.pieces(BYTES_PER_READ)) {
+        for piece in declared.sources.iter().flat_map(|tensor| tensor.pieces(BYTES_PER_READ)) {
             let buffer = rest.split_off_mut(..piece.bytes).expect("`declare` checked the shapes");
             reads.push((piece, buffer));
         }
     }
     read_in_parallel(reads)?;
-    batch.into_iter().zip(arrays).try_for_each(|(wanted, array)| wanted.finish(array))
+    batch.into_iter().zip(arrays).try_for_each(|(declared, array)| declared.finish(array))
 }
 
 fn read_in_parallel(reads: Vec<(Tensor, &mut [u8])>) -> perch_checkpoint::Result<()> {
@@ -97,28 +97,29 @@ fn read_in_parallel(reads: Vec<(Tensor, &mut [u8])>) -> perch_checkpoint::Result
             .try_for_each(|(piece, buffer)| piece.read_into(buffer))
     };
     std::thread::scope(|scope| {
-        let helpers: Vec<_> =
+        let threads: Vec<_> =
             (1..READERS.min(bytes / BYTES_PER_READ)).map(|_| scope.spawn(read)).collect();
         let own = read();
-        helpers
+        threads
             .into_iter()
-            .try_for_each(|helper| helper.join().expect("a read does not panic"))
+            .try_for_each(|thread| thread.join().expect("a read does not panic"))
             .and(own)
     })
 }
 
 impl Manifest {
-    /// The largest tensors go first, so that their copies fit in the room kept for the rest.
+    /// Orders the tensors so that the largest load first. Their temporary copies then fit in the
+    /// memory reserved for the rest.
     fn sort(&self) {
-        self.wanted.borrow_mut().sort_by_key(Wanted::peak_bytes);
+        self.declared.borrow_mut().sort_by_key(DeclaredTensor::peak_bytes);
     }
 
     pub fn estimate(&self) -> LoadEstimate {
         self.sort();
-        self.wanted.borrow().iter().rev().fold(LoadEstimate::default(), |estimate, wanted| {
+        self.declared.borrow().iter().rev().fold(LoadEstimate::default(), |estimate, declared| {
             LoadEstimate {
-                resident: estimate.resident + wanted.resident_bytes(),
-                peak: estimate.peak.max(estimate.resident + wanted.peak_bytes()),
+                resident: estimate.resident + declared.resident_bytes(),
+                peak: estimate.peak.max(estimate.resident + declared.peak_bytes()),
             }
         })
     }
@@ -128,7 +129,7 @@ impl Manifest {
         reservation.assert_covers(estimate.peak);
         Loading {
             model,
-            remaining: self.wanted.into_inner(),
+            remaining: self.declared.into_inner(),
             done_bytes: 0,
             total_bytes: estimate.resident,
         }
@@ -138,23 +139,26 @@ impl Manifest {
 /// A model on its way into memory. Dropping it frees what has been read.
 pub struct Loading<T> {
     model: T,
-    remaining: Vec<Wanted>,
+    remaining: Vec<DeclaredTensor>,
     done_bytes: u64,
     total_bytes: u64,
 }
 
 impl<T> Loading<T> {
-    /// Reads for about a second, and gives the share that is done: 1 when all is.
+    /// Reads for about a second, and returns the share that is done: 1 when all is.
     pub fn step(&mut self) -> Result<f32, LoadError> {
         let limit = self.done_bytes + BYTES_PER_STEP;
         while self.done_bytes < limit {
-            // What is used as it is stored takes no room beyond its own, so many are read at once.
-            let mut batch: Vec<Wanted> = Vec::new();
-            while self.done_bytes < limit && batch.last().is_none_or(Wanted::is_used_as_stored) {
-                let joins = |next: &mut Wanted| batch.is_empty() || next.is_used_as_stored();
-                let Some(wanted) = self.remaining.pop_if(joins) else { break };
-                self.done_bytes += wanted.resident_bytes();
-                batch.push(wanted);
+            // Tensors that need no conversion need no extra memory, so many are read at once.
+            let mut batch: Vec<DeclaredTensor> = Vec::new();
+            while self.done_bytes < limit
+                && batch.last().is_none_or(DeclaredTensor::is_used_as_stored)
+            {
+                let joins =
+                    |next: &mut DeclaredTensor| batch.is_empty() || next.is_used_as_stored();
+                let Some(declared) = self.remaining.pop_if(joins) else { break };
+                self.done_bytes += declared.resident_bytes();
+                batch.push(declared);
             }
             if batch.is_empty() {
                 return Ok(1.0);

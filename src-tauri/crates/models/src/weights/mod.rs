@@ -17,12 +17,12 @@ use perch_checkpoint::{Checkpoint, Tensor};
 
 pub(crate) use disk_table::DiskTable;
 pub use loading::{LoadError, LoadEstimate, Loading};
-pub(crate) use quantization::packing;
+pub(crate) use quantization::quantization_of;
 pub(crate) use scope::{Aliases, Scope};
 
 use crate::Precision;
 use crate::device::{Device, has_cpu_kernels};
-use crate::ops::Scheme;
+use crate::ops::QuantScheme;
 
 /// A declared tensor. [`Loading`] hands a model out only once all of its parameters are filled.
 #[derive(Debug, Clone, Default)]
@@ -45,8 +45,8 @@ impl Deref for Param {
 /// Brings a stored tensor into the layout that a layer computes with.
 pub(crate) type Prepare = fn(Array) -> mlx_rs::error::Result<Array>;
 
-struct Wanted {
-    /// Several are laid end to end.
+struct DeclaredTensor {
+    /// The stored tensors, which are concatenated if there are several.
     sources: Vec<Tensor>,
     shape: Vec<i32>,
     stored: Dtype,
@@ -59,9 +59,9 @@ struct Wanted {
 
 pub(crate) struct Manifest {
     checkpoint: Arc<Checkpoint>,
-    /// Of activations, and of all weights that are not packed.
+    /// The type of activations, and of all weights that are not quantized.
     pub dtype: Dtype,
-    wanted: RefCell<Vec<Wanted>>,
+    declared: RefCell<Vec<DeclaredTensor>>,
     has_slow_weights: Cell<bool>,
 }
 
@@ -76,7 +76,7 @@ impl Manifest {
         let dtype = match precision {
             Precision::Float32 => Dtype::Float32,
             Precision::Like(dtype) => dtype,
-            // The likeliest. Which tensors are the part's own shows only once it is declared.
+            // Try the likeliest first: the part's tensors are known only once it is declared.
             Precision::Native => Dtype::Bfloat16,
         };
         let manifest = Self::new(checkpoint.clone(), dtype);
@@ -91,33 +91,33 @@ impl Manifest {
 
     /// By bytes, since many checkpoints keep a few small tensors in float32.
     fn commonest_stored_type(&self) -> Dtype {
-        let wanted = self.wanted.borrow();
+        let declared = self.declared.borrow();
         let bytes_of = |stored: &Dtype| -> u64 {
             let alike =
-                wanted.iter().filter(|own| own.stored == *stored && own.target == self.dtype);
-            alike.map(Wanted::stored_bytes).sum()
+                declared.iter().filter(|own| own.stored == *stored && own.target == self.dtype);
+            alike.map(DeclaredTensor::stored_bytes).sum()
         };
         let types = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
         types.into_iter().max_by_key(bytes_of).unwrap_or(self.dtype)
     }
 
     fn new(checkpoint: Arc<Checkpoint>, dtype: Dtype) -> Self {
-        Self { checkpoint, dtype, wanted: RefCell::default(), has_slow_weights: Cell::new(false) }
+        Self { checkpoint, dtype, declared: RefCell::default(), has_slow_weights: Cell::new(false) }
     }
 
-    /// The first of `roots` that has tensors under `witness`; failing that, the first of all, so
+    /// The first of `roots` that has tensors under `child`; failing that, the first of all, so
     /// that an error names what is missing.
-    pub fn root(&self, roots: &[&str], witness: &str) -> Scope<'_> {
+    pub fn root(&self, roots: &[&str], child: &str) -> Scope<'_> {
         let mut scopes = roots.iter().map(|root| Scope::new(self, root));
-        scopes.find(|scope| scope.has_under(witness)).unwrap_or_else(|| Scope::new(self, roots[0]))
+        scopes.find(|scope| scope.has_under(child)).unwrap_or_else(|| Scope::new(self, roots[0]))
     }
 
-    /// Ask once all is declared: a packed matrix changes how fast the CPU multiplies.
+    /// Call this once all is declared: quantized weights change how fast the CPU multiplies.
     pub fn device(&self) -> Device {
         Device::this(self.dtype, self.has_slow_weights.get())
     }
 
-    pub fn note_packing(&self, scheme: Scheme) {
+    pub fn note_quantization(&self, scheme: QuantScheme) {
         let has_kernel =
             has_cpu_kernels(self.dtype) && scheme.mode == c"affine" && matches!(scheme.bits, 4 | 8);
         self.has_slow_weights.update(|is_slow| is_slow || !has_kernel);

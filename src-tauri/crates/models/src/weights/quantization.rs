@@ -4,11 +4,11 @@ use mlx_rs::Dtype;
 use perch_checkpoint::{Error, Result as Declared};
 
 use super::Scope;
-use crate::ops::Scheme;
+use crate::ops::QuantScheme;
 
-/// The scheme is read off the tensors: configs key per-layer settings by names that converters
-/// change, and shapes cannot be stale.
-fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<Scheme> {
+/// Infers the scheme from the tensors' shapes. A config's per-layer settings are keyed by names
+/// that converters change, so they may be out of date.
+fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<QuantScheme> {
     let whole = |total: i64, by: i32| {
         (by > 0 && total % i64::from(by) == 0).then(|| (total / i64::from(by)) as i32)
     };
@@ -21,11 +21,11 @@ fn scheme(inputs: i32, packed_width: i32, groups: i32, scales: Dtype) -> Option<
         (_, 2..=6 | 8, 32 | 64 | 128) if scales.is_float() => c"affine",
         _ => return None,
     };
-    Some(Scheme { bits, group, mode })
+    Some(QuantScheme { bits, group, mode })
 }
 
-/// How the rows of `inputs` values in the scope's `weight` are packed, if they are.
-pub(crate) fn packing(scope: &Scope, inputs: i32) -> Declared<Option<Scheme>> {
+/// The quantization of the scope's `weight`, which has `inputs` columns, or `None` if it is dense.
+pub(crate) fn quantization_of(scope: &Scope, inputs: i32) -> Declared<Option<QuantScheme>> {
     if scope.stored_type("weight")?.is_float() {
         return Ok(None);
     }

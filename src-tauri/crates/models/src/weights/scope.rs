@@ -5,9 +5,9 @@ use std::fmt::Display;
 use mlx_rs::Dtype;
 use perch_checkpoint::{Error, Result, Tensor};
 
-use super::{Manifest, Param, Prepare, Wanted, mlx_dtype};
+use super::{DeclaredTensor, Manifest, Param, Prepare, mlx_dtype};
 
-/// A layer's own name for something, and a name that a family may store it under.
+/// Pairs of Perch's name for a tensor or module, and a name that a family may store it under.
 pub(crate) type Aliases = &'static [(&'static str, &'static str)];
 
 #[derive(Clone)]
@@ -51,7 +51,8 @@ impl<'a> Scope<'a> {
         self.dtype
     }
 
-    /// The whole path: by an alias, if the checkpoint has nothing under the name itself.
+    /// The full name of a child. It uses an alias if the checkpoint has nothing under `name`
+    /// itself.
     pub fn name(&self, name: impl Display) -> String {
         let (name, tensors) = (name.to_string(), &self.manifest.checkpoint.tensors);
         let whole = |name: &str| {
@@ -77,7 +78,7 @@ impl<'a> Scope<'a> {
         Ok(self.find(name, 0)?.1.clone())
     }
 
-    /// Reads a short list at once, if it is stored.
+    /// Reads a short list of integers right away, if the checkpoint has it.
     pub fn integers(&self, name: &str, count: usize) -> Result<Option<Vec<i64>>> {
         let stored = self.tensor(name).ok().filter(|tensor| {
             tensor.dtype == perch_checkpoint::Dtype::I64 && tensor.shape == [count]
@@ -129,8 +130,8 @@ impl<'a> Scope<'a> {
     /// `prepare` sums each `folds` values into one.
     pub fn folded(&self, name: &str, shape: &[i32], folds: i32, prepare: Prepare) -> Result<Param> {
         let param = self.prepared(name, shape, prepare)?;
-        if let Some(wanted) = self.manifest.wanted.borrow_mut().last_mut() {
-            wanted.folds = folds as u64;
+        if let Some(declared) = self.manifest.declared.borrow_mut().last_mut() {
+            declared.folds = folds as u64;
         }
         Ok(param)
     }
@@ -166,7 +167,7 @@ impl<'a> Scope<'a> {
             sources.push(tensor.clone());
         }
         let param = Param::default();
-        let wanted = Wanted {
+        let declared = DeclaredTensor {
             sources,
             shape: shape.to_vec(),
             stored,
@@ -175,7 +176,7 @@ impl<'a> Scope<'a> {
             folds: 1,
             param: param.clone(),
         };
-        self.manifest.wanted.borrow_mut().push(wanted);
+        self.manifest.declared.borrow_mut().push(declared);
         Ok(param)
     }
 }

@@ -2,8 +2,8 @@ use perch_checkpoint::{Section, read_config, read_processor_config};
 use perch_models::{ModelSpec, TextCosts};
 use serde_json::Value;
 
-/// Worked out from the config alone: the bytes of keys and values that one more token costs for
-/// good, in bfloat16.
+/// The bytes that each token adds to the full-attention KV cache in bfloat16, from the config
+/// alone.
 fn growth_per_token(text: &Value) -> u64 {
     let size = |key: &str| text[key].as_u64();
     let layers = size("num_hidden_layers").unwrap() - size("num_kv_shared_layers").unwrap_or(0);

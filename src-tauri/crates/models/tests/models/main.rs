@@ -1,7 +1,7 @@
 //! Models against the tiny checkpoints and published configs.
 
 mod configs;
-mod drafting;
+mod mtp;
 mod steps;
 
 use std::io::Write;

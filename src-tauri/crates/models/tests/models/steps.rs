@@ -130,7 +130,7 @@ fn half_precision_stays_in_its_type() {
 }
 
 #[test]
-fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
+fn a_step_that_is_cancelled_at_any_layer_can_be_rolled_back() {
     for dir in fixtures("wide") {
         let Bench { decoder, plenty, .. } = &Bench::new(&dir, Precision::Float32);
         let tokens: Vec<u32> = (0..400).map(|place| 40 + place % 97).collect();
@@ -143,11 +143,11 @@ fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
         };
         let mut state = SequenceState::new(decoder.costs(), 0, plenty);
         step(&mut state, 100, usize::MAX);
-        // The buffers have to grow for the second step, and windows have to move.
+        // The second step makes the KV buffers grow, and reallocates the sliding windows.
         let mut attempts = (0..).map(|layers| {
-            let bookmark = state.bookmark();
+            let savepoint = state.savepoint();
             step(&mut state, 400, layers).or_else(|| {
-                state.rewind(bookmark);
+                state.roll_back(savepoint);
                 None
             })
         });

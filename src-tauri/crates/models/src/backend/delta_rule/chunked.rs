@@ -1,5 +1,5 @@
-//! The delta rule as matrix products over chunks of tokens. Only the memory passes from chunk to
-//! chunk in order.
+//! The delta rule as matmuls over chunks of tokens, for prefill. Only the recurrent state passes
+//! from chunk to chunk sequentially.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
@@ -7,16 +7,17 @@ use mlx_rs::{Array, Dtype, ops};
 use super::{DeltaInputs, Outcome, per_value_head};
 use crate::ops::ArrayExt;
 
-/// With a decay for each channel, a chunk holds its length squared times the keys' width.
+/// Tokens in a chunk. Per-channel decay needs `chunk² * key_dim` values a head, so its chunks are
+/// short.
 pub(super) fn chunk(decays_per_head: i32) -> i32 {
     if decays_per_head == 1 { 64 } else { 8 }
 }
 
-pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-    let (tokens, heads) = (inputs.keys.dim(0), memory.dim(0));
+pub(super) fn run(inputs: &DeltaInputs, state: &Array) -> Result<Outcome> {
+    let (tokens, heads) = (inputs.keys.dim(0), state.dim(0));
     let size = chunk(inputs.log_decay.dim(2)).min((tokens as u32).next_power_of_two() as i32);
     let count = (tokens + size - 1) / size;
-    // To `[count, heads, size, width]`. Padding has no strength and no decay, so it changes nothing.
+    // To `[count, heads, size, width]`. Padding has zero beta and no decay, so it changes nothing.
     let chunks = |x: &Array| {
         let x = x.reshape(&[tokens, heads, -1])?;
         let padding = ops::zeros_dtype(&[count * size - tokens, heads, x.dim(2)], Dtype::Float32)?;
@@ -27,53 +28,53 @@ pub(super) fn run(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
         chunks(&per_value_head(&inputs.queries, heads)?)?,
         chunks(&per_value_head(&inputs.keys, heads)?)?,
     );
-    let (values, strength) = (chunks(&inputs.values)?, chunks(&inputs.strength)?);
+    let (values, beta) = (chunks(&inputs.values)?, chunks(&inputs.beta)?);
 
-    // How much is left, at each token, of the memory at the chunk's start and of each earlier token.
-    let log_left = chunks(&inputs.log_decay)?.cumsum(2, None, None)?;
-    let log_at_end = log_left.narrow(2, size - 1..size)?;
-    let left = log_left.exp()?;
-    // `[count, heads, later token, earlier token, decays]`. A token leaves nothing to earlier ones.
+    // The decay from the chunk's start to each token.
+    let cumulative_log_decay = chunks(&inputs.log_decay)?.cumsum(2, None, None)?;
+    let log_at_end = cumulative_log_decay.narrow(2, size - 1..size)?;
+    let cumulative_decay = cumulative_log_decay.exp()?;
+    // The decay between each pair: `[count, heads, later token, earlier token, decays]`.
     let gaps = ops::minimum(
-        log_left.expand_dims(3)?.subtract(log_left.expand_dims(2)?)?,
+        cumulative_log_decay.expand_dims(3)?.subtract(cumulative_log_decay.expand_dims(2)?)?,
         Array::from_f32(0.0),
     )?;
-    let between = gaps.exp()?;
+    let pairwise_decay = gaps.exp()?;
     let against_keys = |x: &Array| {
-        let products = match between.dim(4) {
-            1 => x.matmul(transposed(&keys)?)?.multiply(between.squeeze_axes(&[4])?)?,
-            _ => between
+        let scores = match pairwise_decay.dim(4) {
+            1 => x.matmul(transposed(&keys)?)?.multiply(pairwise_decay.squeeze_axes(&[4])?)?,
+            _ => pairwise_decay
                 .multiply(keys.expand_dims(2)?)?
                 .matmul(x.expand_dims(4)?)?
                 .squeeze_axes(&[4])?,
         };
-        ops::tril(products, 0)
+        ops::tril(scores, 0)
     };
 
-    // Each write depends on the earlier writes of its chunk: a triangular system.
-    let strong_keys = keys.multiply(&strength)?;
-    let untangle = invert_unit_lower(&against_keys(&strong_keys)?, size)?;
+    // Each token's update depends on the earlier updates in its chunk: a triangular system.
+    let keys_beta = keys.multiply(&beta)?;
+    let inverse = invert_unit_lower(&against_keys(&keys_beta)?, size)?;
     let per_chunk = [
-        untangle.matmul(values.multiply(&strength)?)?,
-        untangle.matmul(strong_keys.multiply(&left)?)?,
-        queries.multiply(&left)?,
+        inverse.matmul(values.multiply(&beta)?)?,
+        inverse.matmul(keys_beta.multiply(&cumulative_decay)?)?,
+        queries.multiply(&cumulative_decay)?,
         against_keys(&queries)?,
-        keys.multiply(log_at_end.subtract(&log_left)?.exp()?)?,
+        keys.multiply(log_at_end.subtract(&cumulative_log_decay)?.exp()?)?,
         log_at_end.exp()?,
     ];
 
-    let (mut outputs, mut memory) = (Vec::new(), memory.expand_dims(0)?);
+    let (mut outputs, mut state) = (Vec::new(), state.expand_dims(0)?);
     for chunk in 0..count {
-        let [writes, erasures, queries, scores, keys, decay] =
+        let [new_values, decayed_keys, queries, scores, keys, decay] =
             per_chunk.each_ref().map(|x| x.narrow(0, chunk..chunk + 1));
-        let recall = transposed(&memory)?;
-        let changes = writes?.subtract(erasures?.matmul(&recall)?)?;
-        outputs.push(queries?.matmul(&recall)?.add(scores?.matmul(&changes)?)?);
-        memory = memory.multiply(decay?)?.add(transposed(&changes)?.matmul(keys?)?)?;
+        let state_t = transposed(&state)?;
+        let deltas = new_values?.subtract(decayed_keys?.matmul(&state_t)?)?;
+        outputs.push(queries?.matmul(&state_t)?.add(scores?.matmul(&deltas)?)?);
+        state = state.multiply(decay?)?.add(transposed(&deltas)?.matmul(keys?)?)?;
     }
     let outputs =
         ops::concatenate(&outputs, 0)?.swap_axes(1, 2)?.reshape(&[count * size, heads, -1])?;
-    Ok((outputs.narrow(0, 0..tokens)?, memory.squeeze_axes(&[0])?))
+    Ok((outputs.narrow(0, 0..tokens)?, state.squeeze_axes(&[0])?))
 }
 
 /// The inverse of the identity plus what `matrix` has below its diagonal, by doubling the blocks

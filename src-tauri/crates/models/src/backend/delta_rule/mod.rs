@@ -1,7 +1,7 @@
-//! The gated delta rule. For each token and head, with a memory `M` of `[value_dim, key_dim]`:
+//! The gated delta rule. For each token and head, with a recurrent state `S` of `[value_dim, key_dim]`:
 //!
 //! ```text
-//! M = decay * M;  M += strength * (v - M k) kᵀ;  output = M q
+//! S = decay * S;  S += beta * (v - S k) kᵀ;  output = S q
 //! ```
 
 mod chunked;
@@ -24,15 +24,15 @@ pub(crate) struct DeltaInputs {
     pub values: Array,
     /// `[tokens, value_heads, 1 or key_dim]`
     pub log_decay: Array,
-    /// `[tokens, value_heads]`
-    pub strength: Array,
+    /// `[tokens, value_heads]`: how strongly each token updates the state.
+    pub beta: Array,
     /// The model's type, which a Metal kernel writes its outputs in.
     pub dtype: Dtype,
 }
 
 impl DeltaInputs {
     pub fn arrays(&self) -> [&Array; 5] {
-        [&self.queries, &self.keys, &self.values, &self.log_decay, &self.strength]
+        [&self.queries, &self.keys, &self.values, &self.log_decay, &self.beta]
     }
 
     pub fn sizes(&self) -> Sizes {
@@ -41,14 +41,14 @@ impl DeltaInputs {
     }
 
     pub fn rows(&self, rows: std::ops::Range<i32>) -> Result<Self> {
-        let [queries, keys, values, log_decay, strength] =
+        let [queries, keys, values, log_decay, beta] =
             self.arrays().map(|x| x.narrow(0, rows.clone()));
         Ok(Self {
             queries: queries?,
             keys: keys?,
             values: values?,
             log_decay: log_decay?,
-            strength: strength?,
+            beta: beta?,
             dtype: self.dtype,
         })
     }
@@ -56,31 +56,30 @@ impl DeltaInputs {
 
 /// Key heads, value heads, the width of a value and of a key, and decays for each head.
 pub(crate) type Sizes = [i32; 5];
-/// The outputs, `[tokens, value_heads, value_dim]`, and the new memory.
+/// The outputs, `[tokens, value_heads, value_dim]`, and the new recurrent state.
 type Outcome = (Array, Array);
 
-pub(super) fn with_operations(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-    if inputs.keys.dim(0) == 1 { one_token(inputs, memory) } else { chunked::run(inputs, memory) }
+pub(super) fn with_mlx_ops(inputs: &DeltaInputs, state: &Array) -> Result<Outcome> {
+    if inputs.keys.dim(0) == 1 { one_token(inputs, state) } else { chunked::run(inputs, state) }
 }
 
-/// Gives each value head its key head: `[tokens, value_heads, key_dim]`.
+/// Repeats each key head for the value heads that share it: `[tokens, value_heads, key_dim]`.
 fn per_value_head(x: &Array, value_heads: i32) -> Result<Array> {
     ops::repeat_axis::<f32>(x.clone(), value_heads / x.dim(1), 1)
 }
 
-fn one_token(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-    let heads = memory.dim(0);
+fn one_token(inputs: &DeltaInputs, state: &Array) -> Result<Outcome> {
+    let heads = state.dim(0);
     let column = |x: &Array| x.reshape(&[heads, -1, 1]);
     let (query, key) = (
         column(&per_value_head(&inputs.queries, heads)?)?,
         column(&per_value_head(&inputs.keys, heads)?)?,
     );
-    let decayed = memory.multiply(inputs.log_decay.reshape(&[heads, 1, -1])?.exp()?)?;
-    let change = column(&inputs.values)?
-        .subtract(decayed.matmul(&key)?)?
-        .multiply(column(&inputs.strength)?)?;
-    let memory = decayed.add(change.multiply(key.swap_axes(1, 2)?)?)?;
-    Ok((memory.matmul(query)?.reshape(&[1, heads, -1])?, memory))
+    let decayed = state.multiply(inputs.log_decay.reshape(&[heads, 1, -1])?.exp()?)?;
+    let delta =
+        column(&inputs.values)?.subtract(decayed.matmul(&key)?)?.multiply(column(&inputs.beta)?)?;
+    let state = decayed.add(delta.multiply(key.swap_axes(1, 2)?)?)?;
+    Ok((state.matmul(query)?.reshape(&[1, heads, -1])?, state))
 }
 
 pub(crate) fn sample(
@@ -96,7 +95,7 @@ pub(crate) fn sample(
         keys: draw(2, -reach, reach, &[tokens, key_heads, key_dim])?,
         values: draw(3, -1.0, 1.0, &[tokens, heads, value_dim])?,
         log_decay: draw(4, -0.5, 0.0, &[tokens, heads, decays])?,
-        strength: draw(5, 0.0, 1.0, &[tokens, heads])?,
+        beta: draw(5, 0.0, 1.0, &[tokens, heads])?,
         dtype: Dtype::Float32,
     };
     Ok((inputs, draw(6, -1.0, 1.0, &[heads, value_dim, key_dim])?))
@@ -108,19 +107,19 @@ mod tests {
 
     const SIZES: Sizes = [2, 4, 8, 32, 1];
 
-    fn token_by_token(inputs: &DeltaInputs, memory: &Array) -> Result<Outcome> {
-        let (mut outputs, mut memory) = (Vec::new(), memory.clone());
+    fn token_by_token(inputs: &DeltaInputs, state: &Array) -> Result<Outcome> {
+        let (mut outputs, mut state) = (Vec::new(), state.clone());
         for token in 0..inputs.keys.dim(0) {
-            let (output, next) = one_token(&inputs.rows(token..token + 1)?, &memory)?;
+            let (output, next) = one_token(&inputs.rows(token..token + 1)?, &state)?;
             outputs.push(output);
-            memory = next;
+            state = next;
         }
-        Ok((ops::concatenate(&outputs, 0)?, memory))
+        Ok((ops::concatenate(&outputs, 0)?, state))
     }
 
-    fn assert_chunks_agree(inputs: &DeltaInputs, memory: &Array) {
+    fn assert_chunks_agree(inputs: &DeltaInputs, state: &Array) {
         let (chunks, steps) =
-            (chunked::run(inputs, memory).unwrap(), token_by_token(inputs, memory).unwrap());
+            (chunked::run(inputs, state).unwrap(), token_by_token(inputs, state).unwrap());
         assert!(chunks.0.all_close(steps.0, 1e-4, 1e-4, None).unwrap());
         assert!(chunks.1.all_close(steps.1, 1e-4, 1e-4, None).unwrap());
     }
@@ -129,18 +128,18 @@ mod tests {
     fn chunks_equal_the_recurrence() {
         for tokens in [2, 7, 64, 65, 150] {
             for sizes in [SIZES, [4, 4, 8, 32, 32]] {
-                let (inputs, memory) = sample(tokens, sizes).unwrap();
-                assert_chunks_agree(&inputs, &memory);
+                let (inputs, state) = sample(tokens, sizes).unwrap();
+                assert_chunks_agree(&inputs, &state);
             }
         }
     }
 
     #[test]
-    fn a_key_repeated_at_full_strength_stays_exact() {
-        let (mut inputs, memory) = sample(130, SIZES).unwrap();
+    fn a_key_repeated_with_a_beta_of_one_stays_exact() {
+        let (mut inputs, state) = sample(130, SIZES).unwrap();
         inputs.keys = inputs.keys.times(0.0).unwrap().plus(32f32.sqrt().recip()).unwrap();
         inputs.log_decay = inputs.log_decay.times(0.0).unwrap();
-        inputs.strength = inputs.strength.times(0.0).unwrap().plus(1.0).unwrap();
-        assert_chunks_agree(&inputs, &memory);
+        inputs.beta = inputs.beta.times(0.0).unwrap().plus(1.0).unwrap();
+        assert_chunks_agree(&inputs, &state);
     }
 }

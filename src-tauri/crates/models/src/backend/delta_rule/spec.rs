@@ -10,13 +10,13 @@ use crate::device::Device;
 use crate::ops::ArrayExt;
 
 const LENGTH_EPS: f32 = 1e-6;
-/// The fewest tokens that MLX's own operations take through the rule at once.
+/// The fewest tokens in one call of the rule, when it runs as MLX's own operations.
 const MIN_RUN: u64 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Decay {
     ByHead,
-    /// Each channel of a key has its own, whose logarithm stays above this.
+    /// One decay for each key channel, whose logarithm stays above `floor`.
     ByChannel {
         floor: f32,
     },
@@ -52,7 +52,7 @@ impl DeltaSpec {
         if self.decay == Decay::ByHead { 1 } else { self.key_dim }
     }
 
-    pub fn memory_elements(&self) -> u64 {
+    pub fn state_elements(&self) -> u64 {
         self.value_heads as u64 * self.value_dim as u64 * self.key_dim as u64
     }
 
@@ -60,7 +60,7 @@ impl DeltaSpec {
         [self.key_heads, self.value_heads, self.value_dim, self.key_dim, self.decays_per_head()]
     }
 
-    /// What one token takes on its way to the rule and back.
+    /// The bytes of one token's temporaries before and after the delta rule.
     pub fn bytes_per_token(&self, device: Device) -> u64 {
         let (channels, values) =
             (self.channels() as u64, self.value_heads as u64 * self.value_dim as u64);
@@ -68,43 +68,46 @@ impl DeltaSpec {
         match device.is_metal() {
             true => (channels + 5 * values + gates) * device.element + 4 * (channels + gates),
             false => {
-                self.convolving_bytes(device)
+                self.convolution_bytes(device)
                     + (channels + 3 * values) * device.element
                     + 4 * (3 * values + gates)
             }
         }
     }
 
-    /// What one token takes in [`Self::heads`].
-    fn convolving_bytes(&self, device: Device) -> u64 {
+    /// The bytes of one token's temporaries in [`Self::heads`].
+    fn convolution_bytes(&self, device: Device) -> u64 {
         ((2 + device.convolution_copies(self.kernel)) * device.element + 4) * self.channels() as u64
     }
 
-    /// What `tokens` of one sequence hold beside [`Self::bytes_per_token`], unless Metal's kernels
-    /// take them.
+    /// The temporaries of the delta rule itself for `tokens` of one sequence, without Metal's
+    /// kernels.
     pub fn run_bytes(&self, tokens: u64, device: Device) -> u64 {
         match (device.has_kernels, device.is_metal()) {
-            (true, _) => 4 * self.memory_elements(),
-            (_, true) => temporary_bytes(self, tokens) + 2 * tokens * self.convolving_bytes(device),
+            (true, _) => 4 * self.state_elements(),
+            (_, true) => {
+                temporary_bytes(self, tokens) + 2 * tokens * self.convolution_bytes(device)
+            }
             _ => temporary_bytes(self, tokens),
         }
     }
 
-    /// On Metal, as many as keep [`Self::run_bytes`] within a submission. So an estimate holds even
-    /// if a kernel is turned down.
+    /// The most tokens in one call of the rule. On Metal this keeps [`Self::run_bytes`] within one
+    /// submission, so that the estimate holds even if a kernel fails its check.
     pub fn tokens_at_once(&self, device: Device) -> u64 {
         let runs = device.submission_bytes() / self.run_bytes(MIN_RUN, device);
         if device.is_metal() { MIN_RUN * runs.max(1) } else { i32::MAX as u64 / 2 }
     }
 
-    /// Queries, keys and values, each `[tokens, heads, width]` in float32. `window` is one
-    /// sequence's channels, after the rows that the convolution held.
+    /// Applies the convolution, SiLU and L2 norms. `window` is one sequence's convolution state
+    /// followed by its new rows. Returns queries, keys and values, each `[tokens, heads, width]` in
+    /// float32.
     pub fn heads(&self, window: &Array, taps: &Array) -> Result<[Array; 3]> {
         let Self { key_heads, value_heads, key_dim, value_dim, .. } = *self;
         let mixed = backend(window).convolution(window, taps, 1)?;
         let mixed = Activation::Silu.apply(&mixed, None)?.as_dtype(Dtype::Float32)?;
         let parts = mixed.split_at_indices(&[key_heads * key_dim, 2 * key_heads * key_dim], -1)?;
-        // An RMS norm gives a length of the root of the width.
+        // An RMS norm gives an L2 norm of `sqrt(key_dim)`, which is divided out.
         let root = (key_dim as f32).sqrt();
         let with_length = |x: &Array, length: f32| {
             backend(x)
@@ -118,13 +121,13 @@ impl DeltaSpec {
         ])
     }
 
-    /// Queries, keys and values side by side.
+    /// The width of the queries, keys and values together.
     pub fn channels(&self) -> i32 {
         2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
     }
 }
 
-/// By MLX's own operations, which hold more than the kernel does.
+/// The rule's temporaries as MLX's own operations, which need more than a kernel does.
 fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
     let decays = spec.decays_per_head();
     let size = tokens.next_power_of_two().min(chunked::chunk(decays) as u64);
@@ -132,5 +135,5 @@ fn temporary_bytes(spec: &DeltaSpec, tokens: u64) -> u64 {
     let per_token = spec.value_heads as u64
         * (9 * keys + 7 * values + 12 * size + (decays as u64 - 1) * (4 + 3 * size));
     4 * (tokens.next_multiple_of(size) * per_token
-        + (1 + 2 * tokens.div_ceil(size)) * spec.memory_elements())
+        + (1 + 2 * tokens.div_ceil(size)) * spec.state_elements())
 }

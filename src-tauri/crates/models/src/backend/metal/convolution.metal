@@ -1,5 +1,5 @@
-// One SIMD group takes one head of one token through the causal convolution and SiLU, and scales a
-// query or a key to its length. Heads are counted through the queries, the keys and the values.
+// One SIMD group computes one head of one token: the causal convolution, SiLU and, for a query or a
+// key, the L2 norm. Heads are numbered through the queries, then the keys, then the values.
 constexpr int KEY_CHANNELS = KEY_HEADS * KEY_DIM;
 constexpr int CHANNELS = 2 * KEY_CHANNELS + HEADS * VALUE_DIM;
 constexpr int PER_LANE = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;

@@ -1,14 +1,14 @@
-//! What leads up to the gated delta rule, in one launch for up to eight sequences: the causal
-//! convolution, SiLU, and the norms of queries and keys.
+//! The steps before the gated delta rule, in one launch for up to eight sequences: the causal
+//! convolution, SiLU, and the L2 norms of queries and keys.
 
 use std::rc::Rc;
 
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{LANES, MIN_STATE_ELEMENTS, Pairs, Ragged, Source, TRIAL_COUNTS};
+use super::{CHECK_TOKEN_COUNTS, LANES, MIN_STATE_ELEMENTS, Pairs, Ragged, Source};
 use crate::backend::delta_rule::{DeltaSpec, Sizes};
-use crate::backend::guarded::Guarded;
+use crate::backend::verified::Verified;
 use crate::ops::{ArrayExt, noise};
 
 pub(crate) struct DeltaConvolution {
@@ -20,12 +20,12 @@ pub(crate) struct DeltaConvolution {
 impl DeltaConvolution {
     pub fn checked(spec: DeltaSpec, dtype: Dtype) -> Option<Rc<Self>> {
         thread_local! {
-            static KERNELS: Guarded<(Sizes, i32, Dtype), DeltaConvolution> =
-                Guarded::new("convolution");
+            static KERNELS: Verified<(Sizes, i32, Dtype), DeltaConvolution> =
+                Verified::new("convolution");
         }
         let form = (spec.sizes(), spec.kernel, dtype);
         KERNELS.with(|kernels| {
-            kernels.get(form, || Self::new(spec, dtype), |own| own.compare(&TRIAL_COUNTS))
+            kernels.get(form, || Self::new(spec, dtype), |own| own.compare(&CHECK_TOKEN_COUNTS))
         })
     }
 
@@ -41,7 +41,7 @@ impl DeltaConvolution {
     }
 
     /// The layer's channels are the first columns of `projected`; `taps` is `[channels, kernel]`.
-    /// `sequences` has each one's state and count of tokens. Gives what [`DeltaSpec::heads`] does,
+    /// `sequences` has each one's state and count of tokens. Returns what [`DeltaSpec::heads`] does,
     /// and the new states.
     pub fn run(
         &self,
@@ -65,7 +65,7 @@ impl DeltaConvolution {
         Ok((std::array::from_fn(|index| heads[index].clone()), states))
     }
 
-    /// On sequences with these counts of tokens.
+    /// Runs the kernel and its reference implementation on sequences with these token counts.
     pub(super) fn compare(&self, counts: &[i32]) -> Result<Pairs> {
         let (channels, held) = (self.spec.channels(), self.spec.kernel - 1);
         let draw = |seed, shape: &[i32]| noise(seed, shape)?.as_dtype(self.dtype);

@@ -18,23 +18,23 @@ for (int token = slot == 0 ? 0 : ends[slot - 1]; token < last; ++token) {
   const int gate = token * HEADS + head;
   const int first_key = (token * KEY_HEADS + key_head) * KEY_DIM + first_column;
   const float head_decay = metal::precise::exp(log_decay[gate * DECAYS]);
-  float recalled = 0.0f;
+  float kv_mem = 0.0f;
   for (int c = 0; c < COLUMNS; ++c) {
     cells[c] *= DECAYS == 1 ? head_decay : metal::precise::exp(log_decay[gate * DECAYS + first_column + c]);
-    recalled += cells[c] * keys[first_key + c];
+    kv_mem += cells[c] * keys[first_key + c];
   }
-  recalled += simd_shuffle_xor(recalled, 1);
-  recalled += simd_shuffle_xor(recalled, 2);
+  kv_mem += simd_shuffle_xor(kv_mem, 1);
+  kv_mem += simd_shuffle_xor(kv_mem, 2);
 
-  const float change = strength[gate] * (values[gate * VALUE_DIM + row] - recalled);
-  float answer = 0.0f;
+  const float delta = beta[gate] * (values[gate * VALUE_DIM + row] - kv_mem);
+  float output = 0.0f;
   for (int c = 0; c < COLUMNS; ++c) {
-    cells[c] += change * keys[first_key + c];
-    answer += cells[c] * queries[first_key + c];
+    cells[c] += delta * keys[first_key + c];
+    output += cells[c] * queries[first_key + c];
   }
-  answer += simd_shuffle_xor(answer, 1);
-  answer += simd_shuffle_xor(answer, 2);
-  if (first_column == 0) outputs[gate * VALUE_DIM + row] = static_cast<T>(answer);
+  output += simd_shuffle_xor(output, 1);
+  output += simd_shuffle_xor(output, 2);
+  if (first_column == 0) outputs[gate * VALUE_DIM + row] = static_cast<T>(output);
 }
 
 for (int c = 0; c < COLUMNS; ++c) after[first_cell + c] = cells[c];

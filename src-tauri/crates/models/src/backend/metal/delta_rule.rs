@@ -5,9 +5,9 @@ use std::rc::Rc;
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{MIN_STATE_ELEMENTS, Pairs, Ragged, Source, TRIAL_COUNTS};
-use crate::backend::delta_rule::{DeltaInputs, Sizes, sample, with_operations};
-use crate::backend::guarded::Guarded;
+use super::{CHECK_TOKEN_COUNTS, MIN_STATE_ELEMENTS, Pairs, Ragged, Source};
+use crate::backend::delta_rule::{DeltaInputs, Sizes, sample, with_mlx_ops};
+use crate::backend::verified::Verified;
 use crate::ops::ArrayExt;
 
 /// Threads that share a row of the state, as in the source.
@@ -25,13 +25,13 @@ impl DeltaRule {
     /// `dtype` is that of the outputs.
     pub fn checked(sizes: Sizes, dtype: Dtype) -> Option<Rc<Self>> {
         thread_local! {
-            static KERNELS: Guarded<(Sizes, Dtype), DeltaRule> = Guarded::new("gated delta rule");
+            static KERNELS: Verified<(Sizes, Dtype), DeltaRule> = Verified::new("gated delta rule");
         }
         KERNELS.with(|kernels| {
             kernels.get(
                 (sizes, dtype),
                 || Self::new(sizes, dtype),
-                |own| own.compare(&TRIAL_COUNTS),
+                |own| own.compare(&CHECK_TOKEN_COUNTS),
             )
         })
     }
@@ -41,7 +41,7 @@ impl DeltaRule {
         if key_dim % PARTS != 0 || !(MIN_STATE_ELEMENTS..=MAX_KEY_DIM).contains(&key_dim) {
             return Err(Exception::custom(format!("it cannot take keys of width {key_dim}")));
         }
-        let inputs = ["queries", "keys", "values", "log_decay", "strength"];
+        let inputs = ["queries", "keys", "values", "log_decay", "beta"];
         let source =
             Source::new("delta_rule", [&inputs, &["outputs"]], include_str!("delta_rule.metal"));
         let names = ["KEY_HEADS", "HEADS", "VALUE_DIM", "KEY_DIM", "DECAYS"];
@@ -49,7 +49,7 @@ impl DeltaRule {
         Ok(Self { kernel: Ragged::new(&Source { dtype, constants, ..source })?, sizes, dtype })
     }
 
-    /// `sequences` has each one's state and count of tokens. Gives the outputs and the new states.
+    /// `sequences` has each one's state and count of tokens. Returns the outputs and the new states.
     pub fn run(
         &self,
         inputs: &DeltaInputs,
@@ -69,7 +69,7 @@ impl DeltaRule {
         Ok((outputs.remove(0), states))
     }
 
-    /// On sequences with these counts of tokens.
+    /// Runs the kernel and its reference implementation on sequences with these token counts.
     pub(super) fn compare(&self, counts: &[i32]) -> Result<Pairs> {
         let (inputs, state) = sample(counts.iter().sum(), self.sizes)?;
         let own = |(index, &count)| Ok((state.times(1.0 / (1 + index) as f32)?, count));
@@ -77,7 +77,7 @@ impl DeltaRule {
         let (outputs, states) = self.run(&inputs, &sequences)?;
         let (mut pairs, mut expected, mut start) = (Vec::new(), Vec::new(), 0);
         for ((before, count), found) in sequences.iter().zip(states) {
-            let (output, after) = with_operations(&inputs.rows(start..start + count)?, before)?;
+            let (output, after) = with_mlx_ops(&inputs.rows(start..start + count)?, before)?;
             pairs.push([found, after]);
             expected.push(output);
             start += count;

@@ -15,16 +15,17 @@ pub(super) use sinkhorn::Sinkhorn;
 
 use self::launch::Kernel;
 use super::delta_rule::{Decay, DeltaSpec};
-use crate::ops::list;
+use crate::ops::array_1d;
 
 /// Threads in a SIMD group on Apple GPUs.
 const LANES: i32 = 32;
 /// Sequences in one launch. Each takes two of the 31 buffers that a Metal kernel can have.
 pub(crate) const MAX_SEQUENCES: usize = 8;
-/// MLX puts a smaller array in another address space, which a `device` pointer cannot point to.
+/// MLX passes a smaller array in the `constant` address space, which a `device` pointer cannot
+/// reach.
 const MIN_STATE_ELEMENTS: i32 = 8;
 
-/// A kernel's body, and what MLX writes its signature from.
+/// A kernel's body, and the names from which MLX generates its signature.
 #[derive(Clone)]
 struct Source {
     name: String,
@@ -32,7 +33,7 @@ struct Source {
     outputs: Vec<String>,
     header: String,
     body: &'static str,
-    /// The template arguments: `T`, and whole numbers.
+    /// The template arguments: the type `T`, and the integer `constants`.
     dtype: Dtype,
     constants: Vec<(&'static str, i32)>,
 }
@@ -65,9 +66,9 @@ impl Ragged {
             let mut source = source.clone();
             source.name += &slots.to_string();
             source.inputs.push("ends".into());
-            for (name, list) in [("state", &mut source.inputs), ("new_state", &mut source.outputs)]
+            for (name, names) in [("state", &mut source.inputs), ("new_state", &mut source.outputs)]
             {
-                list.extend((0..slots).map(|slot| format!("{name}{slot}")));
+                names.extend((0..slots).map(|slot| format!("{name}{slot}")));
                 let choices: String =
                     (1..slots).map(|slot| format!("slot == {slot} ? {name}{slot} : ")).collect();
                 source.header +=
@@ -81,7 +82,7 @@ impl Ragged {
             .map(Self)
     }
 
-    /// `sequences` has each one's state and count of tokens. Gives `outputs`, and the new states.
+    /// `sequences` has each one's state and count of tokens. Returns `outputs`, and the new states.
     ///
     /// # Safety
     ///
@@ -98,7 +99,7 @@ impl Ragged {
             *end += tokens;
             Some(*end)
         });
-        let ends = list(&ends.collect::<Vec<i32>>());
+        let ends = array_1d(&ends.collect::<Vec<i32>>());
         let (mut inputs, mut all) = ([inputs, &[&ends]].concat(), outputs.to_vec());
         for slot in 0..slots {
             let own = sequences.get(slot).map(|(state, _)| state);
@@ -116,7 +117,7 @@ impl Ragged {
 /// A kernel's results, each beside its reference implementation's.
 type Pairs = Vec<[Array; 2]>;
 
-/// Every kernel, at the sizes of Qwen3.5's heads.
+/// Compares every kernel with its reference implementation, at the sizes of Qwen3.5's heads.
 pub(crate) fn compare_all() -> Result<[(&'static str, Pairs); 3]> {
     let spec = DeltaSpec {
         key_heads: 1,
@@ -127,19 +128,19 @@ pub(crate) fn compare_all() -> Result<[(&'static str, Pairs); 3]> {
         decay: Decay::ByHead,
         sigmoid_gate: false,
     };
-    let counts = &TRIAL_COUNTS;
+    let counts = &CHECK_TOKEN_COUNTS;
     Ok([
         (
             "gated delta rule on Metal",
             DeltaRule::new(spec.sizes(), Dtype::Float32)?.compare(counts)?,
         ),
         ("convolution on Metal", DeltaConvolution::new(spec, Dtype::Float32)?.compare(counts)?),
-        ("balancing on Metal", Sinkhorn::new((4, 20, 1e-6f32.to_bits()))?.compare()?),
+        ("Sinkhorn on Metal", Sinkhorn::new((4, 20, 1e-6f32.to_bits()))?.compare()?),
     ])
 }
 
-/// The tokens of each sequence, when a kernel is checked before its first use.
-const TRIAL_COUNTS: [i32; 3] = [1, 5, 2];
+/// The token counts of the batch on which a kernel is checked before its first use.
+const CHECK_TOKEN_COUNTS: [i32; 3] = [1, 5, 2];
 
 #[cfg(test)]
 mod tests;

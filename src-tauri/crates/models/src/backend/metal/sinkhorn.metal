@@ -12,7 +12,7 @@ for (int row = 0; row < SIDE * SIDE; row += SIDE) {
   }
   for (int c = 0; c < SIDE; ++c) cells[row + c] = cells[row + c] / total + guard;
 }
-for (int pass = 1; pass < 2 * ROUNDS; ++pass) {
+for (int pass = 1; pass < 2 * ITERATIONS; ++pass) {
   const int along = pass % 2 == 1 ? SIDE : 1;
   const int between = pass % 2 == 1 ? 1 : SIDE;
   for (int line = 0; line < SIDE; ++line) {
@@ -21,4 +21,4 @@ for (int pass = 1; pass < 2 * ROUNDS; ++pass) {
     for (int c = 0; c < SIDE; ++c) cells[line * between + c * along] /= total;
   }
 }
-for (int cell = 0; cell < SIDE * SIDE; ++cell) balanced[first + cell] = cells[cell];
+for (int cell = 0; cell < SIDE * SIDE; ++cell) normalised[first + cell] = cells[cell];

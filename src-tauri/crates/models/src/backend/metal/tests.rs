@@ -1,7 +1,7 @@
 //! Each kernel's own source against its reference implementation.
 
 use super::*;
-use crate::backend::guarded::agree;
+use crate::backend::verified::agree;
 
 /// Sequences shorter and longer than the convolution, and every variant of the kernels.
 const BATCHES: [&[i32]; 4] = [&[67], &[1, 1], &[2, 9, 1], &[1, 3, 1, 1, 4, 1, 2, 1]];
@@ -40,8 +40,8 @@ fn the_delta_kernels_agree_at_ragged_edges() {
 
 #[test]
 fn sinkhorn_agrees_at_any_side() {
-    for (side, rounds) in [(4, 20), (3, 1)] {
-        let kernel = Sinkhorn::new((side, rounds, 1e-6f32.to_bits())).unwrap();
+    for (side, iterations) in [(4, 20), (3, 1)] {
+        let kernel = Sinkhorn::new((side, iterations, 1e-6f32.to_bits())).unwrap();
         let [found, expected] = &kernel.compare().unwrap()[0];
         assert!(agree(found, expected, 1e-5).unwrap(), "{side}");
     }

@@ -1,34 +1,36 @@
-//! All that a sequence remembers. Models hold only weights.
+//! A sequence's state: KV caches, convolution states and recurrent states. Models hold only
+//! weights.
 
+mod kv_cache;
 mod recurrent;
-mod rewind;
+mod rollback;
 mod snapshot;
-mod track;
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 
-pub use rewind::Bookmark;
+pub use rollback::Savepoint;
 
-use self::recurrent::{Memory, Recent};
-use self::track::Track;
+use self::kv_cache::KvCache;
+use self::recurrent::{ConvState, RecurrentState};
 use crate::TextCosts;
 use crate::pacer::Pacer;
 
 #[derive(Debug, Default)]
 pub struct SequenceState {
-    pub(crate) tracks: Vec<Track>,
-    pub(crate) recents: Vec<Recent>,
-    pub(crate) memories: Vec<Memory>,
+    pub(crate) kv_caches: Vec<KvCache>,
+    pub(crate) conv_states: Vec<ConvState>,
+    pub(crate) recurrent_states: Vec<RecurrentState>,
     pub(crate) tokens: usize,
-    /// How many of the last tokens may yet be taken back.
-    pub(crate) tentative: usize,
-    /// Of the next text token. With three-axis rope, an image takes fewer positions than tokens.
+    /// How many of the last tokens may still be rolled back.
+    pub(crate) speculative_tokens: usize,
+    /// The rope position of the next text token. With M-RoPE, an image takes fewer positions than
+    /// tokens.
     pub(crate) position: usize,
 }
 
 impl SequenceState {
-    /// It makes room for `expected` tokens at its first step.
+    /// An empty state, which allocates room for `expected` tokens at its first step.
     pub fn new(
         costs: &TextCosts,
         expected: usize,
@@ -37,11 +39,16 @@ impl SequenceState {
         reservation.assert_covers(costs.state_bytes(expected, 1));
         let layout = costs.layout();
         Self {
-            tracks: layout.tracks.iter().map(|&spec| Track::new(spec, expected)).collect(),
-            recents: layout.recents.iter().copied().map(Recent::new).collect(),
-            memories: layout.memories.iter().copied().map(Memory::new).collect(),
+            kv_caches: layout.kv_caches.iter().map(|&spec| KvCache::new(spec, expected)).collect(),
+            conv_states: layout.conv_states.iter().copied().map(ConvState::new).collect(),
+            recurrent_states: layout
+                .recurrent_states
+                .iter()
+                .copied()
+                .map(RecurrentState::new)
+                .collect(),
             tokens: 0,
-            tentative: 0,
+            speculative_tokens: 0,
             position: 0,
         }
     }
@@ -56,15 +63,16 @@ impl SequenceState {
     }
 
     pub fn keys_and_values(&self) -> impl Iterator<Item = &Array> {
-        self.tracks.iter().flat_map(|track| &track.buffer)
+        self.kv_caches.iter().flat_map(|kv_cache| &kv_cache.buffer)
     }
 
-    /// Float32 first, which keeps every array of a checkpoint aligned.
+    /// The recurrent and convolution states. The float32 arrays come first, which keeps every array
+    /// of a checkpoint aligned.
     fn recurrent(&self) -> impl Iterator<Item = &Array> {
-        self.memories
+        self.recurrent_states
             .iter()
-            .flat_map(|memory| &memory.cells)
-            .chain(self.recents.iter().flat_map(|recent| &recent.rows))
+            .flat_map(|recurrent_state| &recurrent_state.matrix)
+            .chain(self.conv_states.iter().flat_map(|conv_state| &conv_state.rows))
     }
 
     /// What must be evaluated for a step to be done.
@@ -72,19 +80,22 @@ impl SequenceState {
         self.keys_and_values().chain(self.recurrent())
     }
 
-    /// Takes back the last `rejected` tentative tokens, and makes the others final. What is kept
-    /// must lie within the first tentative segment.
-    pub fn settle(&mut self, rejected: usize, costs: &TextCosts) -> Result<()> {
-        let kept = std::mem::take(&mut self.tentative) - rejected;
+    /// Rolls back the last `rejected` speculative tokens, and makes the others final. The tokens
+    /// that are kept must lie within the first speculative segment.
+    pub fn commit(&mut self, rejected: usize, costs: &TextCosts) -> Result<()> {
+        let kept = std::mem::take(&mut self.speculative_tokens) - rejected;
         let (redone, mut pacer) = ((rejected > 0).then_some(kept as i32), Pacer::new(costs.device));
         (self.tokens, self.position) = (self.tokens - rejected, self.position - rejected);
-        self.tracks.iter_mut().for_each(|track| track.retract(rejected));
-        self.recents.iter_mut().try_for_each(|recent| recent.settle(redone))?;
-        for memory in &mut self.memories {
-            memory.settle(redone)?;
+        self.kv_caches.iter_mut().for_each(|kv_cache| kv_cache.trim(rejected));
+        self.conv_states.iter_mut().try_for_each(|conv_state| conv_state.commit(redone))?;
+        for recurrent_state in &mut self.recurrent_states {
+            recurrent_state.commit(redone)?;
             if rejected > 0 && kept > 0 {
-                pacer.begin(costs.rule_bytes(kept))?;
-                memory.cells.iter().for_each(|cells| drop(pacer.note(cells.clone())));
+                pacer.begin(costs.delta_rule_bytes(kept))?;
+                recurrent_state
+                    .matrix
+                    .iter()
+                    .for_each(|matrix| drop(pacer.add_result(matrix.clone())));
             }
         }
         if rejected > 0 && self.recurrent().next().is_some() {

@@ -1,5 +1,5 @@
-//! State whose size does not depend on the length. It cannot be sliced, so a tentative step keeps
-//! what it takes to redo a part of it.
+//! Convolution and recurrent state, whose size does not depend on the length. It cannot be trimmed,
+//! so a speculative step keeps its inputs, and the accepted tokens are run again.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
@@ -9,7 +9,7 @@ use crate::ops::ArrayExt;
 
 /// The last few inputs of a convolution or a pooling.
 #[derive(Debug)]
-pub(crate) struct Recent {
+pub(crate) struct ConvState {
     /// `[rows, channels]`
     pub shape: [i32; 2],
     /// `None` before the first token.
@@ -17,7 +17,7 @@ pub(crate) struct Recent {
     undo: Option<Array>,
 }
 
-impl Recent {
+impl ConvState {
     pub fn new(shape: [i32; 2]) -> Self {
         Self { shape, rows: None, undo: None }
     }
@@ -26,16 +26,16 @@ impl Recent {
         self.rows.take().map_or_else(|| ops::zeros_dtype(&self.shape, dtype), Ok)
     }
 
-    /// `window` is what it held, followed by the tentative rows.
+    /// Keeps the old state followed by the speculative rows, for [`Self::commit`].
     pub fn keep_for_undo(&mut self, window: Array) {
         self.undo.get_or_insert(window);
     }
 
-    /// Gives what it held, followed by `rows`.
-    pub fn extend(&mut self, rows: &Array, is_tentative: bool) -> Result<Array> {
+    /// Advances the state by `rows`. Returns the old state followed by `rows`.
+    pub fn extend(&mut self, rows: &Array, is_speculative: bool) -> Result<Array> {
         let window = ops::concatenate(&[&self.take(rows.dtype())?, rows], 0)?;
         self.keep(&window, rows.dim(0))?;
-        if is_tentative {
+        if is_speculative {
             self.keep_for_undo(window.clone());
         }
         Ok(window)
@@ -46,50 +46,50 @@ impl Recent {
         Ok(())
     }
 
-    /// Keeps this many of the tentative tokens, or all of them.
-    pub fn settle(&mut self, kept: Option<i32>) -> Result<()> {
+    /// Keeps the first `kept` speculative tokens, or with `None` all of them.
+    pub fn commit(&mut self, kept: Option<i32>) -> Result<()> {
         self.undo.take().zip(kept).map_or(Ok(()), |(window, kept)| self.keep(&window, kept))
     }
 }
 
 /// The gated delta rule's recurrent state.
 #[derive(Debug)]
-pub(crate) struct Memory {
+pub(crate) struct RecurrentState {
     /// `[heads, value_dim, key_dim]`
     pub shape: [i32; 3],
     /// In float32. `None` before the first token.
-    pub cells: Option<Array>,
+    pub matrix: Option<Array>,
     undo: Option<(Array, DeltaInputs)>,
 }
 
-impl Memory {
+impl RecurrentState {
     pub fn new(shape: [i32; 3]) -> Self {
-        Self { shape, cells: None, undo: None }
+        Self { shape, matrix: None, undo: None }
     }
 
     pub fn take(&mut self) -> Result<Array> {
-        self.cells.take().map_or_else(|| ops::zeros_dtype(&self.shape, Dtype::Float32), Ok)
+        self.matrix.take().map_or_else(|| ops::zeros_dtype(&self.shape, Dtype::Float32), Ok)
     }
 
     pub fn keep_for_undo(&mut self, before: Array, inputs: DeltaInputs) {
         self.undo.get_or_insert((before, inputs));
     }
 
-    /// Gives what each token reads.
-    pub fn run(&mut self, inputs: DeltaInputs, is_tentative: bool) -> Result<Array> {
+    /// Runs the delta rule. Returns its output, `[tokens, heads, value_dim]`.
+    pub fn run(&mut self, inputs: DeltaInputs, is_speculative: bool) -> Result<Array> {
         let before = self.take()?;
         let (read, after) = backend(&before).delta_rule(&inputs, &before)?;
-        self.cells = Some(after);
-        if is_tentative {
+        self.matrix = Some(after);
+        if is_speculative {
             self.keep_for_undo(before, inputs);
         }
         Ok(read)
     }
 
-    /// Keeps this many of the tentative tokens, or all of them.
-    pub fn settle(&mut self, kept: Option<i32>) -> Result<()> {
+    /// Keeps the first `kept` speculative tokens, or with `None` all of them.
+    pub fn commit(&mut self, kept: Option<i32>) -> Result<()> {
         let Some(((before, inputs), kept)) = self.undo.take().zip(kept) else { return Ok(()) };
-        self.cells = Some(before);
+        self.matrix = Some(before);
         if kept > 0 {
             self.run(inputs.rows(0..kept)?, false)?;
         }

@@ -1,5 +1,5 @@
-//! Saves and restores a sequence's state. A *block* has some tokens of the tracks that have no
-//! window. A *checkpoint* has all the rest, at one position.
+//! A sequence's state as bytes, for the prefix cache. A *block* is a range of tokens of the
+//! full-attention KV caches. A *checkpoint* is all the other state, at one position.
 
 use std::ops::Range;
 
@@ -10,20 +10,20 @@ use super::SequenceState;
 use crate::bytes::bytes_of;
 
 impl SequenceState {
-    /// The bytes of a block, in pieces that point into the state.
+    /// The bytes of a block, as slices that point into the state.
     pub fn block(&self, tokens: Range<usize>) -> Result<Vec<&[u8]>> {
         let mut pieces = Vec::new();
-        for track in self.tracks.iter().filter(|track| track.spec.window.is_none()) {
-            pieces.extend(slots_of(&track.buffer, tokens.clone())?);
+        for kv_cache in self.kv_caches.iter().filter(|kv_cache| kv_cache.spec.window.is_none()) {
+            pieces.extend(slots_of(&kv_cache.buffer, tokens.clone())?);
         }
         Ok(pieces)
     }
 
-    /// The same for a checkpoint.
+    /// The bytes of a checkpoint, as slices that point into the state.
     pub fn checkpoint(&self) -> Result<Vec<&[u8]>> {
         let mut pieces = self.recurrent().map(bytes_of).collect::<Result<Vec<_>>>()?;
-        for track in self.tracks.iter().filter(|track| track.spec.window.is_some()) {
-            pieces.extend(slots_of(&track.buffer, track.visible())?);
+        for kv_cache in self.kv_caches.iter().filter(|kv_cache| kv_cache.spec.window.is_some()) {
+            pieces.extend(slots_of(&kv_cache.buffer, kv_cache.visible())?);
         }
         Ok(pieces)
     }

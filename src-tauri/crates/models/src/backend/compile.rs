@@ -1,5 +1,5 @@
-//! Chains of elementwise operations, which MLX compiles into one kernel each on Metal. A CPU device
-//! runs them one by one, because compiling would start a C++ compiler in the middle of a reply.
+//! Fuses a chain of elementwise operations into one kernel on Metal, with `mx.compile`. On the CPU
+//! they run one by one, because compiling would start a C++ compiler in the middle of a reply.
 
 use std::any::TypeId;
 use std::cell::RefCell;
@@ -28,12 +28,12 @@ where
 }
 
 thread_local! {
-    // Never dropped, because MLX's own state for the thread may go first.
+    // Never dropped, because MLX's own thread-local state may be destroyed first.
     static COMPILED: ManuallyDrop<RefCell<HashMap<(TypeId, u64), Compiled>>> = Default::default();
 }
 
-/// Frees the traces, and the constants in them. A chain is traced again at its next use.
-pub fn forget_chains() {
+/// Frees the compiled functions and their constants. Each is compiled again at its next use.
+pub fn clear_compiled() {
     COMPILED.with(|known| known.borrow_mut().clear());
 }
 
@@ -50,8 +50,8 @@ where
         let mut compiled = mlx_rs::transforms::compile::compile(traced, true);
         Box::new(move |inputs| compiled(inputs))
     };
-    // A trace leaves out a broadcast that its first inputs do not need, so later ones must need
-    // the same: which axes have size one is part of the key.
+    // A trace omits a broadcast that its first inputs did not need, so the key includes which axes
+    // have size one.
     let units =
         inputs.map(|x| x.shape().iter().fold(1, |bits, &size| 2 * bits + u64::from(size == 1)));
     let form = BuildHasherDefault::<DefaultHasher>::default().hash_one((variant, units));
@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn a_compiled_chain_equals_its_steps_at_any_shape_and_variant() {
-        let chain = |kind: Activation, [x, up]: [&Array; 2]| kind.by_operations(x)?.multiply(up);
+        let chain = |kind: Activation, [x, up]: [&Array; 2]| kind.with_mlx_ops(x)?.multiply(up);
         for kind in [Activation::GeluTanh, Activation::Silu] {
             for rows in [1, 3, 5] {
                 let inputs = [&noise(1, &[1, 6]).unwrap(), &noise(2, &[rows, 6]).unwrap()];

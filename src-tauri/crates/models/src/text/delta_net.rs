@@ -10,16 +10,22 @@ use crate::layers::{DeltaKernels, DeltaNet, DeltaProjections};
 use crate::ops::ArrayExt;
 
 impl Batch<'_, '_> {
-    /// Gives what each token reads from the state: `[tokens, heads, value_dim]`.
-    pub fn recur(&mut self, layer: &DeltaNet, x: &DeltaProjections, slots: Slots) -> Result<Array> {
+    /// Returns the delta rule's output, `[tokens, heads, value_dim]`, and updates each sequence's
+    /// state.
+    pub fn run_delta_net(
+        &mut self,
+        layer: &DeltaNet,
+        x: &DeltaProjections,
+        slots: Slots,
+    ) -> Result<Array> {
         match layer.spec.kernels(x.qkv.dtype()) {
-            Some(kernels) => self.recur_together(layer, x, slots, &kernels),
-            None => self.recur_apart(layer, x, slots),
+            Some(kernels) => self.run_delta_net_batched(layer, x, slots, &kernels),
+            None => self.run_delta_net_by_sequence(layer, x, slots),
         }
     }
 
-    /// Two launches for every eight sequences.
-    fn recur_together(
+    /// With the Metal kernels: two launches for every eight sequences.
+    fn run_delta_net_batched(
         &mut self,
         layer: &DeltaNet,
         x: &DeltaProjections,
@@ -33,34 +39,36 @@ impl Batch<'_, '_> {
             let (mut windows, mut states) = (Vec::new(), Vec::new());
             for sequence in group.iter_mut() {
                 let (state, tokens) = (&mut *sequence.segment.state, sequence.rows.len() as i32);
-                windows.push((state.recents[slots.recent].take(x.qkv.dtype())?, tokens));
-                states.push((state.memories[slots.memory].take()?, tokens));
+                windows.push((state.conv_states[slots.conv_state].take(x.qkv.dtype())?, tokens));
+                states.push((state.recurrent_states[slots.recurrent_state].take()?, tokens));
             }
             let (heads, new_windows) = convolution.run([&x.qkv, &taps], &windows)?;
             let inputs = x.rule_inputs(heads);
             let (read, new_states) = rule.run(&inputs, &states)?;
             let before = windows.into_iter().zip(states);
             let after = new_windows.into_iter().zip(new_states);
-            for (sequence, (((window, _), (cells, _)), after)) in
+            for (sequence, (((window, _), (matrix, _)), after)) in
                 group.iter_mut().zip(before.zip(after))
             {
                 let state = &mut *sequence.segment.state;
-                let (recent, memory) =
-                    (&mut state.recents[slots.recent], &mut state.memories[slots.memory]);
-                (recent.rows, memory.cells) = (Some(after.0), Some(after.1));
-                if sequence.segment.is_tentative {
+                let (conv_state, recurrent_state) = (
+                    &mut state.conv_states[slots.conv_state],
+                    &mut state.recurrent_states[slots.recurrent_state],
+                );
+                (conv_state.rows, recurrent_state.matrix) = (Some(after.0), Some(after.1));
+                if sequence.segment.is_speculative {
                     let rows = sequence.rows.start - first..sequence.rows.end - first;
                     let fresh = x.qkv.narrow(0, rows.clone())?.narrow(1, 0..window.dim(1))?;
-                    recent.keep_for_undo(ops::concatenate(&[window, fresh], 0)?);
-                    memory.keep_for_undo(cells, inputs.rows(rows)?);
+                    conv_state.keep_for_undo(ops::concatenate(&[window, fresh], 0)?);
+                    recurrent_state.keep_for_undo(matrix, inputs.rows(rows)?);
                 }
             }
-            Ok(self.pacer.note(read))
+            Ok(self.pacer.add_result(read))
         })
     }
 
-    /// By the back end's own operations, one sequence and one run of its tokens at a time.
-    fn recur_apart(
+    /// Without them: one sequence at a time, and a bounded number of its tokens.
+    fn run_delta_net_by_sequence(
         &mut self,
         layer: &DeltaNet,
         x: &DeltaProjections,
@@ -74,12 +82,16 @@ impl Batch<'_, '_> {
                 let own = x.rows(start..all.end.min(start + at_once))?;
                 let qkv = own.qkv.narrow(1, 0..spec.channels())?;
                 pacer.spend(spec.run_bytes(qkv.dim(0) as u64, pacer.device))?;
-                let window = sequence.extend_recent(slots.recent, &qkv, pacer)?;
+                let window = sequence.extend_conv_state(slots.conv_state, &qkv, pacer)?;
                 let inputs = own.rule_inputs(spec.heads(&window, &taps)?);
-                let memory = &mut sequence.segment.state.memories[slots.memory];
-                let read = memory.run(inputs, sequence.segment.is_tentative)?;
-                memory.cells.iter().for_each(|cells| drop(pacer.note(cells.clone())));
-                Ok(pacer.note(read))
+                let recurrent_state =
+                    &mut sequence.segment.state.recurrent_states[slots.recurrent_state];
+                let read = recurrent_state.run(inputs, sequence.segment.is_speculative)?;
+                recurrent_state
+                    .matrix
+                    .iter()
+                    .for_each(|matrix| drop(pacer.add_result(matrix.clone())));
+                Ok(pacer.add_result(read))
             })
         })
     }

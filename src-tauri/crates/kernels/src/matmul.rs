@@ -1,5 +1,5 @@
-//! Rows times the transpose of a matrix. Unlike a BLAS, it never copies dense weights, which is
-//! most of the time that a product with a few rows takes.
+//! `x @ weights.T`. Unlike a BLAS, it never repacks dense weights, which takes most of the time of
+//! a matmul with few rows.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
@@ -7,14 +7,15 @@ use std::ops::Range;
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 
-use crate::bridge::{Raw, are_floats, defer, require};
-use crate::lanes::{LANES, Lanes, floats, load, sum, tile, with_scratch};
-use crate::weights::Stored;
-use crate::{Kernels, Weights, team};
+use crate::bridge::{ArrayView, are_floats, defer, require};
+use crate::simd::{LANES, Lanes, floats, load, sum, tile, with_scratch};
+use crate::weights::WeightViews;
+use crate::{Kernels, Weights, thread_pool};
 
-/// Up to this many rows take dot products. More are laid side by side, a row to a lane.
+/// Up to this many input rows use dot products. More are transposed, with one row in each SIMD
+/// lane.
 const FEW_ROWS: usize = 6;
-/// The rows of a block stay in the second-level cache while the weights pass by.
+/// Sized so that a block of input rows stays in the L2 cache while the weights stream past.
 const BLOCK_BYTES: usize = 256 << 10;
 const BLOCK_STEP: usize = 2 * LANES;
 const OUTPUTS_PER_TASK: usize = 48;
@@ -23,31 +24,33 @@ const PANEL: usize = 8;
 
 impl Kernels {
     /// `x` times the transpose of `weights`, plus `bias`.
-    pub fn product(self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
+    pub fn matmul(self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
         let matrix = weights.arrays()[0];
         require(
             x.ndim() > 0 && are_floats([&x]) && weights.fit(x.dim(-1)) && matrix.ndim() == 2,
-            "the product",
+            "the matmul",
         )?;
         require(
             bias.is_none_or(|bias| are_floats([&bias]) && bias.shape() == [matrix.dim(0)]),
-            "the product",
+            "the matmul",
         )?;
         let shape = [&x.shape()[..x.ndim() - 1], &[matrix.dim(0)]].concat();
         let (bits, first_weight) = (weights.bits(), 2 + usize::from(bias.is_some()));
         let inputs: Vec<_> = [x].into_iter().chain(bias).chain(weights.arrays()).collect();
         let [out] = defer([&shape], &inputs, move |arrays| {
-            let (weights, bias) =
-                (Stored { arrays: &arrays[first_weight..], bits }, arrays[2..first_weight].first());
-            Product { out: arrays[0], x: arrays[1], repeats: 1, weights, bias }
+            let (weights, bias) = (
+                WeightViews { arrays: &arrays[first_weight..], bits },
+                arrays[2..first_weight].first(),
+            );
+            Matmul { out: arrays[0], x: arrays[1], repeats: 1, weights, bias }
                 .run([(0, 0..arrays[0].rows())]);
         })?;
         Ok(out)
     }
 
-    /// `[choices, outputs]`: for each of `chosen`, a row of `x` times the transpose of that matrix
-    /// of the stack. Where there are more choices than rows, neighbours share a row.
-    pub fn chosen_product(self, x: &Array, stack: Weights, chosen: &Array) -> Result<Array> {
+    /// Multiplies rows of `x` by the transposes of the `chosen` matrices of the stack, and returns
+    /// `[choices, outputs]`. With more choices than rows, consecutive choices share a row.
+    pub fn gather_matmul(self, x: &Array, stack: Weights, chosen: &Array) -> Result<Array> {
         let matrices = stack.arrays()[0];
         require(
             x.size() > 0 && x.ndim() > 0 && are_floats([&x]) && stack.fit(x.dim(-1)),
@@ -72,22 +75,22 @@ impl Kernels {
                     (_, matrix) => runs.push((matrix, row..row + 1)),
                 }
             }
-            let weights = Stored { arrays: &arrays[3..], bits };
-            Product { out: arrays[0], x: arrays[1], repeats, weights, bias: None }.run(runs);
+            let weights = WeightViews { arrays: &arrays[3..], bits };
+            Matmul { out: arrays[0], x: arrays[1], repeats, weights, bias: None }.run(runs);
         })?;
         Ok(out)
     }
 }
 
-struct Product<'a> {
-    out: Raw,
-    x: Raw,
+struct Matmul<'a> {
+    out: ArrayView,
+    x: ArrayView,
     repeats: usize,
-    weights: Stored<'a>,
-    bias: Option<&'a Raw>,
+    weights: WeightViews<'a>,
+    bias: Option<&'a ArrayView>,
 }
 
-/// Rows that meet the same matrix.
+/// Consecutive input rows that are multiplied by the same matrix.
 struct Block {
     matrix: usize,
     rows: Range<usize>,
@@ -100,7 +103,7 @@ impl Block {
     }
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     fn run(&self, runs: impl IntoIterator<Item = (usize, Range<usize>)>) {
         let (depth, outputs) = (self.x.width(), self.out.width());
         let most = (BLOCK_BYTES / 4 / depth / BLOCK_STEP).max(1) * BLOCK_STEP;
@@ -112,31 +115,36 @@ impl Product<'_> {
         let blocks: Vec<Block> = runs.into_iter().flat_map(split).collect();
         let (per_block, panel) =
             (outputs.div_ceil(OUTPUTS_PER_TASK), PANEL * depth.div_ceil(LANES));
-        team::share(blocks.len() * per_block, self.out.rows() * outputs * depth, |tasks| {
-            with_scratch(panel + depth * most / LANES, |scratch| {
-                let ((room, packed), mut packed_block) = (scratch.split_at_mut(panel), None);
-                for task in tasks {
-                    let (block, start) =
-                        (&blocks[task / per_block], task % per_block * OUTPUTS_PER_TASK);
-                    let columns = start..outputs.min(start + OUTPUTS_PER_TASK);
-                    // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and
-                    // no other task writes these columns of these rows.
-                    unsafe {
-                        if block.rows.len() <= FEW_ROWS {
-                            self.by_dots(block, columns, room);
-                            continue;
-                        }
-                        if packed_block.replace(task / per_block) != Some(task / per_block) {
-                            self.pack(block, floats(packed));
-                        }
-                        match block.width() {
-                            1 => self.by_lanes::<PANEL, 1>(block, columns, packed, room),
-                            _ => self.by_lanes::<6, 2>(block, columns, packed, room),
+        thread_pool::parallel_for(
+            blocks.len() * per_block,
+            self.out.rows() * outputs * depth,
+            |tasks| {
+                with_scratch(panel + depth * most / LANES, |scratch| {
+                    let ((row_scratch, packed), mut packed_block) =
+                        (scratch.split_at_mut(panel), None);
+                    for task in tasks {
+                        let (block, start) =
+                            (&blocks[task / per_block], task % per_block * OUTPUTS_PER_TASK);
+                        let columns = start..outputs.min(start + OUTPUTS_PER_TASK);
+                        // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and
+                        // no other task writes these columns of these rows.
+                        unsafe {
+                            if block.rows.len() <= FEW_ROWS {
+                                self.by_dots(block, columns, row_scratch);
+                                continue;
+                            }
+                            if packed_block.replace(task / per_block) != Some(task / per_block) {
+                                self.pack(block, floats(packed));
+                            }
+                            match block.width() {
+                                1 => self.by_lanes::<PANEL, 1>(block, columns, packed, row_scratch),
+                                _ => self.by_lanes::<6, 2>(block, columns, packed, row_scratch),
+                            }
                         }
                     }
-                }
-            });
-        });
+                });
+            },
+        );
     }
 
     fn input(&self, row: usize) -> *const f32 {
@@ -150,13 +158,13 @@ impl Product<'_> {
     }
 
     #[target_feature(enable = "avx2,fma")]
-    unsafe fn by_dots(&self, block: &Block, columns: Range<usize>, room: &mut [Lanes]) {
-        let room = &mut room[..4 * self.x.width().div_ceil(LANES)];
+    unsafe fn by_dots(&self, block: &Block, columns: Range<usize>, row_scratch: &mut [Lanes]) {
+        let row_scratch = &mut row_scratch[..4 * self.x.width().div_ceil(LANES)];
         for column in columns.clone().step_by(4) {
             let own = column..columns.end.min(column + 4);
             // SAFETY: the caller's rows and columns exist.
             unsafe {
-                let weights = self.weights.rows(block.matrix, column, room);
+                let weights = self.weights.rows(block.matrix, column, row_scratch);
                 for row in block.rows.clone().step_by(2) {
                     match block.rows.end - row {
                         1 => self.dots::<1>(weights, row, own.clone()),
@@ -180,7 +188,7 @@ impl Product<'_> {
         // SAFETY: every row is `depth` long, and a prefetch may point anywhere.
         unsafe {
             let mut add = |at: usize, left: usize| {
-                // The next four rows, in the order that they lie in memory.
+                // Prefetch the next four rows of weights, in the order that they lie in memory.
                 let ahead = weights[0].wrapping_add(4 * (depth + at));
                 _mm_prefetch::<_MM_HINT_T0>(ahead.cast());
                 _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(16).cast());
@@ -230,16 +238,16 @@ impl Product<'_> {
         block: &Block,
         columns: Range<usize>,
         packed: &[Lanes],
-        room: &mut [Lanes],
+        row_scratch: &mut [Lanes],
     ) {
         let depth = self.x.width();
-        let room = &mut room[..COLUMNS * depth.div_ceil(LANES)];
+        let row_scratch = &mut row_scratch[..COLUMNS * depth.div_ceil(LANES)];
         let tiles = packed.as_chunks::<WIDE>().0.chunks(depth);
         for column in columns.clone().step_by(COLUMNS) {
             let count = COLUMNS.min(columns.end - column);
             // SAFETY: the caller's rows and columns exist.
             unsafe {
-                let weights = self.weights.rows::<COLUMNS>(block.matrix, column, room);
+                let weights = self.weights.rows::<COLUMNS>(block.matrix, column, row_scratch);
                 let biases: [f32; COLUMNS] =
                     std::array::from_fn(|index| self.bias(column + index.min(count - 1)));
                 for (first, inputs) in block.rows.clone().step_by(WIDE * LANES).zip(tiles.clone()) {

@@ -17,24 +17,24 @@ fn heads_give_the_logits_of_mlx_vlm_in_their_model_and_split_from_it() {
         let mut state = SequenceState::new(target.costs(), 0, &plenty);
         let prompt =
             Segment { wants_hidden: true, ..Segment::new(&mut state, &tokens, 0, &plenty) };
-        let read = target.forward(&mut [prompt]).unwrap();
+        let prefill = target.forward(&mut [prompt]).unwrap();
         tokens.push(from_value(case["output_ids"][0].clone()).unwrap());
 
-        let lone = Checkpoint::open(format!("{}-mtp", dir.display()).as_ref()).unwrap();
-        for source in [None, Some(lone)] {
+        let standalone = Checkpoint::open(format!("{}-mtp", dir.display()).as_ref()).unwrap();
+        for source in [None, Some(standalone)] {
             let head = DraftBlueprint::new(&blueprint, source)
                 .unwrap()
                 .load(&plenty)
                 .unwrap()
                 .finish()
                 .unwrap();
-            let (mut hidden, mut unread) = (read.hidden[0].clone(), tokens[1..].to_vec());
+            let (mut hidden, mut pending) = (prefill.hidden[0].clone(), tokens[1..].to_vec());
             let mut state = SequenceState::new(head.costs(), 0, &plenty);
             for step in case["guesses"][0].as_array().unwrap() {
                 let segment = Segment {
                     outputs: 1,
                     wants_hidden: true,
-                    ..Segment::new(&mut state, &unread, 0, &plenty)
+                    ..Segment::new(&mut state, &pending, 0, &plenty)
                 };
                 let output = head.forward(&target, &mut [segment], Some(&hidden)).unwrap();
                 let ids: Vec<u32> = from_value(step["ids"].clone()).unwrap();
@@ -45,9 +45,9 @@ fn heads_give_the_logits_of_mlx_vlm_in_their_model_and_split_from_it() {
                     "{dir:?}: {found:?}, not {logits:?}"
                 );
                 hidden = output.hidden[0]
-                    .narrow(0, unread.len() as i32 - 1..unread.len() as i32)
+                    .narrow(0, pending.len() as i32 - 1..pending.len() as i32)
                     .unwrap();
-                unread = vec![ids[0]];
+                pending = vec![ids[0]];
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Sinkhorn's balancing of small square matrices, where MLX would schedule hundreds of operations.
+//! Sinkhorn normalisation of small square matrices, for which MLX would run hundreds of operations.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;
@@ -9,10 +9,10 @@ use crate::bridge::{are_floats, defer, require};
 impl Kernels {
     /// Takes the softmax of each row of `[count, side, side]`, then makes the columns and the rows
     /// sum to one in turn. `eps` keeps every sum from zero.
-    pub fn balance(self, scores: &Array, rounds: usize, eps: f32) -> Result<Array> {
+    pub fn sinkhorn(self, scores: &Array, iterations: usize, eps: f32) -> Result<Array> {
         require(
             are_floats([&scores]) && scores.ndim() == 3 && scores.dim(1) == scores.dim(2),
-            "the balancing",
+            "the Sinkhorn",
         )?;
         let [out] = defer([scores.shape()], &[scores], move |arrays| {
             let side = arrays[0].width();
@@ -34,7 +34,7 @@ impl Kernels {
                         .for_each(|(cell, score)| *cell = (score - highest).exp() / total + eps);
                 }
                 for (pass, line) in
-                    (1..2 * rounds).flat_map(|pass| (0..side).map(move |line| (pass, line)))
+                    (1..2 * iterations).flat_map(|pass| (0..side).map(move |line| (pass, line)))
                 {
                     let (first, step) = if pass % 2 == 1 { (line, side) } else { (line * side, 1) };
                     let total = cells[first..].iter().step_by(step).take(side).sum::<f32>() + eps;

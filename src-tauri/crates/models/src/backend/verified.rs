@@ -18,36 +18,37 @@ pub(super) fn agree(found: &Array, expected: &Array, tolerance: f64) -> Result<b
         && found.as_dtype(Dtype::Float32)?.all_close(expected, tolerance, tolerance, None)?)
 }
 
-/// A kernel for each shape that has been asked for, or the decision to do without.
-pub(super) struct Guarded<Shape, Kernel> {
+/// The kernel for each shape that has been asked for, or `None` if it failed its check.
+pub(super) struct Verified<Shape, Kernel> {
     name: &'static str,
-    verdicts: RefCell<HashMap<Shape, Option<Rc<Kernel>>>>,
+    kernels: RefCell<HashMap<Shape, Option<Rc<Kernel>>>>,
 }
 
-impl<Shape: Hash + Eq, Kernel> Guarded<Shape, Kernel> {
+impl<Shape: Hash + Eq, Kernel> Verified<Shape, Kernel> {
     pub fn new(name: &'static str) -> Self {
-        Self { name, verdicts: RefCell::default() }
+        Self { name, kernels: RefCell::default() }
     }
 
-    /// `trial` gives pairs that must agree.
+    /// Compiles and checks the kernel on first use. `compare` returns pairs of its results and the
+    /// reference's.
     pub fn get(
         &self,
         shape: Shape,
         compile: impl FnOnce() -> Result<Kernel>,
-        trial: impl FnOnce(&Kernel) -> Result<Vec<[Array; 2]>>,
+        compare: impl FnOnce(&Kernel) -> Result<Vec<[Array; 2]>>,
     ) -> Option<Rc<Kernel>> {
         if !DeviceKind::current().is_metal() || !kernels_enabled() {
             return None;
         }
-        let mut verdicts = self.verdicts.borrow_mut();
-        let verdict = verdicts.entry(shape).or_insert_with(|| {
-            let kernel = compile().and_then(|kernel| check(&trial(&kernel)?).map(|()| kernel));
+        let mut kernels = self.kernels.borrow_mut();
+        let checked = kernels.entry(shape).or_insert_with(|| {
+            let kernel = compile().and_then(|kernel| check(&compare(&kernel)?).map(|()| kernel));
             let warn = |error: &Exception| {
                 tracing::warn!("not using the {} kernel: {}", self.name, error.what())
             };
             kernel.inspect_err(warn).ok().map(Rc::new)
         });
-        verdict.clone()
+        checked.clone()
     }
 }
 
@@ -63,13 +64,13 @@ fn check(pairs: &[[Array; 2]]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::list;
+    use crate::ops::array_1d;
 
     #[test]
     fn a_kernel_is_used_only_on_metal_and_if_it_agrees_with_its_reference() {
         let accepts = |compiled: Result<f32>| {
-            let trial = |found: &f32| Ok(vec![[list(&[*found]), list(&[1.0f32])]]);
-            Guarded::new("test").get((), || compiled, trial).is_some()
+            let compare = |found: &f32| Ok(vec![[array_1d(&[*found]), array_1d(&[1.0f32])]]);
+            Verified::new("test").get((), || compiled, compare).is_some()
         };
         assert_eq!(accepts(Ok(1.0)), DeviceKind::current().is_metal() && kernels_enabled());
         for wrong in [Ok(1.1), Ok(f32::NAN), Err(Exception::custom("does not compile"))] {

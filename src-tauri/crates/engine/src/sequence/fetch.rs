@@ -1,4 +1,4 @@
-//! A cache entry on its way to a sequence, from RAM or from disk.
+//! A non-blocking read of one cache entry, from RAM or from disk.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -8,30 +8,30 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::job::Client;
 
-pub(super) enum Delivery {
-    Unasked(Key),
-    Asked(oneshot::Receiver<Option<Arc<Blob>>>),
+pub(super) enum CacheFetch {
+    NotStarted(Key),
+    Pending(oneshot::Receiver<Option<Arc<Blob>>>),
     /// `None` is a miss.
-    Arrived(Option<Arc<Blob>>),
+    Done(Option<Arc<Blob>>),
 }
 
-impl Delivery {
+impl CacheFetch {
     pub fn poll(&mut self, cache: &Cache, client: &Client) -> Poll<Option<Arc<Blob>>> {
         loop {
             *self = match self {
-                Self::Unasked(key) => {
+                Self::NotStarted(key) => {
                     let ((reply, answer), engine) = (oneshot::channel(), client.engine.clone());
                     cache.fetch(*key, move |blob| {
                         drop(reply.send(blob));
                         engine.wake();
                     });
-                    Self::Asked(answer)
+                    Self::Pending(answer)
                 }
-                Self::Asked(answer) => match answer.try_recv() {
+                Self::Pending(answer) => match answer.try_recv() {
                     Err(TryRecvError::Empty) => return Poll::Pending,
-                    blob => Self::Arrived(blob.ok().flatten()),
+                    blob => Self::Done(blob.ok().flatten()),
                 },
-                Self::Arrived(blob) => return Poll::Ready(blob.clone()),
+                Self::Done(blob) => return Poll::Ready(blob.clone()),
             };
         }
     }

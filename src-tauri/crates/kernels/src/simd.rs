@@ -1,4 +1,4 @@
-//! Eight floats at a time, and the tile that products and attention are made of.
+//! AVX2 helpers for eight floats at a time, and the register tile that matmul and attention share.
 
 use std::arch::x86_64::*;
 use std::cell::RefCell;
@@ -76,11 +76,12 @@ pub(crate) fn exp(x: Lanes) -> Lanes {
     _mm256_and_ps(_mm256_mul_ps(polynomial(rest, series), _mm256_castsi256_ps(power)), is_kept)
 }
 
-/// For each of `ROWS` rows, the sum over `k` of `row[k * step] * columns[k]`. Rows are read a
-/// float at a time, so they need no packing and no alignment. As many floats from `ahead` on are
-/// fetched meanwhile.
+/// For each of `ROWS` rows, the sum over `k` of `row[k * step] * columns[k]`. Rows are read a float
+/// at a time, so they need no packing and no alignment. Meanwhile it prefetches as many floats from
+/// `ahead` on.
 ///
 /// # Safety
+///
 /// Each row has `columns.len()` floats at that step.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
@@ -110,7 +111,7 @@ pub(crate) fn floats(lanes: &mut [Lanes]) -> &mut [f32] {
     unsafe { std::slice::from_raw_parts_mut(lanes.as_mut_ptr().cast(), lanes.len() * LANES) }
 }
 
-/// Lends aligned room that this thread keeps, with whatever it held before.
+/// Lends this thread's aligned scratch buffer, which is not cleared between uses.
 pub(crate) fn with_scratch(vectors: usize, work: impl FnOnce(&mut [Lanes])) {
     thread_local!(static SCRATCH: RefCell<Vec<Lanes>> = const { RefCell::new(Vec::new()) });
     SCRATCH.with_borrow_mut(|scratch| {

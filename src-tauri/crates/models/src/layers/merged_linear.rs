@@ -1,5 +1,5 @@
-//! Linear layers that read the same input. Where their weights are stored alike, they load as one
-//! matrix and take one product.
+//! Linear layers that share an input, such as the query, key and value projections. If their
+//! weights are stored alike, they load as one matrix and run as one matmul.
 
 use std::ops::Range;
 
@@ -11,14 +11,14 @@ use super::Linear;
 use crate::weights::Scope;
 
 #[derive(Debug)]
-pub(crate) struct Bundle {
+pub(crate) struct MergedLinear {
     /// One, if they are joined.
     linears: Vec<Linear>,
     /// Where each part starts, and where the last ends.
     bounds: Vec<i32>,
 }
 
-impl Bundle {
+impl MergedLinear {
     /// `linear` declares a layer from its name, inputs and outputs.
     pub fn declare(
         scope: &Scope,
@@ -34,7 +34,7 @@ impl Bundle {
         Ok(Self { linears: Linear::join(scope, apart), bounds: bounds(&widths) })
     }
 
-    /// The same, unless a converter has joined them under the name `joined`.
+    /// Like [`Self::declare`], but accepts a checkpoint that stores them merged, as `joined`.
     pub fn declare_either(
         scope: &Scope,
         joined: &str,
@@ -49,7 +49,7 @@ impl Bundle {
         Ok(Self::stored(linear(joined, inputs, widths.iter().sum())?, &widths))
     }
 
-    /// Of a layer that is stored joined.
+    /// Wraps a layer that is stored merged. `widths` are its parts' output widths.
     pub fn stored(linear: Linear, widths: &[i32]) -> Self {
         Self { linears: vec![linear], bounds: bounds(widths) }
     }
@@ -68,25 +68,25 @@ impl Bundle {
         self.bounds.len() - 1
     }
 
-    /// One for all the parts, or one for each.
-    pub fn products(&self, x: &Array) -> Result<Vec<Array>> {
+    /// One array if the layers are merged, else one for each part.
+    pub fn outputs(&self, x: &Array) -> Result<Vec<Array>> {
         self.linears.iter().map(|linear| linear.apply(x)).collect()
     }
 
-    pub fn split(&self, products: Vec<Array>) -> Result<Vec<Array>> {
-        match products.len() < self.count() {
-            true => products[0].split_at_indices(&self.bounds[1..self.count()], -1),
-            false => Ok(products),
+    pub fn split(&self, outputs: Vec<Array>) -> Result<Vec<Array>> {
+        match outputs.len() < self.count() {
+            true => outputs[0].split_at_indices(&self.bounds[1..self.count()], -1),
+            false => Ok(outputs),
         }
     }
 
     pub fn parts(&self, x: &Array) -> Result<Vec<Array>> {
-        self.split(self.products(x)?)
+        self.split(self.outputs(x)?)
     }
 
-    /// The parts side by side.
+    /// The outputs of all parts, concatenated.
     pub fn whole(&self, x: &Array) -> Result<Array> {
-        ops::concatenate(&self.products(x)?, -1)
+        ops::concatenate(&self.outputs(x)?, -1)
     }
 
     pub fn is_joined(&self) -> bool {

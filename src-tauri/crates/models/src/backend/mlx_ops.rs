@@ -1,4 +1,5 @@
-//! MLX's own operations: what a Mac runs, and what every kernel is checked against.
+//! The back end made of MLX's own operations, plus the Metal kernels that have passed their check.
+//! It is what a Mac runs, and the reference implementation for the CPU kernels.
 
 use mlx_rs::error::Result;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask};
@@ -10,21 +11,21 @@ use super::{Activation, Backend, DeltaInputs, Mask, Rotation, Weights, delta_rul
 use crate::DeviceKind;
 use crate::ops::{ArrayExt, gather_matmul};
 
-pub(crate) struct Plain;
+pub(crate) struct MlxOps;
 
-impl Backend for Plain {
-    fn product(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
+impl Backend for MlxOps {
+    fn matmul(&self, x: &Array, weights: Weights, bias: Option<&Array>) -> Result<Array> {
         match (weights, bias) {
             (Weights::Dense(matrix), None) => x.matmul(matrix.swap_axes(-1, -2)?),
             (Weights::Dense(matrix), Some(bias)) => {
                 ops::addmm(bias, x, matrix.swap_axes(-1, -2)?, None, None)
             }
-            (Weights::Packed(packed), None) => packed.matmul(x, true),
-            (Weights::Packed(packed), Some(bias)) => packed.matmul(x, true)?.add(bias),
+            (Weights::Quantized(quantized), None) => quantized.matmul(x, true),
+            (Weights::Quantized(quantized), Some(bias)) => quantized.matmul(x, true)?.add(bias),
         }
     }
 
-    fn chosen_product(
+    fn gather_matmul(
         &self,
         x: &Array,
         stack: Weights,
@@ -41,7 +42,7 @@ impl Backend for Plain {
                 gather_matmul(&rows.as_dtype(dtype)?, &stack, chosen, is_sorted)?
                     .as_dtype(x.dtype())?
             }
-            Weights::Packed(packed) => packed.gather_matmul(&rows, chosen, is_sorted)?,
+            Weights::Quantized(quantized) => quantized.gather_matmul(&rows, chosen, is_sorted)?,
         };
         outputs.reshape(&[chosen.size() as i32, -1])
     }
@@ -58,7 +59,8 @@ impl Backend for Plain {
             Mask::Causal => Some(ScaledDotProductAttentionMask::Causal),
             Mask::Allowed(allowed) => Some(ScaledDotProductAttentionMask::Array(allowed)),
         };
-        // The CPU makes a product for each head, so heads that share keys go as one head's rows.
+        // MLX's CPU attention does one matmul for each head, so query heads that share a KV head
+        // are passed as rows of one head.
         let queries = match tokens == 1 && mask.is_none() && !DeviceKind::current().is_metal() {
             true => &queries.reshape(&[1, keys.dim(1), -1, keys.dim(3)])?,
             false => queries,
@@ -69,8 +71,8 @@ impl Backend for Plain {
 
     fn activation(&self, kind: Activation, x: &Array, up: Option<&Array>) -> Result<Array> {
         match up {
-            Some(up) => fused(kind, [x, up], |kind, [x, up]| kind.by_operations(x)?.multiply(up)),
-            None => fused(kind, [x], |kind, [x]| kind.by_operations(x)),
+            Some(up) => fused(kind, [x, up], |kind, [x, up]| kind.with_mlx_ops(x)?.multiply(up)),
+            None => fused(kind, [x], |kind, [x]| kind.with_mlx_ops(x)),
         }
     }
 
@@ -84,15 +86,15 @@ impl Backend for Plain {
     fn rope(&self, x: &Array, rotation: &Rotation) -> Result<Array> {
         let ([tokens, heads, width], [by_first, by_second]) =
             ([0, 1, 2].map(|axis| x.dim(axis)), rotation.factors(x.dim(2))?);
-        let (runs, turned) = (by_first.dim(2), by_first.size() as i32 / tokens);
-        let halves = x.narrow(2, 0..turned)?.reshape(&[tokens, heads, runs, 2, -1])?;
+        let (runs, rotary_dim) = (by_first.dim(2), by_first.size() as i32 / tokens);
+        let halves = x.narrow(2, 0..rotary_dim)?.reshape(&[tokens, heads, runs, 2, -1])?;
         let halves = halves.split_equal(2, 3)?;
         let head = fused((), [&halves[0], by_first, &halves[1], by_second], |(), x| rotate(x))?
-            .reshape(&[tokens, heads, turned])?;
-        if turned == width {
+            .reshape(&[tokens, heads, rotary_dim])?;
+        if rotary_dim == width {
             Ok(head)
         } else {
-            ops::concatenate(&[head, x.narrow(2, turned..width)?], 2)
+            ops::concatenate(&[head, x.narrow(2, rotary_dim..width)?], 2)
         }
     }
 
@@ -101,18 +103,18 @@ impl Backend for Plain {
             .squeeze_axes(&[0])
     }
 
-    fn balance(&self, scores: &Array, rounds: i32, eps: f32) -> Result<Array> {
-        match Sinkhorn::checked((scores.dim(1), rounds, eps.to_bits())) {
+    fn sinkhorn(&self, scores: &Array, iterations: i32, eps: f32) -> Result<Array> {
+        match Sinkhorn::checked((scores.dim(1), iterations, eps.to_bits())) {
             Some(kernel) => kernel.run(scores),
-            None => sinkhorn(scores, rounds, eps),
+            None => sinkhorn(scores, iterations, eps),
         }
     }
 
-    fn delta_rule(&self, inputs: &DeltaInputs, memory: &Array) -> Result<(Array, Array)> {
+    fn delta_rule(&self, inputs: &DeltaInputs, state: &Array) -> Result<(Array, Array)> {
         let Some(kernel) = DeltaRule::checked(inputs.sizes(), inputs.dtype) else {
-            return delta_rule::with_operations(inputs, memory);
+            return delta_rule::with_mlx_ops(inputs, state);
         };
-        let (outputs, mut states) = kernel.run(inputs, &[(memory.clone(), inputs.keys.dim(0))])?;
+        let (outputs, mut states) = kernel.run(inputs, &[(state.clone(), inputs.keys.dim(0))])?;
         Ok((outputs, states.remove(0)))
     }
 }

@@ -1,5 +1,5 @@
-// Metal sums half-precision products in float32. The CPU back end sums quantized ones in the half
-// type, which is 30 times less exact, and cannot gather dense ones at all.
+// Metal accumulates half-precision matmuls in float32. The CPU back end accumulates quantized ones
+// in half precision, with 30 times the error, and has no half-precision gather_mm at all.
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
@@ -9,14 +9,14 @@ using namespace mlx::core;
 
 namespace {
 
-// Runs a product on float32 copies of its inputs, and still counts as that one primitive.
+// Runs a matmul on float32 copies of its inputs. In the graph it is still one primitive.
 class InFloat32 : public Primitive {
  public:
-  explicit InFloat32(const array& product)
-      : Primitive(product.primitive().stream()), product_(product.primitive_ptr()) {
-    const array wide = astype(product, float32, stream());
+  explicit InFloat32(const array& matmul)
+      : Primitive(matmul.primitive().stream()), matmul_(matmul.primitive_ptr()) {
+    const array wide = astype(matmul, float32, stream());
     widen_ = wide.primitive_ptr();
-    narrow_ = astype(wide, product.dtype(), stream()).primitive_ptr();
+    narrow_ = astype(wide, matmul.dtype(), stream()).primitive_ptr();
   }
 
   void eval_cpu(const std::vector<array>& inputs, std::vector<array>& outputs) override {
@@ -24,15 +24,15 @@ class InFloat32 : public Primitive {
     for (auto& input : inputs) {
       wide.push_back(input.dtype() == outputs[0].dtype() ? run(*widen_, {input}, input.shape()) : input);
     }
-    narrow_->eval_cpu({run(*product_, wide, outputs[0].shape())}, outputs);
+    narrow_->eval_cpu({run(*matmul_, wide, outputs[0].shape())}, outputs);
   }
 
   void eval_gpu(const std::vector<array>&, std::vector<array>&) override {
-    throw std::runtime_error("an emulated product was put on a GPU stream");
+    throw std::runtime_error("an emulated matmul was put on a GPU stream");
   }
 
   const char* name() const override {
-    return product_->name();
+    return matmul_->name();
   }
 
  private:
@@ -43,14 +43,14 @@ class InFloat32 : public Primitive {
     return result[0];
   }
 
-  std::shared_ptr<Primitive> product_, widen_, narrow_;
+  std::shared_ptr<Primitive> matmul_, widen_, narrow_;
 };
 
 } // namespace
 
-extern "C" bool perch_sum_in_float32(array* product) noexcept {
+extern "C" bool perch_sum_in_float32(array* matmul) noexcept {
   try {
-    *product = array(product->shape(), product->dtype(), std::make_shared<InFloat32>(*product), product->inputs());
+    *matmul = array(matmul->shape(), matmul->dtype(), std::make_shared<InFloat32>(*matmul), matmul->inputs());
     return true;
   } catch (...) {
     return false;

@@ -1,5 +1,5 @@
-//! Something that a layer keeps for each token, such as its keys and values, in a buffer that grows in steps
-//! and is written in place.
+//! One layer's KV cache, or other per-token state such as an indexer's keys. The buffer grows in
+//! steps, and is written in place.
 
 use std::ops::Range;
 
@@ -8,37 +8,37 @@ use mlx_rs::{Array, ops};
 
 use crate::ops::{ArrayExt, scalar};
 use crate::pacer::Pacer;
-use crate::text::layout::{STEP, TrackSpec};
+use crate::text::layout::{KvCacheSpec, STEP};
 
 const HEAD_AXIS: i32 = 1;
 const TOKEN_AXIS: i32 = 2;
-/// A buffer of this size is not left to pile up with others when it is outgrown.
+/// A buffer of this size is copied by itself when it grows, so that old buffers do not pile up.
 const LARGE_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub(crate) struct Track {
-    pub spec: TrackSpec,
+pub(crate) struct KvCache {
+    pub spec: KvCacheSpec,
     /// `[1, heads, capacity, width]`
     pub buffer: Option<Array>,
     filled: usize,
-    /// Like `filled`, but it counts the tokens that a window has left behind too.
+    /// All tokens ever appended, including those that have left a sliding window.
     pub appended: usize,
     /// The length that the sequence is known to reach, so that prefill allocates once.
     expected: usize,
 }
 
-impl Track {
-    pub fn new(spec: TrackSpec, expected: usize) -> Self {
+impl KvCache {
+    pub fn new(spec: KvCacheSpec, expected: usize) -> Self {
         Self { spec, buffer: None, filled: 0, appended: 0, expected }
     }
 
-    /// The slots that the next token may see.
+    /// The slots that the next token can attend to.
     pub fn visible(&self) -> Range<usize> {
         self.spec.window.map_or(0, |window| self.filled.saturating_sub(window - 1))..self.filled
     }
 
-    /// Stores `parts`, each `[1, some of the heads, tokens, width]`, and gives all that any of those
-    /// tokens may see.
+    /// Appends `parts`, each `[1, some of the heads, tokens, width]`. Returns all the slots that
+    /// any of the new tokens can attend to.
     pub fn append(&mut self, parts: &[Array], pacer: &mut Pacer) -> Result<Array> {
         let added = parts[0].dim(TOKEN_AXIS) as usize;
         let needed = self.visible().len() + added;
@@ -66,7 +66,7 @@ impl Track {
         [1, self.spec.heads, slots as i32, self.spec.width]
     }
 
-    /// A new buffer that starts with the visible tokens.
+    /// Reallocates the buffer, and copies the visible tokens to its start.
     fn moved(&mut self, old: Array, capacity: usize, pacer: &mut Pacer) -> Result<Array> {
         let (visible, bytes) = (self.visible(), old.nbytes());
         let kept = old.narrow(TOKEN_AXIS, visible.start as i32..visible.end as i32)?;
@@ -82,7 +82,7 @@ impl Track {
         Ok(new)
     }
 
-    /// Makes room for `tokens` in all, unless it has a window.
+    /// Grows the buffer to hold `tokens` in all, unless it has a sliding window.
     pub fn expect(&mut self, tokens: usize, pacer: &mut Pacer) -> Result<()> {
         self.expected = tokens;
         let is_short = |buffer: &mut Array| (buffer.dim(TOKEN_AXIS) as usize) < tokens;
@@ -94,7 +94,7 @@ impl Track {
         Ok(())
     }
 
-    /// The least length and chunk for which [`TrackSpec::capacity`] is that of its buffer.
+    /// The least length and chunk for which [`KvCacheSpec::capacity`] is that of its buffer.
     pub fn extent(&self) -> (usize, usize) {
         let slots = self.buffer.as_ref().map_or(0, |buffer| buffer.dim(TOKEN_AXIS) as usize);
         let length = (slots + 1).saturating_sub(STEP);
@@ -107,8 +107,8 @@ impl Track {
         }
     }
 
-    /// Forgets the last tokens, and copies nothing.
-    pub fn retract(&mut self, tokens: usize) {
+    /// Drops the last `tokens`, with no copy.
+    pub fn trim(&mut self, tokens: usize) {
         self.filled = self.filled.saturating_sub(tokens);
         self.appended = self.appended.saturating_sub(tokens);
     }
