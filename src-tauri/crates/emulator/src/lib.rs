@@ -1,5 +1,5 @@
-//! Runs the source of a Metal kernel on MLX's CPU back end, as one primitive. The source is compiled
-//! as C++, after `metal.h`. Off Linux this crate is empty.
+//! Runs the source of a Metal kernel on MLX's CPU back end, as one primitive. The source is
+//! compiled as C++, after `metal.h`. Off Linux this crate is empty.
 
 #![cfg(target_os = "linux")]
 

@@ -99,12 +99,12 @@ fn unspent_bytes(batch: &Batch) -> u64 {
 /// Appends draft tokens where they should speed decoding up and there is memory for them. Returns
 /// `false` if the device failed.
 fn propose_drafts(batch: &mut Batch, options: &EngineOptions) -> bool {
-    let (streams, decoder, timings) =
+    let (batch_size, decoder, timings) =
         (batch.len(), batch[0].0.decoder.clone(), batch[0].0.timings.clone());
     let mut draft_slots: Vec<_> =
         batch.iter_mut().filter_map(|(sequence, _)| sequence.draft_slot()).collect();
     let mut plan =
-        DraftPlan::new(&mut draft_slots, streams, &timings.borrow(), options.draft_depth);
+        DraftPlan::new(&mut draft_slots, batch_size, &timings.borrow(), options.draft_depth);
     for ((sequence, count), depth) in
         batch.iter_mut().filter(|(sequence, _)| sequence.speculates()).zip(plan.depths())
     {

@@ -112,7 +112,8 @@ impl Engine {
     }
 
     /// How often the worker has panicked and been replaced. Each time, all requests fail and all
-    /// weights are freed, so earlier [`Weights`] are of no use. It goes up before any request fails.
+    /// weights are freed, so earlier [`Weights`] are of no use. It goes up before any request
+    /// fails.
     pub fn restarts(&self) -> u64 {
         self.status.borrow().restarts
     }

@@ -27,7 +27,8 @@ impl FailureWatch {
         Self { status: status.clone(), restarts_before: status.borrow().restarts }
     }
 
-    /// A panic drops reply channels as it unwinds, so this waits until the restart has been counted.
+    /// A panic drops reply channels as it unwinds, so this waits until the restart has been
+    /// counted.
     pub async fn error(&mut self) -> Error {
         match self.status.wait_for(|status| status.restarts > self.restarts_before).await {
             Ok(_) => restarted(),

@@ -215,10 +215,10 @@ impl<'a> Worker<'a> {
             Some(Loaded::Drafter(drafter)) => Some(drafter.clone()),
             _ => None,
         };
-        let is_whole =
+        let is_valid =
             !job.prompt.tokens.is_empty() && job.image_keys.len() == job.prompt.images.len();
         match find(&job.text) {
-            Some(Loaded::Text(decoder, timings)) if is_whole => {
+            Some(Loaded::Text(decoder, timings)) if is_valid => {
                 self.blocked.remove(&job.text.id());
                 let models =
                     Models { decoder: decoder.clone(), timings: timings.clone(), tower, drafter };

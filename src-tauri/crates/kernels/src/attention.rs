@@ -103,8 +103,8 @@ impl Attention {
                     for task in tasks {
                         let first = task % groups * WIDE * LANES;
                         let own = first..rows.min(first + WIDE * LANES);
-                        // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and
-                        // no other task writes these rows.
+                        // SAFETY: the shapes were checked, `Kernels` stands for the instructions,
+                        // and no other task writes these rows.
                         unsafe {
                             self.attend::<ROWS, WIDE>(task / groups, own, scratch.as_chunks_mut().0)
                         };

@@ -126,8 +126,8 @@ impl Matmul<'_> {
                         let (block, start) =
                             (&blocks[task / per_block], task % per_block * OUTPUTS_PER_TASK);
                         let columns = start..outputs.min(start + OUTPUTS_PER_TASK);
-                        // SAFETY: the shapes were checked, `Kernels` stands for the instructions, and
-                        // no other task writes these columns of these rows.
+                        // SAFETY: the shapes were checked, `Kernels` stands for the instructions,
+                        // and no other task writes these columns of these rows.
                         unsafe {
                             if block.rows.len() <= FEW_ROWS {
                                 self.by_dots(block, columns, row_scratch);

@@ -1,4 +1,5 @@
-//! Activations, norms, rope and short convolutions: one pass over each row, where MLX makes many scalar ones.
+//! Activations, norms, rope and short convolutions: one pass over each row, where MLX makes many
+//! scalar ones.
 
 use std::arch::x86_64::*;
 
@@ -48,7 +49,8 @@ impl Kernels {
         by_rows(x.shape(), &inputs, move |arrays, row| unsafe { activate(arrays, row, gate) })
     }
 
-    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
+    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a
+    /// bias.
     pub fn norm(self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array> {
         require(
             x.ndim() > 0 && affine.iter().all(|array| array.shape() == [x.dim(-1)]),

@@ -20,7 +20,8 @@ fn call(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) ->
     }
 }
 
-/// Under `PERCH_DEVICE=metal`, makes a quantized or gathered matmul accumulate in float32, as on Metal.
+/// Under `PERCH_DEVICE=metal`, makes a quantized or gathered matmul accumulate in float32, as on
+/// Metal.
 fn sum_like_metal(result: Array) -> Result<Array> {
     match crate::DeviceKind::current() {
         #[cfg(target_os = "linux")]

@@ -9,7 +9,8 @@ use perch_prompt::Constraint;
 
 use super::Row;
 
-/// What happens to one token's logit: the bias is added, the penalty scales it, and the cost comes off.
+/// What happens to one token's logit: the bias is added, the penalty scales it, and the cost comes
+/// off.
 #[derive(Clone, Copy)]
 struct Change {
     bias: f32,

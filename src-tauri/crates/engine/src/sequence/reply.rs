@@ -133,8 +133,8 @@ impl Sequence {
             Ok(())
         };
         let written: Result<()> = write();
-        let committed = self.commit(self.committed - committed, (draft_tokens.len(), accepted));
-        committed.and(written).unwrap_or_else(|error| self.fail(error));
+        let trimmed = self.commit(self.committed - committed, (draft_tokens.len(), accepted));
+        trimmed.and(written).unwrap_or_else(|error| self.fail(error));
     }
 
     /// Rolls back the rejected draft tokens, and updates the acceptance rates.

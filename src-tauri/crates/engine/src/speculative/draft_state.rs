@@ -273,16 +273,16 @@ fn propose_one(
     let output = drafter.forward(target, &mut segments.collect::<Vec<_>>(), joined.as_ref())?;
 
     let logits = output.logits.ok_or_else(|| Error::Device("the drafter gave no logits".into()))?;
-    let choices =
+    let next_tokens =
         argmax_axis(logits.narrow(1, 0..logits.dim(1).min(group[0].vocabulary as i32))?, 1, false)?;
     let last = |rows: &Array| rows.narrow(0, rows.dim(0) - 1..rows.dim(0))?.contiguous();
     let states = output.hidden.iter().map(last).collect::<mlx_rs::error::Result<Vec<_>>>()?;
     let kept =
         group.iter().flat_map(|request| &request.draft_state.state).flat_map(SequenceState::arrays);
-    wait([&choices].into_iter().chain(&states).chain(kept))?;
+    wait([&next_tokens].into_iter().chain(&states).chain(kept))?;
     group
         .iter_mut()
-        .zip(choices.as_slice())
-        .for_each(|(request, &choice)| request.tokens.push(choice));
+        .zip(next_tokens.as_slice())
+        .for_each(|(request, &token)| request.tokens.push(token));
     Ok(states)
 }

@@ -60,7 +60,8 @@ pub(crate) trait Backend: Sync {
     /// The activation of `x`, times `up`.
     fn activation(&self, kind: Activation, x: &Array, up: Option<&Array>) -> Result<Array>;
 
-    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a bias.
+    /// An RMS norm, or with a bias a layer norm. `affine` is nothing, a weight, or a weight and a
+    /// bias.
     fn norm(&self, x: &Array, affine: &[&Array], eps: f32) -> Result<Array>;
 
     /// `x` is `[tokens, heads, width]`.

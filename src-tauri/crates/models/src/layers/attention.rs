@@ -70,7 +70,8 @@ impl Attention {
         })
     }
 
-    /// `mix` turns the heads into `[tokens, heads * head_dim]`, by way of [`AttentionSpec::attend`].
+    /// `mix` turns the heads into `[tokens, heads * head_dim]`, by way of
+    /// [`AttentionSpec::attend`].
     pub fn apply(
         &self,
         x: &Array,

@@ -1,4 +1,5 @@
-//! BERT and XLM-RoBERTa: encoders in which every token sees every other, for embedding and reranking.
+//! BERT and XLM-RoBERTa: encoders in which every token sees every other, for embedding and
+//! reranking.
 
 use mlx_rs::error::{Exception, Result};
 use mlx_rs::{Array, Dtype, ops};
@@ -178,7 +179,8 @@ impl Bert {
         self.costs
     }
 
-    /// Runs the passages as one ragged batch. Returns each its pooled vector or, with a head, its logit.
+    /// Runs the passages as one ragged batch. Returns each its pooled vector or, with a head, its
+    /// logit.
     pub fn forward(
         &self,
         passages: &[Passage],

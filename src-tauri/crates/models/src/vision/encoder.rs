@@ -27,7 +27,8 @@ pub(crate) struct EncoderSpec {
     pub patch: i32,
     /// The side of the square of patches that makes one token.
     pub merge: i32,
-    /// The language model's width, and how many of its layers take features, the embedding included.
+    /// The language model's width, and how many of its layers take features, the embedding
+    /// included.
     pub output: i32,
     pub output_depths: usize,
 }

@@ -1,4 +1,5 @@
-//! The tower of GLM-5.3-Flash: gated blocks, a convolution over each token's patches, and a gated merger.
+//! The tower of GLM-5.3-Flash: gated blocks, a convolution over each token's patches, and a gated
+//! merger.
 
 use mlx_rs::Array;
 use mlx_rs::error::Result;

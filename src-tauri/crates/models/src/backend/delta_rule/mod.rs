@@ -1,4 +1,5 @@
-//! The gated delta rule. For each token and head, with a recurrent state `S` of `[value_dim, key_dim]`:
+//! The gated delta rule. For each token and head, with a recurrent state `S` of
+//! `[value_dim, key_dim]`:
 //!
 //! ```text
 //! S = decay * S;  S += beta * (v - S k) kᵀ;  output = S q

@@ -41,8 +41,8 @@ impl DeltaConvolution {
     }
 
     /// The layer's channels are the first columns of `projected`; `taps` is `[channels, kernel]`.
-    /// `sequences` has each one's state and count of tokens. Returns what [`DeltaSpec::heads`] does,
-    /// and the new states.
+    /// `sequences` has each one's state and count of tokens. Returns what [`DeltaSpec::heads`]
+    /// does, and the new states.
     pub fn run(
         &self,
         [projected, taps]: [&Array; 2],

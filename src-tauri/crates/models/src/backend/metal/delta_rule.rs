@@ -49,7 +49,8 @@ impl DeltaRule {
         Ok(Self { kernel: Ragged::new(&Source { dtype, constants, ..source })?, sizes, dtype })
     }
 
-    /// `sequences` has each one's state and count of tokens. Returns the outputs and the new states.
+    /// `sequences` has each one's state and count of tokens. Returns the outputs and the new
+    /// states.
     pub fn run(
         &self,
         inputs: &DeltaInputs,
