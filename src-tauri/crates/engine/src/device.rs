@@ -1,6 +1,6 @@
 //! MLX's allocator: its limits and its counters.
 
-use mlx_rs::memory;
+use mlx_rs::{Array, memory};
 
 /// The counters of MLX's allocator, which any thread may read.
 #[derive(Debug, Clone, Copy, Default)]
@@ -26,6 +26,13 @@ pub(crate) fn wire(working_set: Option<u64>) {
     }
 }
 
+/// On macOS, weights that are loaded and freed before the GPU has done any work stay wired.
+pub(crate) fn warm_up() {
+    if let Err(error) = Array::from_f32(1.0).negative().and_then(|result| result.eval()) {
+        tracing::warn!("MLX's first operation failed: {}", error.what());
+    }
+}
+
 pub(crate) fn limit_buffer_cache(bytes: u64) {
     if let Err(error) = memory::set_cache_limit(bytes as usize) {
         tracing::warn!("MLX's buffer cache has no limit: {}", error.what());
@@ -41,7 +48,7 @@ pub(crate) fn drop_buffer_cache() {
     }
 }
 
-/// MLX's own default is a path on the Mac that built it.
+/// Points MLX at the bundled `mlx.metallib`. Its default is a path on the Mac that built it.
 #[cfg(target_os = "macos")]
 pub(crate) fn use_bundled_kernels() {
     let Ok(program) = std::env::current_exe().and_then(std::fs::canonicalize) else { return };

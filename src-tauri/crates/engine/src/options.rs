@@ -1,4 +1,4 @@
-//! How the engine is set up, and how it contains a failure.
+//! The engine's options, and the guards that confine a panic to one step.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -17,16 +17,19 @@ pub enum Stage {
     Save,
     /// Embedding or reranking.
     Embed,
+    /// Each round of the worker's loop that has a running sequence. It is outside any guard, so a
+    /// panic in the probe restarts the engine. An error from the probe is ignored.
+    Schedule,
 }
 
-/// Called after each step. Tests fail a step through it.
+/// Called after each step, so that tests can fail or pause it.
 pub type Probe = Arc<dyn Fn(Stage) -> Result<()> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct EngineOptions {
-    /// Overrides the prefill chunk that is worked out from a model's shapes.
+    /// Overrides the prefill chunk size, which otherwise follows from a model's shapes.
     pub chunk_tokens: Option<usize>,
-    /// Guesses this many tokens at each step, whether or not that pays.
+    /// Proposes this many draft tokens at each step, even if that slows decoding down.
     pub draft_depth: Option<usize>,
     /// Metal's recommended working set. MLX may keep that much out of swap.
     pub working_set: Option<u64>,
@@ -36,13 +39,14 @@ pub struct EngineOptions {
 impl EngineOptions {
     /// Runs one step, so that a panic in it fails that step alone.
     pub(crate) fn guarded<T>(&self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.contained(|| {
+        catch_panic(|| {
             let done = work()?;
             self.probe.as_ref().map_or(Ok(()), |probe| probe(stage)).map(|()| done)
         })
+        .flatten()
     }
 
-    /// A failure here costs a later miss, and not the request.
+    /// Guards a write to the prefix cache. A failure costs a later cache miss, and not the request.
     pub(crate) fn saving(&self, save: impl FnOnce()) {
         let outcome = self.guarded(Stage::Save, || {
             save();
@@ -50,15 +54,15 @@ impl EngineOptions {
         });
         outcome.unwrap_or_else(|error| tracing::warn!("a prefix was not cached: {error}"));
     }
+}
 
-    /// Contains a panic in work that is no step of its own.
-    pub(crate) fn contained<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-            let message = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            Err(Error::Device(format!("internal error: {}", message.unwrap_or("unknown"))))
-        })
-    }
+/// Turns a panic into a device error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Error::Device(format!("internal error: {}", message.unwrap_or("unknown")))
+    })
 }

@@ -1,0 +1,92 @@
+//! Fills a sequence's state from cached blocks and checkpoints.
+
+use std::ops::Range;
+
+use mlx_rs::Dtype;
+use mlx_rs::error::Result;
+use perch_ledger::Reservation;
+use perch_prompt::Size;
+
+use super::{Decoder, SequenceState};
+use crate::bytes::take_array;
+use crate::ops::ArrayExt;
+use crate::pacer::Pacer;
+use crate::work;
+
+impl Decoder {
+    /// Appends the first `used` of a block's `stored` tokens.
+    pub fn read_block(
+        &self,
+        state: &mut SequenceState,
+        mut bytes: &[u8],
+        stored: usize,
+        used: usize,
+        reservation: &Reservation,
+    ) -> Result<()> {
+        reservation.assert_covers(self.costs().state_bytes(used, 1));
+        self.fill_kv_caches(state, &mut bytes, |window| window.is_none().then_some((stored, used)))
+    }
+
+    /// `tokens` is the position at which the checkpoint was saved.
+    pub fn read_checkpoint(
+        &self,
+        state: &mut SequenceState,
+        mut bytes: &[u8],
+        tokens: usize,
+        reservation: &Reservation,
+    ) -> Result<()> {
+        reservation.assert_covers(self.costs().state_bytes(tokens, 1));
+        for recurrent_state in &mut state.recurrent_states {
+            recurrent_state.matrix =
+                Some(take_array(&mut bytes, &recurrent_state.shape, Dtype::Float32)?);
+        }
+        for conv_state in &mut state.conv_states {
+            conv_state.rows = Some(take_array(&mut bytes, &conv_state.shape, self.dtype())?);
+        }
+        self.fill_kv_caches(state, &mut bytes, |window| {
+            window.map(|window| tokens.min(window - 1)).map(|kept| (kept, kept))
+        })
+    }
+
+    /// `extent` maps a KV cache's sliding window to how many tokens `bytes` holds for it, and how
+    /// many of them to use.
+    fn fill_kv_caches(
+        &self,
+        state: &mut SequenceState,
+        bytes: &mut &[u8],
+        extent: impl Fn(Option<usize>) -> Option<(usize, usize)>,
+    ) -> Result<()> {
+        let mut pacer = Pacer::new(self.costs().device);
+        for kv_cache in &mut state.kv_caches {
+            let Some((stored @ 1.., used)) = extent(kv_cache.spec.window) else { continue };
+            pacer
+                .begin(stored as u64 * kv_cache.spec.elements_per_token() * pacer.device.element)?;
+            // `take_array` allocates at once, so wait until older submissions have freed theirs.
+            work::catch_up()?;
+            let rows = take_array(
+                bytes,
+                &[1, kv_cache.spec.heads, stored as i32, kv_cache.spec.width],
+                self.dtype(),
+            )?;
+            kv_cache.append(&[rows.narrow(2, 0..used as i32)?], &mut pacer)?;
+            kv_cache.buffer.iter().for_each(|buffer| drop(pacer.add_result(buffer.clone())));
+        }
+        pacer.finish(state.arrays())
+    }
+
+    /// Completes a restore. `images` gives the positions and the grid of each view of the prompt.
+    pub fn resume<'a>(
+        &self,
+        state: &mut SequenceState,
+        tokens: usize,
+        images: impl Iterator<Item = &'a (Range<usize>, Size)>,
+    ) {
+        (state.tokens, state.position) = (tokens, tokens);
+        for (slots, grid) in
+            images.filter(|(slots, _)| self.spec().has_image_axes() && slots.start < tokens)
+        {
+            state.position -= slots.end.min(tokens) - slots.start;
+            state.position += if slots.end <= tokens { grid.longest() as usize } else { 0 };
+        }
+    }
+}
