@@ -10,6 +10,7 @@ pub mod processors;
 mod prompter;
 mod reply;
 mod splitter;
+mod stack;
 mod stop;
 mod template;
 mod vocabulary;

@@ -1,8 +1,15 @@
-//! The one form of a conversation, whichever way it arrived.
+//! A conversation, in the form that every protocol is translated to.
 
 use serde_json::{Map, Value};
 
 use crate::{ImageFile, Tool};
+
+/// Typical markup around a message, a tool or an image.
+const ITEM_BYTES: usize = 48;
+/// Typical markup around a JSON value or a part of a message.
+const VALUE_BYTES: usize = 12;
+/// Some templates write JSON with `indent=4`.
+const INDENT_BYTES: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -80,13 +87,43 @@ impl Conversation {
         self.messages.iter().flat_map(Message::images)
     }
 
+    /// About how long the rendered prompt will be. Every message, part and JSON value counts, even
+    /// an empty one, because a template writes markup around each.
     pub fn text_bytes(&self) -> usize {
-        let fields = self
-            .messages
-            .iter()
-            .flat_map(|message| message.fields.values())
-            .map(|field| field.to_string().len());
-        let tools = self.tools.iter().map(|tool| tool.to_json().to_string().len());
-        self.messages.iter().flat_map(Message::texts).map(str::len).chain(fields).chain(tools).sum()
+        let part = |part: &Part| match part {
+            Part::Text(text) => VALUE_BYTES + quoted_bytes(text),
+            Part::Image(_) => ITEM_BYTES,
+        };
+        let messages = self.messages.iter().map(|message| {
+            message.parts.iter().map(part).sum::<usize>() + fields_bytes(&message.fields, 0)
+        });
+        let tools = self.tools.iter().map(|tool| {
+            ITEM_BYTES
+                + tool.name.len()
+                + quoted_bytes(&tool.description)
+                + json_bytes(&tool.parameters, 2)
+        });
+        let items: usize = messages.chain(tools).map(|bytes| ITEM_BYTES + bytes).sum();
+        items + fields_bytes(&self.template_variables, 0)
+    }
+}
+
+/// As JSON, a control character takes up to six bytes.
+fn quoted_bytes(text: &str) -> usize {
+    text.len() + 5 * text.bytes().filter(|byte| *byte < b' ' && !byte.is_ascii_whitespace()).count()
+}
+
+fn fields_bytes(fields: &Map<String, Value>, depth: usize) -> usize {
+    fields.iter().map(|(name, value)| quoted_bytes(name) + json_bytes(value, depth)).sum()
+}
+
+/// The recursion is bounded, because `serde_json` parses at most 128 levels.
+fn json_bytes(value: &Value, depth: usize) -> usize {
+    let own = VALUE_BYTES + INDENT_BYTES * depth;
+    own + match value {
+        Value::String(text) => quoted_bytes(text),
+        Value::Array(items) => items.iter().map(|item| json_bytes(item, depth + 1)).sum(),
+        Value::Object(fields) => fields_bytes(fields, depth + 1),
+        _ => 0,
     }
 }

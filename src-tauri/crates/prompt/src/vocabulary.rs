@@ -6,7 +6,8 @@ use std::path::Path;
 use perch_checkpoint::Error as FileError;
 use serde_json::Value;
 use tokenizers::{
-    Model, OffsetType, PostProcessor, PreTokenizer, Tokenizer, TruncationParams, truncate_encodings,
+    Model, OffsetReferential, OffsetType, PostProcessor, PreTokenizer, Tokenizer, TruncationParams,
+    truncate_encodings,
 };
 
 use crate::{Error, Passage, Result};
@@ -121,8 +122,19 @@ impl Vocabulary {
             if let Some(splitter) = tokenizer.get_pre_tokenizer() {
                 splitter.pre_tokenize(&mut pieces)?;
             }
-            pieces.tokenize(|piece| tokenizer.get_model().tokenize(piece.get()))?;
-            Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+            // An `Encoding` would also keep each token's text and offsets, at twice the memory.
+            let mut ids = Vec::new();
+            for (piece, _, added) in
+                pieces.get_splits(OffsetReferential::Original, OffsetType::None)
+            {
+                match added {
+                    Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                    None => ids.extend(
+                        tokenizer.get_model().tokenize(piece)?.iter().map(|token| token.id),
+                    ),
+                }
+            }
+            Ok(ids)
         };
         encode().map_err(|error| {
             Error::InvalidRequest(format!("The text cannot be tokenized: {error}"))

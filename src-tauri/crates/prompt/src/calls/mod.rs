@@ -7,6 +7,7 @@ mod typing;
 use serde_json::{Value, json};
 
 pub(crate) use formats::read;
+pub(crate) use typing::{JSON_TYPES, json_type, type_of};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Tool {

@@ -1,6 +1,16 @@
 //! Gives an argument the type that its schema asks for.
 
+use std::collections::{BTreeSet, HashSet};
+
 use serde_json::Value;
+
+pub(crate) const JSON_TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+
+/// The JSON type of the values that a schema's `type` names.
+pub(crate) fn json_type(name: &str) -> Option<&'static str> {
+    let name = if name == "integer" { "number" } else { name };
+    JSON_TYPES.into_iter().find(|known| *known == name)
+}
 
 /// JSON, or Python's spelling of a keyword.
 pub(super) fn literal(text: &str) -> Option<Value> {
@@ -12,7 +22,7 @@ pub(super) fn literal(text: &str) -> Option<Value> {
     }
 }
 
-fn type_of(value: &Value) -> &'static str {
+pub(crate) fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",
@@ -23,48 +33,40 @@ fn type_of(value: &Value) -> &'static str {
     }
 }
 
-/// What a parameter may be. With none listed, it may be anything.
-pub(super) struct Types(Vec<&'static str>);
+/// The JSON types that a parameter may have. With none listed, it may be anything.
+pub(super) struct Types(BTreeSet<&'static str>);
 
 impl Types {
     pub fn of(parameters: &Value, name: &str) -> Self {
-        let mut types = Self(Vec::new());
-        types.collect(parameters, &parameters["properties"][name], 4);
-        types
-    }
-
-    fn collect(&mut self, root: &Value, schema: &Value, depth: usize) {
-        let list = |key: &str| schema[key].as_array().into_iter().flatten();
-        for name in list("type").chain([&schema["type"]]).filter_map(Value::as_str) {
-            let name = if name == "integer" { "number" } else { name };
-            self.0.extend(
-                ["null", "boolean", "number", "string", "array", "object"]
-                    .into_iter()
-                    .find(|known| *known == name),
-            );
+        let mut types = BTreeSet::new();
+        let mut pending = vec![&parameters["properties"][name]];
+        // Each subschema is visited once, however often it is referred to.
+        let mut seen = HashSet::new();
+        while let Some(schema) = pending.pop() {
+            if !seen.insert(std::ptr::from_ref(schema)) {
+                continue;
+            }
+            let list = |key: &str| schema[key].as_array().into_iter().flatten();
+            let named = list("type").chain([&schema["type"]]).filter_map(Value::as_str);
+            types.extend(named.filter_map(json_type));
+            types.extend(list("enum").chain(schema.get("const")).map(type_of));
+            let referred = schema["$ref"]
+                .as_str()
+                .and_then(|path| parameters.pointer(path.strip_prefix('#')?));
+            pending.extend(list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(referred));
         }
-        self.0.extend(list("enum").chain(schema.get("const")).map(type_of));
-        let referred =
-            schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-        for inner in list("anyOf")
-            .chain(list("oneOf"))
-            .chain(list("allOf"))
-            .chain(referred)
-            .filter(|_| depth > 0)
-        {
-            self.collect(root, inner, depth - 1);
-        }
+        Self(types)
     }
 
     pub fn allows(&self, name: &str) -> bool {
-        self.0.is_empty() || self.0.contains(&name)
+        self.0.is_empty() || self.0.contains(name)
     }
 
     pub fn is_only_text(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|name| *name == "string")
     }
 
-    /// Text that has no quotes to say whether it is a string.
+    /// Parses an unquoted argument, which stays a string unless the schema allows what it parses as.
     pub fn read(&self, text: &str) -> Value {
         literal(text)
             .filter(|value| !value.is_string() && self.allows(type_of(value)))
@@ -79,5 +81,20 @@ impl Types {
             Value::Bool(_) | Value::Number(_) if self.allows("string") => value.to_string().into(),
             other => other,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_schema_that_refers_to_itself_many_times_is_read_once() {
+        let mut options = vec![json!({"$ref": "#/properties/x"}); 3000];
+        options.push(json!({"type": "integer"}));
+        let types = Types::of(&json!({"properties": {"x": {"anyOf": options}}}), "x");
+        assert_eq!(types.0, BTreeSet::from(["number"]));
     }
 }

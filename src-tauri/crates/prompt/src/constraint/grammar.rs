@@ -1,8 +1,11 @@
-//! Writes what a request demands of its reply as a grammar for llguidance.
+//! Turns a request's output format and tool choice into a Lark grammar for llguidance.
 
 use serde_json::{Value, json};
 
+use super::estimate::Estimate;
+use super::unenforceable;
 use crate::calls::{CallFormat, Tool};
+use crate::stack::on_large_stack;
 use crate::{Error, Result, Vocabulary};
 
 /// A reply that must call a tool makes at most this many calls.
@@ -24,6 +27,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
+/// What a request requires of its reply.
 #[derive(Debug, Clone, Default)]
 pub struct Demands {
     pub format: Option<OutputFormat>,
@@ -35,7 +39,7 @@ pub struct Demands {
 
 pub(super) struct Grammar {
     pub lark: String,
-    /// The reply is free until it has written this, and the grammar takes over from there.
+    /// The reply is unconstrained until it has written this, and the grammar takes over from there.
     pub trigger: Option<&'static str>,
 }
 
@@ -49,7 +53,7 @@ fn json_rule(schema: &Value, is_lenient: bool) -> String {
     format!("%json {schema}")
 }
 
-fn regex_rule(pattern: &str) -> String {
+fn regex_rule(pattern: &str) -> Result<String> {
     let (mut rule, mut is_escaped) = (String::from("/"), false);
     for letter in pattern.chars() {
         match letter {
@@ -59,10 +63,27 @@ fn regex_rule(pattern: &str) -> String {
         }
         is_escaped = letter == '\\' && !is_escaped;
     }
-    rule + "/"
+    // It would escape the closing slash, and the pattern would run on into the next rules.
+    if is_escaped {
+        return Err(unenforceable("the pattern ends in a lone backslash."));
+    }
+    Ok(rule + "/")
 }
 
-/// The rules `open` and `rest`, which make a call between them.
+/// The schema that a call's arguments must match.
+fn arguments_schema(tool: &Tool) -> Value {
+    let mut schema = tool.parameters.clone();
+    if let Some(fields) = schema.as_object_mut() {
+        fields.insert("type".into(), "object".into());
+        // Unless the schema says otherwise, a call has only the parameters that it lists.
+        if !["anyOf", "oneOf", "allOf", "$ref"].iter().any(|key| fields.contains_key(*key)) {
+            fields.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    schema
+}
+
+/// Lark rules for one tool call: `open` is its opening marker, and `rest` is all that follows.
 fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> String {
     let spelled = |marker: &str| match vocabulary.id(marker).filter(|&id| vocabulary.is_special(id))
     {
@@ -81,14 +102,7 @@ fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> S
             CallFormat::Python => (format!("[{}(", tool.name), ")]"),
             CallFormat::Bare => (format!("{{\"name\": {name}, \"parameters\": "), "}"),
         };
-        let mut schema = tool.parameters.clone();
-        if let Some(fields) = schema.as_object_mut() {
-            fields.insert("type".into(), "object".into());
-            // Unless the schema says otherwise, a call has only the parameters that it lists.
-            if !["anyOf", "oneOf", "allOf", "$ref"].iter().any(|key| fields.contains_key(*key)) {
-                fields.entry("additionalProperties").or_insert(false.into());
-            }
-        }
+        let schema = arguments_schema(tool);
         choices.push(format!("{} {between} arguments_{index} {}", json!(before), json!(after)));
         rules += &format!("arguments_{index}: {}\n", json_rule(&schema, !tool.is_strict));
     }
@@ -96,29 +110,60 @@ fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> S
 }
 
 impl Demands {
-    /// `None` if the reply is free.
+    fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    /// The tools whose calls the grammar describes. None, if calls are unconstrained.
+    fn constrained_tools<'a>(&self, tools: &'a [Tool]) -> Vec<&'a Tool> {
+        match &self.tool_choice {
+            ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
+            _ if self.must_call()
+                || self.format.is_some()
+                || tools.iter().any(|tool| tool.is_strict) =>
+            {
+                tools.iter().collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The memory that the grammar will need, or the limit that it is past.
+    pub(crate) fn estimate(&self, tools: &[Tool]) -> Result<Estimate> {
+        let (mut estimate, tools) = (Estimate::default(), self.constrained_tools(tools));
+        if self.format.is_none() && tools.is_empty() {
+            return Ok(estimate);
+        }
+        on_large_stack(|| {
+            match &self.format {
+                Some(OutputFormat::Json(schema)) => estimate.add_schema(schema.clone())?,
+                Some(OutputFormat::Regex(pattern)) => estimate.add_pattern(pattern)?,
+                None => {}
+            }
+            tools.iter().try_for_each(|tool| estimate.add_schema(arguments_schema(tool)))?;
+            Ok(estimate)
+        })
+    }
+
+    /// `None` if the reply is unconstrained.
     pub(super) fn grammar(
         &self,
         tools: &[Tool],
         calls: Option<CallFormat>,
         vocabulary: &Vocabulary,
     ) -> Result<Option<Grammar>> {
-        let offered: Vec<&Tool> = match &self.tool_choice {
-            ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
-            _ => tools.iter().collect(),
-        };
-        let must_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let (offered, must_call) = (self.constrained_tools(tools), self.must_call());
         if must_call && offered.is_empty() {
             return Err(Error::InvalidRequest(
                 "`tool_choice` asks for a tool that is not among the `tools`.".into(),
             ));
         }
-        let answer = self.format.as_ref().map(|format| match format {
-            OutputFormat::Json(schema) => json_rule(schema, false),
-            OutputFormat::Regex(pattern) => regex_rule(pattern),
-        });
-        let is_bound = must_call || answer.is_some() || offered.iter().any(|tool| tool.is_strict);
-        let Some(format) = calls.filter(|_| is_bound) else {
+        let answer = match &self.format {
+            Some(OutputFormat::Json(schema)) => Some(json_rule(schema, false)),
+            Some(OutputFormat::Regex(pattern)) => Some(regex_rule(pattern)?),
+            None => None,
+        };
+        let Some(format) = calls.filter(|_| !offered.is_empty()) else {
             return Ok(answer.map(|answer| Grammar {
                 lark: format!("start: answer\nanswer: {answer}\n"),
                 trigger: None,

@@ -1,30 +1,20 @@
 //! Which tokens a reply may use next: any while it reasons, and then those that its grammar allows.
 
+mod estimate;
 mod grammar;
+mod matcher;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
-
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use std::sync::Arc;
 
 pub use grammar::{Demands, OutputFormat, ToolChoice};
+pub(crate) use matcher::Grammars;
 
+use self::matcher::Matcher;
 use crate::{Error, ReplyFormat, Result, Tool, Vocabulary};
 
-/// Longer than any marker.
+/// How much of the reply's end is searched for a marker such as `</think>`; more than the longest.
 const TAIL_BYTES: usize = 32;
-
-/// The vocabulary as llguidance needs it. It is built at first use.
-#[derive(Default)]
-pub(crate) struct Grammars(OnceLock<Result<ParserFactory>>);
-
-impl std::fmt::Debug for Grammars {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Grammars")
-    }
-}
 
 fn unenforceable(cause: impl std::fmt::Display) -> Error {
     let cause = cause.to_string();
@@ -36,44 +26,10 @@ fn unenforceable(cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-impl Grammars {
-    fn matcher(
-        &self,
-        lark: String,
-        vocabulary: &Vocabulary,
-        end_tokens: &[u32],
-    ) -> Result<Matcher> {
-        let factory = self.0.get_or_init(|| {
-            let spell = |id| {
-                let is_control = vocabulary.is_special(id) || end_tokens.contains(&id);
-                is_control
-                    .then_some(TokTrie::SPECIAL_TOKEN_MARKER)
-                    .into_iter()
-                    .chain(vocabulary.bytes(id))
-                    .collect()
-            };
-            let words: Vec<Vec<u8>> = (0..vocabulary.size() as u32).map(spell).collect();
-            let first =
-                *end_tokens.first().ok_or_else(|| unenforceable("the model has no end token"))?;
-            let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first), &words)
-                .with_eos_tokens(end_tokens);
-            let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-            let mut factory = ParserFactory::new_simple(&tokens).map_err(unenforceable)?;
-            factory.quiet();
-            Ok(factory)
-        });
-        let parser =
-            factory.as_ref().map_err(Error::clone)?.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(unenforceable)?));
-        matcher.compute_mask_or_eos().map_err(unenforceable)?;
-        Ok(matcher)
-    }
-}
-
 enum Phase {
-    /// The first token may open reasoning, if it is this one.
+    /// No token yet. If the first is this one, it opens reasoning.
     MayThink(u32),
-    /// With the tokens that its budget has left.
+    /// Reasoning, with the number of tokens left in its budget.
     Thinking(usize),
     /// The tokens that close reasoning which ran out of budget.
     Closing(VecDeque<u32>),
@@ -82,6 +38,7 @@ enum Phase {
     Answering,
 }
 
+/// Constrained decoding for one reply: a grammar, a budget for reasoning, or both.
 pub struct Constraint {
     vocabulary: Arc<Vocabulary>,
     end_tokens: Vec<u32>,
@@ -96,12 +53,13 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    /// `None` if the reply is free.
+    /// `None` if the reply is unconstrained.
     pub(crate) fn new(
         demands: &Demands,
         (tools, format): (&[Tool], ReplyFormat),
         (grammars, vocabulary, end_tokens): (&Grammars, &Arc<Vocabulary>, &[u32]),
     ) -> Result<Option<Self>> {
+        let estimate = demands.estimate(tools)?;
         let grammar = demands.grammar(tools, format.calls, vocabulary)?;
         if grammar.is_none() && demands.thinking_budget.and(format.thinking).is_none() {
             return Ok(None);
@@ -121,7 +79,7 @@ impl Constraint {
         let mut constraint = Self {
             trigger: grammar.as_ref().and_then(|grammar| grammar.trigger),
             matcher: grammar
-                .map(|grammar| grammars.matcher(grammar.lark, vocabulary, &end_tokens))
+                .map(|grammar| grammars.compile(grammar.lark, estimate, vocabulary, &end_tokens))
                 .transpose()?,
             phase: if format.starts_thinking {
                 Phase::Thinking(budget)
@@ -135,8 +93,15 @@ impl Constraint {
             tail: Vec::new(),
             allowed: None,
         };
-        constraint.look_ahead()?;
+        constraint.update_allowed()?;
         Ok(Some(constraint))
+    }
+
+    /// The most memory that this holds at any point of the reply. It never changes.
+    pub fn retained_bytes(&self) -> u64 {
+        // The next token's flags are made before the last one's are freed.
+        let flags = 2 * self.vocabulary.size() as u64;
+        flags + self.matcher.as_ref().map_or(0, Matcher::retained_bytes)
     }
 
     /// One flag for each token of the tokenizer; `None` allows them all.
@@ -174,13 +139,13 @@ impl Constraint {
                         self.trigger =
                             Some(trigger).filter(|trigger| !self.tail.ends_with(trigger.as_bytes()))
                     }
-                    (None, Some(matcher)) => matcher.consume_token(token).map_err(unenforceable)?,
+                    (None, Some(matcher)) => matcher.consume(token)?,
                     (None, None) => {}
                 }
                 Phase::Answering
             }
         };
-        self.look_ahead()
+        self.update_allowed()
     }
 
     fn line_breaks(&self) -> impl Iterator<Item = u32> {
@@ -192,7 +157,7 @@ impl Constraint {
             .flatten()
     }
 
-    fn look_ahead(&mut self) -> Result<()> {
+    fn update_allowed(&mut self) -> Result<()> {
         if matches!(self.phase, Phase::Thinking(0)) {
             self.phase = Phase::Closing(self.vocabulary.encode(self.close)?.into());
         }
@@ -214,7 +179,7 @@ impl Constraint {
             (_, None) => None,
             (Phase::Thinking(_), Some(_)) => Some(set(vec![true; size], &self.end_tokens, false)),
             (_, Some(matcher)) => {
-                let mask = matcher.compute_mask_or_eos().map_err(unenforceable)?;
+                let mask = matcher.mask()?;
                 Some(set(
                     (0..size as u32).map(|token| mask.is_allowed(token)).collect(),
                     &extras,

@@ -17,7 +17,8 @@ const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_toke
 #[derive(Debug)]
 pub(super) struct Dialect {
     template: ChatTemplate,
-    /// `bos_token` and its kin.
+    pub source_bytes: usize,
+    /// `bos_token`, `eos_token` and the like.
     named_tokens: Map<String, Value>,
     /// Otherwise content is a list of parts even when it is only text.
     takes_strings: bool,
@@ -39,6 +40,7 @@ impl Dialect {
         let Some(source) = checkpoint.chat_template()? else { return Ok(None) };
         let mut dialect = Self {
             template: ChatTemplate::new(&source)?,
+            source_bytes: source.len(),
             named_tokens: named_tokens(checkpoint)?,
             takes_strings: true,
             takes_system: true,

@@ -24,8 +24,13 @@ use crate::{
 };
 
 const MAX_TEXT_BYTES: usize = 8 << 20;
-/// Tokenizing takes up to this many times the text's size in memory.
-const TEXT_EXPANSION: u64 = 200;
+/// Rendering and tokenizing take up to this many times the text's size in memory. The worst text
+/// is one that the tokenizer splits at every byte.
+const TEXT_EXPANSION: u64 = 600;
+/// A rendered prompt may be this many times as long as its conversation and the template's own text.
+const RENDER_GROWTH: usize = 2;
+/// Room for the text that Perch adds, such as the instructions for calling tools.
+const MIN_TEMPLATE_TEXT_BYTES: usize = 512;
 
 /// Tokens do not merge across more text than this.
 const MERGE_REACH_BYTES: usize = 128;
@@ -114,28 +119,43 @@ impl Prompter {
         &self.end_tokens
     }
 
-    /// What tokenizing holds while it works. Refuses text that cannot fit the window.
+    /// An upper bound on the memory that rendering and tokenizing use, for a plain text's length or
+    /// [`Conversation::text_bytes`]. Refuses text that cannot fit the window.
     pub fn scratch_bytes(&self, text_bytes: usize, window: usize) -> Result<u64> {
         let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));
         if text_bytes > most_bytes {
             return Err(Error::TooLong(format!(
-                "The request holds {text_bytes} bytes of text, and at most {most_bytes} can fit this model's context. Shorten it."
+                "The request makes a prompt of about {text_bytes} bytes, and at most {most_bytes} can fit this model's context. Shorten it."
             )));
         }
-        Ok(text_bytes as u64 * TEXT_EXPANSION)
+        Ok(self.with_template_text(text_bytes) as u64 * TEXT_EXPANSION)
+    }
+
+    /// A template adds text of its own, such as a default system prompt, out of its source.
+    fn with_template_text(&self, text_bytes: usize) -> usize {
+        let source_bytes = self.dialect.as_ref().map_or(0, |dialect| dialect.source_bytes);
+        text_bytes + MIN_TEMPLATE_TEXT_BYTES.max(source_bytes / RENDER_GROWTH)
     }
 
     pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
         let window = options.context_window;
-        self.scratch_bytes(conversation.text_bytes(), window)?;
+        let text_bytes = conversation.text_bytes();
+        self.scratch_bytes(text_bytes, window)?;
+        let most_bytes = RENDER_GROWTH * self.with_template_text(text_bytes);
         let dialect = self.dialect.as_ref().ok_or_else(|| {
             Error::InvalidRequest("The model has no chat template. Use its instruction-tuned version, or /v1/completions.".into())
         })?;
         let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
         let render = |open_reply| {
-            dialect
-                .render(conversation, open_reply, &|text| self.escaper.escape(text, guard))
-                .map(|(text, calls)| (self.with_margins(text), calls))
+            let (text, calls) = dialect
+                .render(conversation, open_reply, &|text| self.escaper.escape(text, guard))?;
+            if text.len() > most_bytes {
+                return Err(Error::InvalidRequest(format!(
+                    "The model's chat template wrote {} bytes for this conversation, and the limit for one of its size is {most_bytes}.",
+                    text.len()
+                )));
+            }
+            Ok((self.with_margins(text), calls))
         };
         let (text, calls) = render(true)?;
         let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;

@@ -1,17 +1,16 @@
-//! How the reply to a prompt will be written, and what it is held to.
+//! The format in which the model will write its reply, and the constraint on that reply.
 
 use super::Prompter;
 use crate::calls::CallFormat;
-use crate::{Constraint, Conversation, Demands, ReplyFormat, Result, Tool, ToolChoice};
+use crate::{Constraint, Conversation, Demands, ReplyFormat, Result, Tool};
 
-/// What opens reasoning and what closes it, after the part of the first that templates spell out.
+/// Each entry is the text that shows a template uses these markers, then the markers that open and
+/// close reasoning.
 pub(super) const THINKING: [(&str, [&str; 2]); 3] = [
     ("<|channel>", ["<|channel>thought", "<channel|>"]),
     ("<think>", ["<think>", "</think>"]),
     ("[THINK]", ["[THINK]", "[/THINK]"]),
 ];
-/// What llguidance takes for each token of the vocabulary, while it builds its tries.
-const GRAMMAR_BYTES_PER_TOKEN: u64 = 500;
 
 impl Prompter {
     /// `text` is the rendered prompt.
@@ -38,22 +37,21 @@ impl Prompter {
         }
     }
 
-    /// What [`Self::constraint`] may hold while it works.
+    /// An upper bound on the memory that [`Self::constraint`] uses. It is 0 for a grammar that is
+    /// past a limit, since that call then refuses it before compiling anything.
     pub fn constraint_bytes(&self, demands: &Demands, tools: &[Tool]) -> u64 {
-        let is_free = demands.format.is_none()
-            && demands.tool_choice == ToolChoice::Auto
-            && !tools.iter().any(|tool| tool.is_strict);
-        if is_free { 0 } else { GRAMMAR_BYTES_PER_TOKEN * self.vocabulary.size() as u64 }
+        let estimate = demands.estimate(tools).unwrap_or_default();
+        self.grammars.compile_bytes(estimate, &self.vocabulary)
     }
 
-    /// `None` if the reply is free.
+    /// Compiles the request's grammar. `None` if the reply is unconstrained.
     pub fn constraint(
         &self,
         demands: &Demands,
         tools: &[Tool],
         mut format: ReplyFormat,
     ) -> Result<Option<Constraint>> {
-        // A model whose template knows nothing of reasoning is not invited to it.
+        // If the template has no reasoning markers, the grammar does not allow them either.
         format.thinking.take_if(|_| {
             !format.starts_thinking
                 && self.dialect.as_ref().is_none_or(|dialect| dialect.thinking.is_none())

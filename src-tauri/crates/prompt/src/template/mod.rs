@@ -9,12 +9,14 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
+use crate::stack::on_large_stack;
 use crate::{Error, Result};
 
 const NAME: &str = "chat template";
-/// Instructions that a template may run: a base, and more for each message and tool.
+/// Instructions that a template may run: a base, and more for each message and tool, up to a limit.
 const BASE_FUEL: u64 = 1_000_000;
 const FUEL_PER_ITEM: u64 = 50_000;
+const MAX_FUEL: u64 = 200_000_000;
 const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
 #[derive(Debug)]
@@ -43,10 +45,13 @@ impl ChatTemplate {
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         let items: usize = variables.values().filter_map(Value::as_array).map(Vec::len).sum();
         let mut environment = self.0.clone();
-        environment.set_fuel(Some(BASE_FUEL + FUEL_PER_ITEM * items as u64));
+        environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_ITEM * items as u64)));
         let mut output = Capped(Vec::new());
         let template = environment.get_template(NAME).map_err(explain)?;
-        template.render_captured_to(Serde(variables), &mut output).map_err(explain)?;
+        // A macro may recurse once for each level of a tool's schema.
+        on_large_stack(|| {
+            template.render_captured_to(Serde(variables), &mut output).map(drop).map_err(explain)
+        })?;
         Ok(String::from_utf8_lossy(&output.0).into_owned())
     }
 }
