@@ -30,7 +30,7 @@ export const commands = {
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
-	neighbours: () => __TAURI_INVOKE<Neighbours>("neighbours"),
+	otherApps: () => __TAURI_INVOKE<OtherApps>("other_apps"),
 	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
 	/**  Asks for a folder if none is given. */
 	addFolder: (path: string | null) => __TAURI_INVOKE<null>("add_folder", { path }),
@@ -91,7 +91,7 @@ export type Attachment = {
 
 export type CacheKind = "prompts" | "images";
 
-/**  In bytes. Zero turns a tier off, and `None` inherits. */
+/**  In bytes. Zero turns a tier off. */
 export type CacheSettings = {
 	prefix_ram_bytes: number | null,
 	image_ram_bytes: number | null,
@@ -142,6 +142,7 @@ export type CheckStatus = "pass" | "fail" | "skip";
 
 export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "response_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
 
+/**  What the memory guard did, and why. */
 export type Decision = {
 	/**  In seconds since 1970. */
 	time: number,
@@ -247,7 +248,7 @@ export type MemoryReading = {
 	/**  Which limit binds. */
 	ceiling_source: string,
 	reserved_bytes: number,
-	/**  Of that, the keys, values and working memory of running requests. */
+	/**  Of that, what requests hold: their bodies, KV caches and activations. */
 	request_bytes: number,
 	caches: CacheStatus,
 };
@@ -260,6 +261,7 @@ export type MemorySettings = {
 
 export type ModelInfo = {
 	id: string,
+	/**  With its parent folder or its organisation, if another model has the same name. */
 	name: string,
 	path: string,
 	family: string,
@@ -268,7 +270,7 @@ export type ModelInfo = {
 	/**  Why it was detected as that. */
 	detection: string,
 	state: ModelState,
-	/**  Why it failed, was left off at launch, or runs without the drafter that it is set to have. */
+	/**  Why it failed, is missing, was left off at launch, or runs without the drafter that it is set to have. */
 	reason: string | null,
 	load_progress: number | null,
 	/**  On disk. */
@@ -306,19 +308,9 @@ export type ModelSettings = {
 	chat_template_kwargs: { [key in string]: unknown } | null,
 };
 
-export type ModelState = "unloaded" | "loading" | "loaded" | "failed";
-
-export type NeighbourFolder = {
-	app: string,
-	path: string,
-	models: number,
-};
-
-export type Neighbours = {
-	/**  Those that hold models, and that Perch does not list yet. */
-	folders: NeighbourFolder[],
-	has_omlx_settings: boolean,
-};
+export type ModelState = "unloaded" | "loading" | "loaded" | "failed" | 
+/**  It is pinned and on, and its folder is away. */
+"missing";
 
 export type NewMessage = {
 	/**  `None` starts a chat. */
@@ -334,12 +326,25 @@ export type NewMessage = {
 	withheld: boolean[],
 };
 
+/**  Shown in the window until it is dismissed. */
 export type Notice = {
 	id: number,
 	text: string,
 };
 
 export type Origin = "perch" | "added" | "hub" | "flag";
+
+export type OtherAppFolder = {
+	app: string,
+	path: string,
+	models: number,
+};
+
+export type OtherApps = {
+	/**  Those that hold models, and that Perch does not list yet. */
+	folders: OtherAppFolder[],
+	has_omlx_settings: boolean,
+};
 
 export type Outcome = {
 	model: string,
@@ -358,6 +363,8 @@ export type Overview = {
 	resource_flags: ResourceSettings,
 	server: ServerSettings,
 	decisions: Decision[],
+	/**  Set while the pinned models leave no memory for any request. */
+	pin_warning: string | null,
 	api_address: string | null,
 	launches_at_login: boolean,
 	chat_shortcut: string,
@@ -366,20 +373,10 @@ export type Overview = {
 
 export type OverviewChanged = Overview;
 
+/**  A model on the Hub, before it is downloaded. */
 export type Preview = {
-	repo: string,
-	family: string,
-	has_vision: boolean,
-	/**  Why Perch cannot run it. */
-	unsupported: string | null,
-	size_bytes: number,
-	/**  Of those, what an earlier download brought. */
-	bytes_here: number,
-	lack_of_space: string | null,
-	/**  Estimated from the sizes of the files. */
-	memory_bytes: number,
 	room: Room,
-};
+} & RepoPreview;
 
 export type Progress = {
 	step: string,
@@ -416,6 +413,20 @@ export type ReplySummary = {
 	tokens_per_second: number | null,
 };
 
+export type RepoPreview = {
+	repo: string,
+	family: string,
+	has_vision: boolean,
+	/**  Why Perch cannot run it. */
+	unsupported: string | null,
+	size_bytes: number,
+	/**  Of those, what an earlier download brought. */
+	bytes_here: number,
+	lack_of_space: string | null,
+	/**  Estimated from the sizes of the files. */
+	memory_bytes: number,
+};
+
 export type Report = { kind: "speed"; measures: Measure[] } | { kind: "accuracy"; source: string; overall: Score; categories: Score[]; answers: Graded[]; notes: string[] } | { kind: "doctor"; system: string[]; checks: Check[] };
 
 export type RequestRecord = {
@@ -436,7 +447,6 @@ export type RequestRecord = {
 	error_message: string | null,
 };
 
-/**  Flags beat each of these. */
 export type ResourceSettings = {
 	memory?: MemorySettings,
 	cache?: CacheSettings,
@@ -495,6 +505,7 @@ export type Starter = {
 	summary: string,
 };
 
+/**  How much of the system's memory is left to other programs. */
 export type Tier = "safe" | "balanced" | "aggressive";
 
 export type Trial = {

@@ -62,7 +62,7 @@ impl Folders {
             ..PoolOptions::default()
         };
         let pool = Pool::open(home.clone(), options).await?;
-        pool.notices().iter().for_each(|notice| eprintln!("warning: {}", notice.text));
+        pool.notifier().notices().iter().for_each(|notice| eprintln!("warning: {}", notice.text));
         Ok(pool)
     }
 }

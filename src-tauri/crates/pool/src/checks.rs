@@ -61,7 +61,7 @@ pub(crate) fn embeddable(
     tokens: impl IntoIterator<Item = u32>,
 ) -> Result<()> {
     let rows = model.blueprint.as_ref().ok().and_then(|blueprint| match &blueprint.costs {
-        Costs::Decoder(costs) => Some(costs.spec().known_tokens().into()),
+        Costs::Decoder(costs) => Some(costs.spec().embedding_rows().into()),
         Costs::Encoder(_) => blueprint.checkpoint.config["vocab_size"].as_u64(),
     });
     let Some(token) =

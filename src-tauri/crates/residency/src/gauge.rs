@@ -52,6 +52,7 @@ impl Capacity {
 struct Sample {
     time: Duration,
     allocated: u64,
+    inputs: u64,
     obtainable: u64,
 }
 
@@ -85,31 +86,33 @@ impl Gauge {
             held.fold((allocated, allocated), |(least, most), own| (least.min(own), most.max(own)));
         let footprint_less = |bytes| system.footprint.saturating_sub(bytes);
         self.outside = self.outside.clamp(footprint_less(most), footprint_less(least));
-        if is_idle {
-            self.outside_when_idle = self.outside;
-        }
-        if inputs == 0 {
+        let lagging_inputs =
+            self.recent(now, config.lag).map(|sample| sample.inputs).fold(inputs, u64::max);
+        if lagging_inputs == 0 {
             self.outside_without_inputs = self.outside;
+            self.outside_when_idle = if is_idle { self.outside } else { self.outside_when_idle };
         }
+        let unreserved = self
+            .outside
+            .saturating_sub(lagging_inputs)
+            .max(self.outside.min(self.outside_without_inputs));
 
         let window = SPIKE + config.lag;
         let best = |gauge: &Self| gauge.recent(now, window).map(|sample| sample.obtainable).max();
-        let beside = system.available + self.outside;
+        let beside = system.available + unreserved;
         let obtainable = match system.is_critical {
             true => self.outside + allocated,
-            false => best(self).unwrap_or(0).clamp(beside + least, beside + most),
+            false => best(self).unwrap_or(0).clamp(beside + least, beside + most + lagging_inputs),
         };
-        self.samples.push_back(Sample { time: now, allocated, obtainable });
+        self.samples.push_back(Sample { time: now, allocated, inputs, obtainable });
         self.samples.drain(..self.samples.len() - self.recent(now, window).count());
 
-        let uncounted =
-            self.outside.saturating_sub(inputs).max(self.outside.min(self.outside_without_inputs));
         Capacity {
             fixed: config.limits.ceiling(&system, None),
             sustained: config.limits.ceiling(&system, best(self)),
             current: config.limits.ceiling(&system, Some(obtainable)),
             // MLX counts a buffer before its pages are touched, which hides overhead for a while.
-            overhead: uncounted.max(self.outside_when_idle) + headroom,
+            overhead: unreserved.max(self.outside_when_idle) + headroom,
             idle_overhead: self.outside_when_idle + headroom,
             used: self.outside + allocated,
         }

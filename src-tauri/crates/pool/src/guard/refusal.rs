@@ -34,7 +34,7 @@ impl Purpose {
             Self::Load => Need::Load,
             Self::Embed(bytes) => Need::Run { bytes, credit: 0 },
             Self::Chat { ref estimate, host_bytes, credit, .. } => {
-                Need::Run { bytes: estimate.admission() + host_bytes, credit, .. }
+                Need::Run { bytes: estimate.admission() + host_bytes, credit }
             }
         }
     }

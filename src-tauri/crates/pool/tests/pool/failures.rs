@@ -40,7 +40,7 @@ async fn a_failure_at_any_stage_is_not_remembered_and_leaves_the_next_request_co
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_failure_while_guessing_leaves_the_next_request_correct() {
+async fn a_failure_while_drafting_leaves_the_next_request_correct() {
     let rig = Rig::new().await;
     let expected = rig.cold_answer(request(&rig, "qwen3_5")).await;
     let drafter = serde_json::Map::from_iter([("draft_model".into(), "qwen3_5_moe".into())]);
@@ -61,5 +61,22 @@ async fn a_failure_reaches_only_the_requests_of_its_step() {
     fail_once(&rig, Stage::Encode, true);
     assert_eq!(rig.answer(request(&rig, "idefics3")).await.unwrap_err().code, Code::DeviceError);
     assert_eq!(bystander.whole().await.unwrap().2.completion_tokens, 400);
+    rig.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_panic_outside_any_step_fails_its_requests_and_the_engine_restarts() {
+    let rig = Rig::new().await;
+    let expected = rig.cold_answer(request(&rig, "llama")).await;
+    rig.pool.load("qwen3").await.unwrap();
+    fail_once(&rig, Stage::Schedule, true);
+    assert_eq!(rig.answer(request(&rig, "llama")).await.unwrap_err().code, Code::DeviceError);
+    assert!(!rig.pool.is_healthy());
+
+    assert_same(&rig.answer(request(&rig, "llama")).await.unwrap().0, &expected);
+    assert!(rig.pool.is_healthy() && rig.pool.notifier().notices()[0].text.contains("restarted"));
+    let is_back = |model: &ModelInfo| model.id == "qwen3" && model.state == ModelState::Loaded;
+    rig.until(|pool| pool.models().iter().any(is_back)).await;
+    rig.answer(request(&rig, "qwen3")).await.unwrap();
     rig.finish().await;
 }

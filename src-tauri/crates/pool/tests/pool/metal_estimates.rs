@@ -104,7 +104,7 @@ fn published_models_prefill_in_whole_chunks_unless_memory_forbids_it() {
     for (name, billions) in PARAMETERS {
         let spec = &models.iter().find(|model| model.0 == name).unwrap().1;
         let chunk = |working_set: f64, length: usize| {
-            let ceiling = working_set * 0.92 * f64::from(1 << 30);
+            let ceiling = working_set * f64::from(1 << 30);
             let free = (ceiling - OVERHEAD_BYTES - billions * 1e9 * 4.5 / 8.0) as u64;
             let estimate =
                 RequestEstimate::of_text(length, &TextCosts::on_metal(spec.text.clone()));

@@ -1,6 +1,5 @@
 use super::*;
 
-/// A ceiling that falls below the footprint is what another program's appetite looks like from here.
 async fn squeeze(rig: &Rig, limit_bytes: Option<u64>) {
     let memory = MemorySettings { limit_bytes, tier: None };
     rig.pool
@@ -40,12 +39,33 @@ async fn the_watcher_gives_way_in_order_and_recovers() {
     assert!(places.is_sorted(), "{decisions:?}");
     assert!(rig.pool.status().is_admission_paused);
 
-    let recover = async {
-        rig.until(|pool| pool.status().waiting == 1).await;
-        drop(ballast);
-        squeeze(&rig, None).await;
-    };
-    assert_same(&tokio::join!(rig.answer(request(&rig, "qwen3")), recover).0.unwrap().0, &expected);
+    let refusal = rig.answer(request(&rig, "qwen3")).await.unwrap_err();
+    assert!(refusal.message.contains("under the memory limit"), "{refusal}");
+
+    drop(ballast);
+    squeeze(&rig, None).await;
+    assert_same(&rig.answer(request(&rig, "qwen3")).await.unwrap().0, &expected);
     rig.until(|pool| !pool.status().is_admission_paused).await;
+    rig.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pinned_model_over_a_lowered_limit_is_named() {
+    let rig = Rig::new().await;
+    let pin = serde_json::Map::from_iter([("is_pinned".into(), true.into())]);
+    rig.pool.patch_model_settings("llama", pin).await.unwrap();
+    rig.pool.load("llama").await.unwrap();
+    assert_eq!(rig.pool.pin_warning(), None);
+    let ballast = std::hint::black_box(vec![1u8; 160 << 20]);
+    squeeze(&rig, Some(128 << 20)).await;
+
+    let warning = rig.pool.pin_warning().unwrap();
+    assert!(warning.contains("Unpin llama"), "{warning}");
+    for model in ["llama", "qwen3"] {
+        let refusal = rig.answer(request(&rig, model)).await.unwrap_err();
+        assert!(refusal.message.ends_with(&warning), "{refusal}");
+    }
+    assert_eq!(rig.pool.model("llama").await.unwrap().state, ModelState::Loaded);
+    drop(ballast);
     rig.finish().await;
 }
