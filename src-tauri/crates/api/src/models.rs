@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
-use perch_pool::{ModelInfo, ModelSettings, Pool};
+use perch_pool::{ModelInfo, ModelSettings, ModelState, Pool};
 use serde_json::{Value, json};
 
 use crate::body::Body;
@@ -79,7 +79,14 @@ pub(crate) async fn switch(
     let (name, action) = path.rsplit_once('/').unwrap_or_default();
     match action {
         "load" => pool.load(name).await?,
-        "unload" => pool.unload(name).await?,
+        "unload" => {
+            let before = pool.model(name).await?;
+            pool.unload(name).await?;
+            // Once it is off, a missing model is no longer listed.
+            if before.state == ModelState::Missing {
+                return Ok(Json(entry(&ModelInfo { state: ModelState::Unloaded, ..before })));
+            }
+        }
         _ => return Err(invalid("POST to /v1/models/{id}/load or /v1/models/{id}/unload.").into()),
     }
     Ok(Json(detail(&pool, name).await?))

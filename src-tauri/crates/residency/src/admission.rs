@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::messages::{Action, Ask, Cause, Component, Need, Part, Refusal};
 use crate::reclaim::Plan;
-use crate::state::{Entry, Phase, Resident, Slot, State, Status};
+use crate::state::{Claim, Entry, Phase, Resident, Slot, State, Status};
 
 /// Requests that may wait, beside those that run.
 pub const MAX_WAITING: usize = 64;
@@ -48,14 +48,16 @@ impl State {
             self.set_phase(&ask.model, Phase::Loading);
             self.settle_phase(&ask.model);
         }
-        self.entries.insert(ask.id, Entry { ask, status: Status::New });
+        self.entries.insert(ask.id, Entry { ask, status: Status::New, claim: Claim::None });
     }
 
     /// In order of arrival, except that all who waited for a model's load go first. So requests
     /// that alternate between two large models are served in groups, and nobody starves.
     pub(crate) fn admit_waiters(&mut self) {
         let mut queue: Vec<Ask> = self.waiters().cloned().collect();
-        queue.sort_by_cached_key(|ask| (!self.is_owed(ask), ask.ticket));
+        queue.sort_by_cached_key(|ask| {
+            (self.entries[&ask.id].claim, !self.is_owed(ask), ask.ticket)
+        });
         let mut ahead = Ahead::default();
         for ask in queue {
             let since = match self.entries[&ask.id].status {
@@ -68,6 +70,9 @@ impl State {
                 Verdict::Wait => {}
                 Verdict::Blocked(plan) => {
                     ahead.blocks_all = true;
+                    if matches!(plan, Plan::Evict(_)) && self.reclaims == 0 {
+                        self.raise_claim(ask.id, Claim::Evicted);
+                    }
                     self.reclaim(plan, Cause::Room(ask.id));
                 }
                 Verdict::Refuse(refusal) => self.refuse(ask.id, refusal),
@@ -83,6 +88,8 @@ impl State {
         // One that holds an input goes out of turn, since those ahead may be waiting for that memory.
         let keeps_turn = self.inputs_of(ask.ticket) == 0;
         let is_behind = match ask.need {
+            // What is being freed is for the one ahead.
+            _ if ahead.blocks_all && self.reclaims > 0 => true,
             Need::Input(_) => keeps_turn && (ahead.blocks_all || ahead.blocks_inputs),
             Need::Load | Need::Run { .. } => keeps_turn && ahead.blocks_all && !self.is_owed(ask),
             Need::Scratch(_) | Need::Prepare => false,
@@ -106,11 +113,11 @@ impl State {
         };
         match (self.plan(ask, bytes - credit, cached - credit), ask.need.uses_weights()) {
             (Plan::Go, _) => Verdict::Go(bytes - credit),
-            // Nothing is evicted to read a request for a model that could never be loaded.
+            // Nothing is evicted to read a request that could never fit beside its model.
             (plan @ Plan::Evict(_), false) => {
                 let parts = self.configured_parts(&ask.model).to_vec();
-                let load = Ask { need: Need::Load, parts, ..ask.clone() };
-                let shortage = self.shortage(&load, self.capacity.fixed);
+                let with_model = Ask { parts, ..ask.clone() };
+                let shortage = self.shortage(&with_model, self.capacity.fixed);
                 shortage
                     .map_or(Verdict::Blocked(plan), |own| Verdict::Refuse(Refusal::TooLarge(own)))
             }
@@ -139,13 +146,12 @@ impl State {
     }
 
     fn waits_for_model(&self, ask: &Ask) -> bool {
-        let is_loading = |part| self.parts.get(part).is_some_and(|slot| !slot.is_loaded);
         let replaces = |theirs: &Part, component| {
             theirs.component == component
                 && ask.parts.iter().any(|own| own.component == component && own != theirs)
         };
         let running: Vec<&Ask> = self.runs().filter(|other| other.model == ask.model).collect();
-        ask.parts.iter().any(is_loading)
+        self.awaits_load(ask)
             || self.parts_of(&ask.model).iter().any(|part| replaces(part, Component::Text))
             || ask.need.is_run()
                 && (running.len() >= self.config.max_running
@@ -204,6 +210,10 @@ impl State {
         self.entries.entry(id).and_modify(|entry| entry.status = status);
     }
 
+    fn raise_claim(&mut self, id: u64, claim: Claim) {
+        self.entries.entry(id).and_modify(|entry| entry.claim = entry.claim.min(claim));
+    }
+
     fn start(&mut self, ask: &Ask, bytes: u64) {
         let missing = self.missing(&ask.parts);
         if missing.is_empty() {
@@ -216,6 +226,7 @@ impl State {
             let resident = Resident { phase: Phase::Loading, last_used: self.reading.now };
             self.models.insert(ask.model.clone(), resident);
         }
+        self.raise_claim(ask.id, Claim::StartedLoad);
         for part in missing {
             self.reading.reserved += part.peak;
             self.parts.insert(part, Slot { model: ask.model.clone(), is_loaded: false });

@@ -59,10 +59,9 @@ struct Sample {
 #[derive(Default)]
 pub(crate) struct Gauge {
     samples: VecDeque<Sample>,
-    /// The footprint outside MLX and the caches: now, when last idle, and when last without inputs.
+    /// The footprint outside MLX, the caches and requests' inputs: now, and when last idle.
     outside: u64,
     outside_when_idle: u64,
-    outside_without_inputs: u64,
 }
 
 impl Gauge {
@@ -81,28 +80,26 @@ impl Gauge {
         is_idle: bool,
     ) -> Capacity {
         let &Reading { now, system, allocated, headroom, .. } = reading;
-        let held = self.recent(now, config.lag).map(|sample| sample.allocated);
-        let (least, most) =
-            held.fold((allocated, allocated), |(least, most), own| (least.min(own), most.max(own)));
+        // The least and the most that the system's figures may show of what we account for.
+        let (least, most) = self
+            .recent(now, config.lag)
+            .fold((allocated, allocated + inputs), |(least, most), own| {
+                (least.min(own.allocated), most.max(own.allocated + own.inputs))
+            });
         let footprint_less = |bytes| system.footprint.saturating_sub(bytes);
         self.outside = self.outside.clamp(footprint_less(most), footprint_less(least));
-        let lagging_inputs =
-            self.recent(now, config.lag).map(|sample| sample.inputs).fold(inputs, u64::max);
-        if lagging_inputs == 0 {
-            self.outside_without_inputs = self.outside;
-            self.outside_when_idle = if is_idle { self.outside } else { self.outside_when_idle };
+        if is_idle {
+            self.outside_when_idle = self.outside;
         }
-        let unreserved = self
-            .outside
-            .saturating_sub(lagging_inputs)
-            .max(self.outside.min(self.outside_without_inputs));
+        // An input may not have been read into the memory that is reserved for it yet.
+        let used = self.outside + allocated + inputs.min(footprint_less(self.outside + allocated));
 
         let window = SPIKE + config.lag;
         let best = |gauge: &Self| gauge.recent(now, window).map(|sample| sample.obtainable).max();
-        let beside = system.available + unreserved;
+        let beside = system.available + self.outside;
         let obtainable = match system.is_critical {
-            true => self.outside + allocated,
-            false => best(self).unwrap_or(0).clamp(beside + least, beside + most + lagging_inputs),
+            true => used,
+            false => best(self).unwrap_or(0).clamp(beside + least, beside + most),
         };
         self.samples.push_back(Sample { time: now, allocated, inputs, obtainable });
         self.samples.drain(..self.samples.len() - self.recent(now, window).count());
@@ -112,9 +109,9 @@ impl Gauge {
             sustained: config.limits.ceiling(&system, best(self)),
             current: config.limits.ceiling(&system, Some(obtainable)),
             // MLX counts a buffer before its pages are touched, which hides overhead for a while.
-            overhead: unreserved.max(self.outside_when_idle) + headroom,
+            overhead: self.outside.max(self.outside_when_idle) + headroom,
             idle_overhead: self.outside_when_idle + headroom,
-            used: self.outside + allocated,
+            used,
         }
     }
 }

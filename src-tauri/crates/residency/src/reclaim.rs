@@ -66,7 +66,7 @@ impl State {
 
     /// How to free `bytes` for the ask, if the caches can give up `cached`.
     pub(crate) fn plan(&self, ask: &Ask, bytes: u64, cached: u64) -> Plan {
-        let total = self.reading.reserved.saturating_add(bytes);
+        let total = (self.reading.reserved + self.earmarked()).saturating_add(bytes);
         let lack = |ceiling| total.saturating_sub(self.capacity.under(ceiling));
         match lack(self.capacity.current) {
             _ if bytes == 0 => Plan::Go,

@@ -40,9 +40,18 @@ pub(crate) enum Status {
     Granted,
 }
 
+/// What has been done for a waiter. The more, the earlier it goes, so that the work is not undone.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Claim {
+    StartedLoad,
+    Evicted,
+    None,
+}
+
 pub(crate) struct Entry {
     pub ask: Ask,
     pub status: Status,
+    pub claim: Claim,
 }
 
 impl Entry {
@@ -180,6 +189,19 @@ impl State {
     pub(crate) fn inputs_of(&self, ticket: u64) -> u64 {
         let own = self.granted().filter(|ask| ask.ticket == ticket && ask.need.is_input());
         own.map(|ask| ask.need.bytes()).sum()
+    }
+
+    pub(crate) fn awaits_load(&self, ask: &Ask) -> bool {
+        ask.parts.iter().any(|part| self.parts.get(part).is_some_and(|slot| !slot.is_loaded))
+    }
+
+    /// What is kept free for requests to run in once the loads that they started have ended.
+    pub(crate) fn earmarked(&self) -> u64 {
+        let loading = self
+            .entries
+            .values()
+            .filter(|own| own.claim == Claim::StartedLoad && self.awaits_load(&own.ask));
+        loading.map(|entry| entry.ask.need.bytes()).sum()
     }
 
     pub(crate) fn is_moving_memory(&self) -> bool {

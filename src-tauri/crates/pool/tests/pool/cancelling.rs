@@ -68,7 +68,7 @@ async fn clients_that_leave_while_queued_or_decoding_free_their_places() {
         _ = rig.pool.chat(request(&rig, "llama")) => panic!("there is no third place"),
         () = rig.until(|pool| pool.status().waiting == 1) => {}
     }
-    assert_eq!(rig.pool.status().waiting, 0);
+    rig.until(|pool| pool.status().waiting == 0).await;
     drop((running, release));
     rig.finish().await;
 }

@@ -66,7 +66,8 @@ fn random_world(rng: &mut Rng) -> World {
         let key = rng.choice(keys).unwrap();
         let mut request =
             if rng.u8(..6) == 0 { load(key, at) } else { chat(key, at, rng.u64(1..room / 3)) };
-        request.needs.last_mut().unwrap().1 = seconds(2.0 * rng.f64());
+        request.needs.last_mut().unwrap().1 =
+            seconds(if rng.u8(..8) == 0 { 15.0 } else { 2.0 } * rng.f64());
         for _ in 0..rng.u8(..5).saturating_sub(2) {
             let most = room / rng.choice([3, 30]).unwrap();
             request.needs.insert(0, (Need::Input(rng.u64(1..most)), seconds(0.2)));
@@ -78,8 +79,12 @@ fn random_world(rng: &mut Rng) -> World {
     world.load_time = seconds(0.25 + 3.0 * rng.f64());
     for _ in 0..rng.u8(..3) {
         let key = rng.choice(keys).unwrap().to_owned();
-        let change = [Change::TurnOff(key.clone()), Change::NewFiles(key), Change::FailALoad]
-            [rng.usize(..3)]
+        let change = [
+            Change::TurnOff(key.clone()),
+            Change::NewFiles(key),
+            Change::FailALoad,
+            Change::Stall(rng.u64(..room)),
+        ][rng.usize(..4)]
         .clone();
         world.changes.push((seconds(8.0 * rng.f64()), change));
     }
@@ -108,7 +113,7 @@ fn every_history_stays_under_the_ceiling_and_ends() {
         if world.mac.pressure.is_none_or(|own| own.length <= seconds(2.0)) {
             assert_eq!(world.count(gives_way), 0, "one spike of pressure evicts nothing");
         }
-        for action in &world.log {
+        for (_, action) in &world.log {
             let kind = match action {
                 Action::Refuse { refusal, .. } => format!("{refusal:?}"),
                 Action::Unload { cause, .. } => format!("Unload{cause:?}"),
@@ -118,7 +123,7 @@ fn every_history_stays_under_the_ceiling_and_ends() {
             *seen.entry(kind.split('(').next().unwrap().into()).or_default() += 1;
         }
     });
-    let kinds = "AbortNewest Crowded LoadFailed Outdated Stuck TooLarge TurnedOff UnloadExpired UnloadOutdated UnloadPressure UnloadRoom UnloadUnwanted";
+    let kinds = "AbortNewest Crowded LoadFailed Outdated Stuck TooLarge TurnedOff UnloadExpired UnloadOutdated UnloadPressure UnloadRoom UnloadStalledReply UnloadUnwanted";
     assert!(kinds.split(' ').eq(seen.keys()), "the histories should reach every case: {seen:?}");
 }
 

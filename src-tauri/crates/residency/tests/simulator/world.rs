@@ -48,6 +48,8 @@ pub enum Change {
     TurnOff(String),
     NewFiles(String),
     FailALoad,
+    /// The running replies cannot grow by this much.
+    Stall(u64),
 }
 
 struct Held {
@@ -63,7 +65,7 @@ pub struct World {
     pub models: BTreeMap<String, ModelConfig>,
     pub requests: Vec<Request>,
     pub changes: Vec<(Duration, Change)>,
-    pub log: Vec<Action>,
+    pub log: Vec<(Duration, Action)>,
     pub load_time: Duration,
     now: Duration,
     last_id: u64,
@@ -74,7 +76,23 @@ pub struct World {
     reclaims: Vec<(Duration, u64, u64)>,
     cached: u64,
     fails_a_load: bool,
+    has_stalled: bool,
     turned_off: Vec<String>,
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let (mac, now) = (&self.mac, self.now);
+            eprintln!(
+                "{:?}, lags {:?}, room {}, at {now:?}",
+                mac.pressure,
+                mac.lags,
+                mac.usual_room()
+            );
+            self.log.iter().for_each(|(time, action)| eprintln!("{time:?} {action:?}"));
+        }
+    }
 }
 
 impl World {
@@ -96,12 +114,13 @@ impl World {
             reclaims,
             cached: 0,
             fails_a_load: false,
+            has_stalled: false,
             turned_off: Vec::new(),
         }
     }
 
     pub fn count(&self, matches: impl Fn(&Action) -> bool) -> usize {
-        self.log.iter().filter(|action| matches(action)).count()
+        self.log.iter().filter(|(_, action)| matches(action)).count()
     }
 
     /// Until every request has ended, and any pressure has passed.
@@ -137,6 +156,11 @@ impl World {
                     .parts
                     .iter_mut()
                     .for_each(|part| part.version += 100);
+            }
+            Change::Stall(bytes) => {
+                self.has_stalled = true;
+                self.dispatch(Some(Event::ReplyStalled(bytes)));
+                self.has_stalled = false;
             }
             Change::FailALoad => self.fails_a_load = true,
         }
@@ -248,7 +272,7 @@ impl World {
                 action.reserves() == 0 || self.reserved() <= self.mac.usual_room(),
                 "{action:?} passes the ceiling"
             );
-            self.log.push(action);
+            self.log.push((self.now, action));
         }
     }
 
@@ -329,8 +353,10 @@ impl World {
             Refusal::Crowded(_) => {
                 assert!(is_lasting || alone > self.mac.usual_room(), "{ask:?} fits: {refusal:?}")
             }
+            Refusal::Stuck if self.has_stalled => return assert!(inputs(true) > 0),
             Refusal::Stuck => assert!(
-                is_lasting || inputs(true) > 0 && inputs(false) > 0,
+                is_lasting
+                    || inputs(true) > 0 && (inputs(false) > 0 || alone > self.mac.usual_room()),
                 "{ask:?} held nobody up"
             ),
             Refusal::TimedOut | Refusal::QueueFull => panic!("{ask:?}: {refusal:?}"),
