@@ -1,26 +1,33 @@
-//! Who may call. A web page can post to loopback, and can point a name of its own at it, so both
-//! `Origin` and `Host` are checked, key or no key.
+//! Access control: the API key, and CORS. A web page can post to loopback, or point its own DNS
+//! name at it (DNS rebinding), so `Origin` and `Host` are checked even when there is no key.
 
 use std::net::IpAddr;
 
+use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::header::{self, AUTHORIZATION, HOST, ORIGIN};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::http::header::{AUTHORIZATION, AsHeaderName, HOST, ORIGIN};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use perch_pool::{Code, Failure};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::Shared;
-use crate::error::ApiError;
+use crate::error::ApiResult;
 
 #[derive(Default)]
 pub(crate) struct Access {
     /// Hashes compare in constant time.
     pub key: Option<blake3::Hash>,
-    /// Other machines call it by one of this machine's addresses.
+    /// The server listens beyond loopback, so `Host` may be any IP address.
     pub is_exposed: bool,
     pub hosts: Vec<String>,
     pub origins: Vec<String>,
+}
+
+/// A value that is not ASCII reads as empty, which nothing allows.
+fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
 /// Takes an origin, or a host with its port.
@@ -53,27 +60,29 @@ impl Access {
             || self.hosts.iter().any(|allowed| host_of(allowed) == host)
     }
 
-    fn admit(&self, headers: &HeaderMap, needs_key: bool) -> Result<(), Failure> {
-        let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        if !header(ORIGIN.as_str())
-            .is_none_or(|origin| is_local(origin) || self.lists_origin(origin.as_bytes()))
-        {
+    fn check_site(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let is_allowed = |origin: &str| is_local(origin) || self.lists_origin(origin.as_bytes());
+        if !header(headers, ORIGIN).is_none_or(is_allowed) {
             return Err(Code::Forbidden.because(
                 "Web pages from other sites may not call Perch, unless Settings or --allow-origin names them.",
             ));
         }
-        if !header(HOST.as_str()).is_none_or(|host| self.admits_host(host)) {
+        if !header(headers, HOST).is_none_or(|host| self.admits_host(host)) {
             return Err(Code::Forbidden.because(
                 "Perch does not answer to that host name, unless --allow-host names it.",
             ));
         }
-        let Some(key) = self.key.filter(|_| needs_key) else { return Ok(()) };
-        let bearer = header(AUTHORIZATION.as_str())
+        Ok(())
+    }
+
+    fn check_key(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let Some(key) = self.key else { return Ok(()) };
+        let bearer = header(headers, AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
             .and_then(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer").then_some(token));
         if !bearer
             .into_iter()
-            .chain(header("x-api-key"))
+            .chain(header(headers, "x-api-key"))
             .any(|offered| blake3::hash(offered.trim().as_bytes()) == key)
         {
             return Err(Code::InvalidApiKey.because(
@@ -84,32 +93,46 @@ impl Access {
     }
 }
 
-pub(crate) async fn check(State(shared): State<Shared>, request: Request, next: Next) -> Response {
-    let access = shared.policy.lock().access.clone();
-    let listed = request
-        .headers()
-        .get(ORIGIN)
-        .filter(|origin| access.lists_origin(origin.as_bytes()))
-        .cloned();
-    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    let is_preflight = listed.is_some() && request.method() == Method::OPTIONS;
-    let mut response =
-        match access.admit(request.headers(), !is_preflight && request.uri().path() != "/health") {
-            Err(failure) => ApiError(failure).into_response(),
-            Ok(()) if is_preflight => StatusCode::NO_CONTENT.into_response(),
-            Ok(()) => next.run(request).await,
-        };
-    if let Some(origin) = listed {
-        let headers = response.headers_mut();
-        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(header::VARY, HeaderValue::from_static("Origin"));
-        headers.insert(
-            header::ACCESS_CONTROL_ALLOW_METHODS,
-            HeaderValue::from_static("GET, POST, PATCH, DELETE"),
-        );
-        headers.extend(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
+/// A request passes the `Origin` and `Host` check, then CORS, then the key check. So a foreign
+/// page's preflight gets 403, a listed page's needs no key, and a listed page can read a 401.
+pub(crate) fn protect(routes: Router, shared: &Shared) -> Router {
+    let policy = shared.policy.clone();
+    let cors = CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(move |origin, _| {
+            policy.lock().access.lists_origin(origin.as_bytes())
+        }))
+        .allow_methods([Method::GET, Method::POST, Method::PATCH, Method::DELETE])
+        .allow_headers(AllowHeaders::mirror_request());
+    routes
+        .layer(from_fn_with_state(shared.clone(), require_key))
+        .layer(cors)
+        .layer(from_fn_with_state(shared.clone(), require_known_site))
+}
+
+async fn require_known_site(
+    State(shared): State<Shared>,
+    request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    shared.policy.lock().access.check_site(request.headers())?;
+    let is_preflight = request.method() == Method::OPTIONS;
+    let mut response = next.run(request).await;
+    if is_preflight {
+        // `CorsLayer` answers 200, and Perch's API promises 204.
+        *response.status_mut() = StatusCode::NO_CONTENT;
     }
-    response
+    Ok(response)
+}
+
+async fn require_key(
+    State(shared): State<Shared>,
+    request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    if request.uri().path() != "/health" {
+        shared.policy.lock().access.check_key(request.headers())?;
+    }
+    Ok(next.run(request).await)
 }
 
 #[cfg(test)]

@@ -61,7 +61,7 @@ impl FromRef<Shared> for responses::Store {
 }
 
 fn routes(shared: Shared) -> Router {
-    Router::new()
+    let routes = Router::new()
         .route("/health", get(health))
         .route("/v1/status", get(status))
         .route("/v1/requests", get(request_log::list))
@@ -84,8 +84,8 @@ fn routes(shared: Shared) -> Router {
         .route("/detokenize", post(tokenize::decode))
         .fallback(error::no_route)
         .method_not_allowed_fallback(error::wrong_method)
-        .with_state(shared.clone())
-        .layer(from_fn_with_state(shared.clone(), access::check))
+        .with_state(shared.clone());
+    access::protect(routes, &shared)
         .layer(from_fn_with_state(shared.request_log, request_log::keep))
         .layer(from_fn(anthropic::rewrap_errors))
 }
