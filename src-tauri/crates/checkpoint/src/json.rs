@@ -20,19 +20,20 @@ pub fn read_json(path: &Path) -> Result<Option<Value>> {
         _ => {}
     }
     let bytes = fs::read(path).map_err(|error| Error::in_file(path, error))?;
-    parse(&decode_text(&bytes)).map(Some).map_err(|error| Error::in_file(path, error))
+    let text = decode_text(&bytes);
+    parse(&text).map(Some).map_err(|error| {
+        match text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+            true => {
+                Error::in_file(path, format!("{error}. It is not UTF-8 text; save it as UTF-8"))
+            }
+            false => Error::in_file(path, error),
+        }
+    })
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark.
-pub(crate) fn decode_text(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
+/// UTF-8, or UTF-16 with a byte-order mark. Invalid bytes become U+FFFD.
+pub fn decode_text(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 fn parse(text: &str) -> serde_json::Result<Value> {
@@ -65,6 +66,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_file_in_an_unknown_encoding_is_named_as_such() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, b"{\0}\0").unwrap();
+        assert!(read_json(file.path()).unwrap_err().to_string().contains("not UTF-8"));
+    }
 
     proptest! {
         #[test]

@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 
 pub use config::{Section, check_weight_format};
 pub use detect::{Detection, is_classifier};
-pub use json::read_json;
+pub use json::{decode_text, read_json};
 pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
 pub use stamp::Stamp;
