@@ -1,5 +1,5 @@
-//! How an image is sized and cut for a tower. A layout needs only the image's size, so an image is
-//! estimated before it is decoded.
+//! How an image is sized and cut for a tower. A layout needs only the image's size, so its memory
+//! is estimated before it is decoded.
 
 use std::borrow::Cow;
 
@@ -52,7 +52,7 @@ pub enum Filter {
     Hamming,
 }
 
-/// A stretch of what stands for an image in the prompt.
+/// One part of an image's tokens in the prompt.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece {
     Text(String),
@@ -63,7 +63,7 @@ pub enum Piece {
     Rows(Size, &'static str),
 }
 
-/// How the resized image becomes views.
+/// How the resized image is cut into views: the pictures that the vision tower encodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cut {
     Whole,

@@ -108,9 +108,14 @@ impl Conversation {
     }
 }
 
-/// As JSON, a control character takes up to six bytes.
+/// Some templates write even a message's text as a JSON string.
 fn quoted_bytes(text: &str) -> usize {
-    text.len() + 5 * text.bytes().filter(|byte| *byte < b' ' && !byte.is_ascii_whitespace()).count()
+    let quoted = |byte| match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        ..b' ' => 6,
+        _ => 1,
+    };
+    text.bytes().map(quoted).sum()
 }
 
 fn fields_bytes(fields: &Map<String, Value>, depth: usize) -> usize {
@@ -119,11 +124,14 @@ fn fields_bytes(fields: &Map<String, Value>, depth: usize) -> usize {
 
 /// The recursion is bounded, because `serde_json` parses at most 128 levels.
 fn json_bytes(value: &Value, depth: usize) -> usize {
-    let own = VALUE_BYTES + INDENT_BYTES * depth;
-    own + match value {
+    let indent = INDENT_BYTES * depth;
+    let inner = match value {
         Value::String(text) => quoted_bytes(text),
-        Value::Array(items) => items.iter().map(|item| json_bytes(item, depth + 1)).sum(),
-        Value::Object(fields) => fields_bytes(fields, depth + 1),
+        Value::Array(items) => {
+            indent + items.iter().map(|item| json_bytes(item, depth + 1)).sum::<usize>()
+        }
+        Value::Object(fields) => indent + fields_bytes(fields, depth + 1),
         _ => 0,
-    }
+    };
+    VALUE_BYTES + indent + inner
 }

@@ -10,7 +10,7 @@ pub struct Detokenizer {
     /// The start of a character whose other bytes have not come yet.
     pending: Vec<u8>,
     at_start: bool,
-    /// Special tokens that are spelled out all the same.
+    /// Special tokens whose text is kept, such as `<tool_call>`.
     markers: Vec<u32>,
 }
 

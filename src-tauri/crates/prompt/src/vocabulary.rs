@@ -38,7 +38,7 @@ impl Vocabulary {
         let bytes = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes);
         let mut tokenizer =
             Tokenizer::from_bytes(bytes).map_err(|error| FileError::in_file(&path, error))?;
-        // Files often keep the padding and the cut that they were trained with.
+        // Files often keep the padding and truncation settings from training.
         tokenizer
             .with_padding(None)
             .with_truncation(None)
@@ -78,8 +78,8 @@ impl Vocabulary {
         self.encode_guarded(text, None)
     }
 
-    /// With the tokens that the tokenizer puts around a text or a pair. The longer text is cut
-    /// until there are at most `most` in all.
+    /// With the tokenizer's own special tokens, such as `[CLS]` and `[SEP]`. The longer text is
+    /// truncated until there are at most `most` tokens in all.
     pub fn encode_framed(&self, first: &str, second: Option<&str>, most: usize) -> Result<Passage> {
         let encode = || -> tokenizers::Result<Passage> {
             let frame = self
@@ -110,6 +110,7 @@ impl Vocabulary {
         })
     }
 
+    /// `guard` is the character that keeps typed special tokens as text; see `escape.rs`.
     pub(crate) fn encode_guarded(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
         let tokenizer = &self.tokenizer;
         let encode = || -> tokenizers::Result<Vec<u32>> {
@@ -179,7 +180,7 @@ impl Vocabulary {
         self.tokenizer.get_added_vocabulary().simple_id_to_token(id)
     }
 
-    /// In bytes.
+    /// The length of the longest token, in bytes.
     pub(crate) fn longest_token(&self) -> usize {
         self.longest_token
     }

@@ -30,13 +30,13 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Steps over whitespace, and looks.
+    /// Skips whitespace, and says whether `word` is next.
     pub fn is_at(&mut self, word: &str) -> Step<bool> {
         self.rest = self.rest.trim_start();
         self.sees(word)
     }
 
-    /// Steps over whitespace, and then over `word` if that is next.
+    /// Skips whitespace, and then `word` if that is next.
     pub fn eats(&mut self, word: &str) -> Step<bool> {
         let seen = self.is_at(word)?;
         self.rest = &self.rest[if seen { word.len() } else { 0 }..];
@@ -130,7 +130,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// Runs `read`, and gives what it wrote in place of keeping it.
+    /// Runs `read`, and returns the value that it wrote instead of adding it to `json`.
     pub fn aside(&mut self, read: impl FnOnce(&mut Self) -> Step) -> Step<serde_json::Value> {
         let kept = std::mem::take(&mut self.json);
         let outcome = read(self);

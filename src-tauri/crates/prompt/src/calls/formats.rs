@@ -1,4 +1,4 @@
-//! Reads one call, as far as it has come.
+//! Parses one tool call from the part of it that has been generated so far.
 
 use serde_json::Value;
 
@@ -7,11 +7,11 @@ use super::typing::Types;
 use super::{CallFormat, Tool};
 
 #[derive(Debug, Default)]
-pub(crate) struct Reading {
+pub(crate) struct ParsedCall {
     pub name: Option<String>,
     /// The start of a JSON object, or all of it once the call is complete.
     pub arguments: String,
-    /// Of the text.
+    /// How many bytes of the text were parsed.
     pub consumed: usize,
     pub is_complete: bool,
     /// Another call follows in the same list, with no opening marker of its own.
@@ -27,8 +27,9 @@ struct Call<'a> {
     has_next: bool,
 }
 
-/// `text` follows the opening marker. If it `is_all` there is, the closing marker may be missing.
-pub(crate) fn read(text: &str, format: CallFormat, tools: &[Tool], is_all: bool) -> Reading {
+/// `text` follows the opening marker. With `is_all` the reply has ended, and the closing marker may
+/// be missing.
+pub(crate) fn read(text: &str, format: CallFormat, tools: &[Tool], is_all: bool) -> ParsedCall {
     let (mut cursor, mut call) =
         (Cursor::new(text), Call { format, tools, name: None, is_listed: false, has_next: false });
     let outcome = call.body(&mut cursor).and_then(|()| {
@@ -38,7 +39,7 @@ pub(crate) fn read(text: &str, format: CallFormat, tools: &[Tool], is_all: bool)
             Ok(())
         })
     });
-    Reading {
+    ParsedCall {
         name: call.name,
         consumed: text.len() - cursor.rest.len(),
         arguments: cursor.json,
@@ -125,7 +126,7 @@ impl Call<'_> {
 
     /// `{"name": …, "arguments": …}`, in either order.
     fn envelope(&mut self, cursor: &mut Cursor) -> Step {
-        let mut put_off = Value::Object(Default::default());
+        let mut deferred = Value::Object(Default::default());
         cursor.expect("{")?;
         loop {
             let key = cursor.aside(|cursor| cursor.value(0))?;
@@ -137,7 +138,7 @@ impl Call<'_> {
             } else {
                 match cursor.aside(|cursor| cursor.value(0))? {
                     Value::String(name) if key == "name" => self.named(&name)?,
-                    value if is_arguments => put_off = value,
+                    value if is_arguments => deferred = value,
                     _ => {}
                 }
             }
@@ -148,7 +149,7 @@ impl Call<'_> {
         }
         self.name.as_ref().ok_or(Halt::Malformed)?;
         if cursor.json.is_empty() {
-            let text = put_off.as_str().map_or_else(|| put_off.to_string(), str::to_owned);
+            let text = deferred.as_str().map_or_else(|| deferred.to_string(), str::to_owned);
             let mut whole = Cursor::new(&text);
             self.arguments(&mut whole).map_err(|_| Halt::Malformed)?;
             cursor.json = whole.json;

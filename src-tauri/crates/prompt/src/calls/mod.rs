@@ -57,7 +57,7 @@ impl CallFormat {
         }
     }
 
-    /// What may stand within a call as a special token.
+    /// The markers inside a call, which may be special tokens.
     pub(crate) fn inner_markers(self) -> &'static [&'static str] {
         match self {
             Self::Keyed => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
@@ -66,7 +66,7 @@ impl CallFormat {
         }
     }
 
-    /// From how a template wrote a call of the function `name`.
+    /// The format in which a template wrote a call of the function `name`, in `rendered`.
     pub(crate) fn recognise(rendered: &str, name: &str) -> Option<Self> {
         let signs = [
             (Self::Gemma, format!("<|tool_call>call:{name}")),

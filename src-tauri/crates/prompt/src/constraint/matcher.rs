@@ -3,7 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, TokenParser};
@@ -14,12 +14,12 @@ use crate::stack::on_large_stack;
 use crate::{Result, Vocabulary};
 
 /// What llguidance takes for each token of the vocabulary, while it builds its tries.
-const TRIE_BYTES_PER_TOKEN: u64 = 500;
+const TRIE_BYTES_PER_TOKEN: u64 = 800;
 /// llguidance builds its lexer lazily, and counts that work in units of "fuel". This is its
 /// allowance for compiling, and for each token's mask.
 const COMPILE_FUEL: u64 = 1_000_000;
 const STEP_FUEL: u64 = 200_000;
-const BYTES_PER_FUEL: u64 = 64;
+const BYTES_PER_FUEL: u64 = 32;
 /// How much the record of the reply so far may grow.
 const MAX_PROGRESS_BYTES: u64 = 16 << 20;
 /// How much the lexer may cache for computing masks, before that cache is dropped.
@@ -49,8 +49,6 @@ fn factory(vocabulary: &Vocabulary, end_tokens: &[u32]) -> Result<ParserFactory>
     let mut factory = ParserFactory::new_simple(&tokens).map_err(unenforceable)?;
     let limits = factory.quiet().limits_mut();
     (limits.initial_lexer_fuel, limits.step_lexer_fuel) = (COMPILE_FUEL, STEP_FUEL);
-    // Precomputing would fill the cache in the copy of the parser that never drops it.
-    limits.precompute_large_lexemes = false;
     limits.verbose_errors = false;
     Ok(factory)
 }
@@ -130,7 +128,13 @@ impl Matcher {
         if self.masks.stopped() {
             return Ok(self.masks.token_env.tok_trie().eos_token_set());
         }
-        catch_unwind(AssertUnwindSafe(|| self.masks.compute_mask())).map_err(unenforceable)
+        let mask = catch_unwind(AssertUnwindSafe(|| self.masks.compute_mask()));
+        mask.map_err(|error| match self.masks.stop_reason() {
+            StopReason::NoExtensionBias => {
+                unenforceable("nothing that the model can write matches it.")
+            }
+            _ => unenforceable(error),
+        })
     }
 
     pub fn consume(&mut self, token: u32) -> Result<()> {

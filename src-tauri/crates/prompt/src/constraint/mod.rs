@@ -18,8 +18,9 @@ const TAIL_BYTES: usize = 32;
 
 fn unenforceable(cause: impl std::fmt::Display) -> Error {
     let cause = cause.to_string();
-    let summary: Vec<&str> =
-        cause.lines().take_while(|line| !line.starts_with('<')).take(2).collect();
+    // What follows the cause is a backtrace, or a listing of the generated grammar.
+    let is_prose = |line: &&str| !line.starts_with('<') && !line.contains(" | start: ");
+    let summary: Vec<&str> = cause.lines().take_while(is_prose).take(2).collect();
     Error::InvalidRequest(format!(
         "The schema or pattern cannot be enforced: {:.300}",
         summary.join(" ")
@@ -110,6 +111,16 @@ impl Constraint {
     }
 
     pub fn advance(&mut self, token: u32) -> Result<()> {
+        // The sampler picks a masked token only if the model has no logit for any allowed one.
+        if let Some(allowed) = self.allowed()
+            && allowed.get(token as usize) == Some(&false)
+            && let Some(needed) = allowed.iter().position(|&is_allowed| is_allowed)
+        {
+            let text = String::from_utf8_lossy(&self.vocabulary.bytes(needed as u32)).into_owned();
+            return Err(unenforceable(format!(
+                "it needs token {needed} ({text:?}), which the model cannot write."
+            )));
+        }
         if self.end_tokens.contains(&token) {
             return Ok(());
         }

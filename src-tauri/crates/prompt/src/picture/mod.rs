@@ -29,7 +29,7 @@ enum Format {
 }
 
 struct Header {
-    /// Once upright.
+    /// After the EXIF orientation is applied.
     size: Size,
     bytes_per_pixel: u64,
 }

@@ -13,7 +13,7 @@ pub struct Mosaic {
     placeholder: u32,
     /// The side of what one token covers, in pixels.
     unit: u32,
-    /// The least and the most of a whole image.
+    /// The fewest and the most tokens for an image that is not cut into tiles.
     tokens: [f64; 2],
     /// An image of more tokens than this is cut up.
     whole_up_to: f64,
@@ -55,7 +55,7 @@ impl Mosaic {
         })
     }
 
-    /// Of two that fit its shape alike, the larger, if the image fills half of that.
+    /// Of two grids that match its shape equally, the larger wins if the image fills half of it.
     fn nearest_grid(&self, size: Size, max_side: Option<u32>) -> Option<Size> {
         let shape = |size: Size| f64::from(size.width) / f64::from(size.height);
         let misfit = |grid: Size| (shape(size) - shape(grid)).abs();

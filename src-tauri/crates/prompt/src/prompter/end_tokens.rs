@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use perch_checkpoint::{Checkpoint, Result};
 use serde_json::Value;
 
-use super::dialect::Dialect;
+use super::template_format::TemplateFormat;
 use crate::{CallFormat, Vocabulary};
 
 pub(super) fn find(
     checkpoint: &Checkpoint,
     vocabulary: &Vocabulary,
-    dialect: Option<&Dialect>,
+    template: Option<&TemplateFormat>,
 ) -> Result<Vec<u32>> {
     let (config, generation) = (&checkpoint.config, checkpoint.sidecar("generation_config.json")?);
     let mut tokens = BTreeSet::new();
@@ -20,14 +20,14 @@ pub(super) fn find(
         let ids = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         tokens.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
     }
-    let Some(dialect) = dialect else { return Ok(tokens.into_iter().collect()) };
+    let Some(template) = template else { return Ok(tokens.into_iter().collect()) };
     // Gemma ends a call by opening its result.
     tokens.extend(
-        vocabulary.id("<|tool_response>").filter(|_| dialect.calls == Some(CallFormat::Gemma)),
+        vocabulary.id("<|tool_response>").filter(|_| template.calls == Some(CallFormat::Gemma)),
     );
-    tokens.extend(dialect.named_token("eos_token").and_then(|spelling| vocabulary.id(spelling)));
+    tokens.extend(template.named_token("eos_token").and_then(|spelling| vocabulary.id(spelling)));
 
-    let closing = dialect.after_reply().and_then(|text| vocabulary.encode(text.trim_start()).ok());
+    let closing = template.after_reply().and_then(|text| vocabulary.encode(text.trim_start()).ok());
     let first = closing.and_then(|closing| closing.first().copied());
     tokens.extend(first.filter(|&token| vocabulary.added_spelling(token).is_some()));
     Ok(tokens.into_iter().collect())

@@ -1,9 +1,9 @@
 //! Turns a conversation into one model's tokens.
 
-mod dialect;
 mod end_tokens;
 mod passages;
 mod reply_rules;
+mod template_format;
 mod tools;
 
 use std::ops::Range;
@@ -15,7 +15,7 @@ use perch_ledger::Reservation;
 
 pub use passages::{Passage, PassageLimit, RawInput};
 
-use self::dialect::Dialect;
+use self::template_format::TemplateFormat;
 use crate::ReplyFormat;
 use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
@@ -25,21 +25,19 @@ use crate::{
 
 const MAX_TEXT_BYTES: usize = 8 << 20;
 /// Rendering and tokenizing take up to this many times the text's size in memory. The worst text
-/// is one that the tokenizer splits at every byte.
-const TEXT_EXPANSION: u64 = 600;
-/// A rendered prompt may be this many times as long as its conversation and the template's own text.
-const RENDER_GROWTH: usize = 2;
+/// is one that the tokenizer splits at every byte, and that the template makes half as long again.
+const TEXT_EXPANSION: u64 = 640;
 /// Room for the text that Perch adds, such as the instructions for calling tools.
-const MIN_TEMPLATE_TEXT_BYTES: usize = 512;
+const MIN_TEMPLATE_TEXT_BYTES: usize = 1024;
 
-/// Tokens do not merge across more text than this.
+/// A change in the text does not alter the tokens more than this far before it.
 const MERGE_REACH_BYTES: usize = 128;
 
 #[derive(Debug, Clone, Default)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
     pub images: Vec<PromptImage>,
-    /// Where each message ends, as far as the tokens show.
+    /// The token position at which each message ends. The prefix cache saves state at these.
     pub turn_ends: Vec<usize>,
     /// Where the generation prompt starts. Templates may rewrite what follows on the next turn.
     pub reply_start: usize,
@@ -64,7 +62,7 @@ impl PromptImage {
         self.views(self.file.decode(reservation)?, reservation)
     }
 
-    /// From the decoded file.
+    /// Like [`Self::render`], for a file that is already decoded.
     pub fn views(&self, picture: RgbImage, reservation: &Reservation) -> Result<Vec<RgbImage>> {
         reservation.assert_covers(self.render_bytes());
         self.layout.views(picture)
@@ -81,7 +79,7 @@ pub struct PromptOptions {
 #[derive(Debug)]
 pub struct Prompter {
     vocabulary: Arc<Vocabulary>,
-    dialect: Option<Dialect>,
+    template: Option<TemplateFormat>,
     grammars: Grammars,
     escaper: Escaper,
     processor: Option<Arc<dyn ImageProcessor>>,
@@ -94,15 +92,15 @@ impl Prompter {
         processor: Option<Arc<dyn ImageProcessor>>,
     ) -> perch_checkpoint::Result<Self> {
         let vocabulary = Vocabulary::open(&checkpoint.dir)?;
-        let dialect = Dialect::open(checkpoint)?;
-        let end_tokens = end_tokens::find(checkpoint, &vocabulary, dialect.as_ref())?;
+        let template = TemplateFormat::open(checkpoint)?;
+        let end_tokens = end_tokens::find(checkpoint, &vocabulary, template.as_ref())?;
         let placeholder = processor.as_ref().map(|processor| processor.placeholder());
         let reserved =
             vocabulary.special_ids().chain(end_tokens.iter().copied()).chain(placeholder);
         let escaper = Escaper::new(reserved.filter_map(|id| vocabulary.added_spelling(id)));
         Ok(Self {
             vocabulary: Arc::new(vocabulary),
-            dialect,
+            template,
             grammars: Grammars::default(),
             escaper,
             processor,
@@ -133,21 +131,21 @@ impl Prompter {
 
     /// A template adds text of its own, such as a default system prompt, out of its source.
     fn with_template_text(&self, text_bytes: usize) -> usize {
-        let source_bytes = self.dialect.as_ref().map_or(0, |dialect| dialect.source_bytes);
-        text_bytes + MIN_TEMPLATE_TEXT_BYTES.max(source_bytes / RENDER_GROWTH)
+        let source_bytes = self.template.as_ref().map_or(0, |template| template.source_bytes);
+        text_bytes + MIN_TEMPLATE_TEXT_BYTES.max(source_bytes / 2)
     }
 
     pub fn prompt(&self, conversation: &Conversation, options: PromptOptions) -> Result<Prompt> {
         let window = options.context_window;
         let text_bytes = conversation.text_bytes();
         self.scratch_bytes(text_bytes, window)?;
-        let most_bytes = RENDER_GROWTH * self.with_template_text(text_bytes);
-        let dialect = self.dialect.as_ref().ok_or_else(|| {
+        let most_bytes = self.with_template_text(text_bytes) * 3 / 2;
+        let template = self.template.as_ref().ok_or_else(|| {
             Error::InvalidRequest("The model has no chat template. Use its instruction-tuned version, or /v1/completions.".into())
         })?;
         let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
         let render = |open_reply| {
-            let (text, calls) = dialect
+            let (text, calls) = template
                 .render(conversation, open_reply, &|text| self.escaper.escape(text, guard))?;
             if text.len() > most_bytes {
                 return Err(Error::InvalidRequest(format!(
@@ -167,7 +165,7 @@ impl Prompter {
         )?;
         prompt.reply_start = prompt.tokens.len().saturating_sub(opening);
         prompt.turn_ends = self.turn_ends(&prompt.tokens);
-        if dialect.folds_system {
+        if template.folds_system {
             prompt.turn_ends.extend(self.system_end(conversation, &text, &prompt.tokens, guard));
             prompt.turn_ends.sort_unstable();
         }
@@ -188,7 +186,7 @@ impl Prompter {
         Ok(ours.len() - shared_length(&ours, &theirs))
     }
 
-    /// After each end token, and the line break that follows it.
+    /// The position after each end token, and after its line break if it has one.
     fn turn_ends(&self, tokens: &[u32]) -> Vec<usize> {
         let is_break = |index: usize| {
             tokens.get(index).is_some_and(|&token| self.vocabulary.bytes(token) == b"\n")
@@ -197,7 +195,7 @@ impl Prompter {
         ends.map(|end| end + usize::from(is_break(end))).collect()
     }
 
-    /// Found by its text, where no token marks it.
+    /// Where the system message ends, for templates that write no end token after it.
     fn system_end(
         &self,
         conversation: &Conversation,

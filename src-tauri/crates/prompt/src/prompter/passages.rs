@@ -4,9 +4,9 @@ use super::{Prompter, too_long};
 use crate::{Error, Prompt, Result};
 
 /// What Qwen3's rerankers were trained with.
-const JUDGE_OPENING: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n";
-const JUDGE_CLOSING: &str = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
-const JUDGE_INSTRUCTION: &str =
+const RERANK_OPENING: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n";
+const RERANK_CLOSING: &str = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
+const RERANK_INSTRUCTION: &str =
     "Given a web search query, retrieve relevant passages that answer the query";
 
 #[derive(Debug, Clone)]
@@ -34,7 +34,7 @@ pub struct Passage {
 #[derive(Debug, Clone, Copy)]
 pub struct PassageLimit {
     pub tokens: usize,
-    /// Otherwise a longer passage is an error.
+    /// A longer passage is cut to fit. If not, it is an error.
     pub truncates: bool,
 }
 
@@ -73,7 +73,7 @@ impl Prompter {
         }
     }
 
-    /// Special tokens in the text count as such, and the tokenizer adds its own.
+    /// Special tokens in the text become those tokens, and the tokenizer adds its own, such as BOS.
     pub fn raw_prompt(&self, input: &RawInput, window: usize) -> Result<Prompt> {
         let tokens = self.raw_tokens(input, usize::MAX)?.tokens;
         match tokens.len() {
@@ -88,13 +88,13 @@ impl Prompter {
         limit.check(passage.tokens.len()).map(|()| passage)
     }
 
-    /// For a cross-encoder.
+    /// A query and a document as one input, for a cross-encoder.
     pub fn pair(&self, query: &str, document: &str, limit: PassageLimit) -> Result<Passage> {
         let passage = self.vocabulary.encode_framed(query, Some(document), limit.cut_to())?;
         limit.check(passage.tokens.len()).map(|()| passage)
     }
 
-    /// For a language model that answers with one of [`Self::verdict_tokens`].
+    /// The prompt for a reranker like Qwen3's, which answers with one of [`Self::verdict_tokens`].
     pub fn judgement(
         &self,
         instruction: Option<&str>,
@@ -104,19 +104,19 @@ impl Prompter {
     ) -> Result<Passage> {
         let body = format!(
             "<Instruct>: {}\n<Query>: {query}\n<Document>: {document}",
-            instruction.unwrap_or(JUDGE_INSTRUCTION)
+            instruction.unwrap_or(RERANK_INSTRUCTION)
         );
         let guard = super::guard_for([body.as_str()].into_iter())?;
         let mut body =
             self.vocabulary.encode_guarded(&self.escaper.escape(&body, guard), Some(guard))?;
         let (opening, closing) =
-            (self.vocabulary.encode(JUDGE_OPENING)?, self.vocabulary.encode(JUDGE_CLOSING)?);
+            (self.vocabulary.encode(RERANK_OPENING)?, self.vocabulary.encode(RERANK_CLOSING)?);
         body.truncate(limit.cut_to().saturating_sub(opening.len() + closing.len()));
         let tokens = [opening, body, closing].concat();
         limit.check(tokens.len()).map(|()| Passage { tokens, segments: Vec::new() })
     }
 
-    /// "no", then "yes".
+    /// The ids of "no" and "yes".
     pub fn verdict_tokens(&self) -> Result<[u32; 2]> {
         let missing = || {
             Error::InvalidRequest(

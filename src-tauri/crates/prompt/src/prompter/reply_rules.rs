@@ -27,7 +27,7 @@ impl Prompter {
                 .map(|(_, markers)| markers)
         };
         let markers =
-            self.dialect.as_ref().and_then(|dialect| dialect.thinking).or_else(in_vocabulary);
+            self.template.as_ref().and_then(|template| template.thinking).or_else(in_vocabulary);
         let [starts_thinking, has_closed] = markers
             .map_or([false; 2], |markers| markers.map(|marker| text.trim_end().ends_with(marker)));
         ReplyFormat {
@@ -54,7 +54,7 @@ impl Prompter {
         // If the template has no reasoning markers, the grammar does not allow them either.
         format.thinking.take_if(|_| {
             !format.starts_thinking
-                && self.dialect.as_ref().is_none_or(|dialect| dialect.thinking.is_none())
+                && self.template.as_ref().is_none_or(|template| template.thinking.is_none())
         });
         Constraint::new(
             demands,

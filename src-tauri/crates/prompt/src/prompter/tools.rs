@@ -1,4 +1,4 @@
-//! Rewrites tool traffic for templates that would drop it.
+//! Rewrites tools, calls and results for templates that would drop or refuse them.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -122,7 +122,7 @@ pub(super) fn write_python_calls(fields: &mut serde_json::Map<String, Value>) {
 pub(super) const PROBE_NAME: &str = "probe_tool";
 pub(super) const PROBE_TEXTS: [&str; 3] = ["Probe7Description", "Probe7Argument", "Probe7Result"];
 
-/// The template variables of a whole round trip, whose result is `content`.
+/// The template variables for a test conversation with a tool, a call, and `content` as its result.
 pub(super) fn probe(content: Value) -> [(String, Value); 2] {
     let [description, argument, _] = PROBE_TEXTS;
     let parameters = json!({"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]});

@@ -12,12 +12,12 @@ pub struct ReplyFormat {
     pub calls: Option<CallFormat>,
     /// What opens reasoning, and what closes it.
     pub thinking: Option<[&'static str; 2]>,
-    /// The prompt has opened it already.
+    /// The prompt ends with the marker that opens reasoning.
     pub starts_thinking: bool,
 }
 
 impl ReplyFormat {
-    /// Those that are special tokens must be spelled out for the splitter.
+    /// Every marker. The detokenizer keeps these, though it drops other special tokens.
     pub fn markers(&self) -> Vec<&'static str> {
         let calls = self.calls.into_iter().flat_map(|format| {
             format.markers().into_iter().chain(format.inner_markers().iter().copied())
@@ -39,11 +39,11 @@ pub enum Delta {
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Place {
+enum State {
     Start,
     Reasoning,
     Text,
-    /// With how much of its arguments has been passed on, once it has begun.
+    /// In a tool call. Once it has begun to stream, the bytes of its arguments sent so far.
     Call(Option<usize>),
 }
 
@@ -51,7 +51,7 @@ enum Place {
 pub struct Splitter {
     format: ReplyFormat,
     tools: Vec<Tool>,
-    place: Place,
+    state: State,
     pending: String,
     /// Whitespace after a marker is dropped.
     skips_space: bool,
@@ -64,7 +64,7 @@ pub struct Splitter {
 impl Splitter {
     pub fn new(format: ReplyFormat, tools: Vec<Tool>) -> Self {
         Self {
-            place: if format.starts_thinking { Place::Reasoning } else { Place::Start },
+            state: if format.starts_thinking { State::Reasoning } else { State::Start },
             skips_space: format.starts_thinking,
             format,
             tools,
@@ -80,7 +80,7 @@ impl Splitter {
         self.pending.push_str(text);
         let mut deltas = Vec::new();
         while let Some(next) = self.step(&mut deltas, is_last) {
-            self.place = next;
+            self.state = next;
         }
         deltas.retain(|delta| !matches!(delta, Delta::Reasoning(text) | Delta::Text(text) | Delta::Arguments(text) if text.is_empty()));
         deltas
@@ -94,37 +94,37 @@ impl Splitter {
         self.pending.len() - self.pending.trim_start().len()
     }
 
-    /// Gives the next place, or `None` to wait for more.
-    fn step(&mut self, deltas: &mut Vec<Delta>, is_last: bool) -> Option<Place> {
+    /// The next state, or `None` to wait for more text.
+    fn step(&mut self, deltas: &mut Vec<Delta>, is_last: bool) -> Option<State> {
         if self.skips_space {
             self.take(self.leading_space());
             self.skips_space = self.pending.is_empty();
         }
-        match (self.place, self.format.thinking, self.format.calls) {
-            (Place::Start, Some([open, _]), _) if self.pending.trim_start().starts_with(open) => {
+        match (self.state, self.format.thinking, self.format.calls) {
+            (State::Start, Some([open, _]), _) if self.pending.trim_start().starts_with(open) => {
                 self.take(self.leading_space() + open.len());
                 self.skips_space = true;
-                Some(Place::Reasoning)
+                Some(State::Reasoning)
             }
-            (Place::Start, Some([open, _]), _)
+            (State::Start, Some([open, _]), _)
                 if open.starts_with(self.pending.trim_start()) && !is_last =>
             {
                 None
             }
-            (Place::Start, ..) | (Place::Reasoning, None, _) | (Place::Call(_), _, None) => {
-                Some(Place::Text)
+            (State::Start, ..) | (State::Reasoning, None, _) | (State::Call(_), _, None) => {
+                Some(State::Text)
             }
-            (Place::Reasoning, Some([_, close]), _) => {
+            (State::Reasoning, Some([_, close]), _) => {
                 let (text, is_closed) = self.up_to(close, is_last);
                 deltas.push(Delta::Reasoning(text));
                 is_closed.then(|| {
                     self.take(self.leading_space() + close.len());
                     self.skips_space = true;
-                    Place::Text
+                    State::Text
                 })
             }
-            (Place::Text, _, format) => self.text(format, deltas, is_last),
-            (Place::Call(sent), _, Some(format)) => self.call(format, sent, deltas, is_last),
+            (State::Text, _, format) => self.text(format, deltas, is_last),
+            (State::Call(sent), _, Some(format)) => self.call(format, sent, deltas, is_last),
         }
     }
 
@@ -151,7 +151,7 @@ impl Splitter {
         format: Option<CallFormat>,
         deltas: &mut Vec<Delta>,
         is_last: bool,
-    ) -> Option<Place> {
+    ) -> Option<State> {
         let open = format.map_or("", |format| format.markers()[0]);
         let (text, is_call) = match self.pending.trim_start().chars().next() {
             _ if !open.is_empty() => self.up_to(open, is_last),
@@ -163,7 +163,7 @@ impl Splitter {
         deltas.push(Delta::Text(text));
         is_call.then(|| {
             self.before_call = self.take(self.leading_space() + open.len());
-            Place::Call(None)
+            State::Call(None)
         })
     }
 
@@ -173,31 +173,31 @@ impl Splitter {
         mut sent: Option<usize>,
         deltas: &mut Vec<Delta>,
         is_last: bool,
-    ) -> Option<Place> {
-        let reading = calls::read(&self.pending, format, &self.tools, is_last);
+    ) -> Option<State> {
+        let parsed = calls::read(&self.pending, format, &self.tools, is_last);
         if let Some(name) =
-            reading.name.filter(|_| reading.is_complete || reading.arguments.len() >= COMMIT_BYTES)
+            parsed.name.filter(|_| parsed.is_complete || parsed.arguments.len() >= COMMIT_BYTES)
         {
             deltas.extend(sent.is_none().then_some(Delta::Call(name)));
-            deltas.push(Delta::Arguments(reading.arguments[sent.unwrap_or(0)..].to_owned()));
-            sent = Some(reading.arguments.len());
+            deltas.push(Delta::Arguments(parsed.arguments[sent.unwrap_or(0)..].to_owned()));
+            sent = Some(parsed.arguments.len());
         }
-        if reading.is_complete {
-            self.take(reading.consumed);
+        if parsed.is_complete {
+            self.take(parsed.consumed);
             (self.complete_calls, self.skips_space) = (self.complete_calls + 1, true);
-            if reading.has_next {
+            if parsed.has_next {
                 self.before_call.clear();
-                return Some(Place::Call(None));
+                return Some(State::Call(None));
             }
-        } else if reading.is_malformed {
+        } else if parsed.is_malformed {
             deltas.extend(sent.map(|_| Delta::CallBroken));
             deltas.push(Delta::Text(std::mem::take(&mut self.before_call)));
             self.has_text = true;
         } else {
-            self.place = Place::Call(sent);
+            self.state = State::Call(sent);
             return None;
         }
-        Some(Place::Text)
+        Some(State::Text)
     }
 }
 

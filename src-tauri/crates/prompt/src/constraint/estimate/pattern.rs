@@ -8,8 +8,9 @@ const BYTES_PER_BYTE: u64 = 600;
 const UNICODE_CLASS_BYTES: u64 = 64 << 10;
 /// Case folding visits every character of a class, so this stands for time as well as memory.
 const FOLDED_CLASS_BYTES: u64 = 1 << 20;
-/// The lexer may copy the rest of the pattern once for each group and each optional item.
-const BYTES_PER_COPIED_BYTE: u64 = 16;
+/// The lexer may copy the pattern once for each group and each optional item. These are per byte.
+const GROUP_BYTES: u64 = 64;
+const OPTIONAL_BYTES: u64 = 8;
 
 pub(super) struct Pattern {
     pub bytes: u64,
@@ -19,7 +20,7 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub fn of(text: &str) -> Self {
-        let (mut classes, mut unicode_classes, mut copies) = (0, 0, 0);
+        let (mut classes, mut unicode_classes, mut per_byte) = (0, 0, BYTES_PER_BYTE);
         let mut rest = text.as_bytes();
         while let [first, after @ ..] = rest {
             rest = after;
@@ -32,7 +33,8 @@ impl Pattern {
                     rest = after.strip_prefix(b"{").filter(|_| takes_brace).unwrap_or(after);
                 }
                 (b'[', _) => classes += 1,
-                (b'?' | b'*' | b'{' | b')', _) => copies += 1,
+                (b')', _) => per_byte += GROUP_BYTES,
+                (b'?' | b'*' | b'{', _) => per_byte += OPTIONAL_BYTES,
                 _ => {}
             }
         }
@@ -44,7 +46,7 @@ impl Pattern {
         let folded = if text.split("(?").skip(1).any(has_fold_flag) { classes } else { 0 };
         Self {
             bytes: BASE_BYTES
-                + text.len() as u64 * (BYTES_PER_BYTE + copies * BYTES_PER_COPIED_BYTE)
+                + text.len() as u64 * per_byte
                 + unicode_classes * UNICODE_CLASS_BYTES
                 + folded * FOLDED_CLASS_BYTES,
             branches: classes + 3,

@@ -11,7 +11,7 @@ use crate::calls::type_of;
 
 /// One subschema in llguidance's tree.
 const NODE_BYTES: u64 = 400;
-/// The grammar rules for one value or property.
+/// One grammar rule, with the copies made while the grammar is optimised.
 const RULE_BYTES: u64 = 1500;
 /// The lexer's expressions, for each byte of a name or a constant.
 const LITERAL_BYTES: u64 = 60;
@@ -149,11 +149,11 @@ impl<'a> Shape<'a> {
         let (count, names) = (members.len() as u64, container.name_bytes());
         let inner = || members.values().chain([rest]);
         // A bound on an object repeats its properties once for each of them.
-        let per_pair = if !is_array && count_bound.is_some() { RULE_BYTES / 2 } else { 2 };
-        // A repeat takes a few rules for each binary digit of its count.
-        let repeats = count_bound.map_or(0, |bound| 4 + u64::from(bound.max(1).ilog2()) * 2);
+        let per_pair = if !is_array && count_bound.is_some() { 5 * RULE_BYTES } else { 2 };
+        // The rules for a repeat grow with the square of its count's binary digits.
+        let bits = count_bound.map_or(0, |bound| 1 + u64::from(bound.max(1).ilog2()));
         let own_rules = [
-            (8 + 2 * count + repeats) * RULE_BYTES,
+            (8 + 8 * count + bits * (8 + bits / 2)) * RULE_BYTES,
             names * LITERAL_BYTES,
             count * count * per_pair,
             patterns.1,
@@ -171,5 +171,5 @@ impl<'a> Shape<'a> {
 /// A bound on a number becomes a pattern that grows with the square of its digits.
 pub(super) fn number_bytes(bound: Option<&Value>) -> u64 {
     let digits = bound.and_then(Value::as_f64).map_or(0, |bound| bound.to_string().len() as u64);
-    digits * (500 + digits * 300)
+    digits * (300 + digits * 100)
 }

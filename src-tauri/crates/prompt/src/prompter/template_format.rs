@@ -1,5 +1,5 @@
-//! Hands messages to a chat template in the form that it can take. What that form is, is found
-//! by trying the template, not by the model's name.
+//! The form in which a chat template takes messages, tools and images. It is found by rendering
+//! test conversations, so no list of model names is needed.
 
 use std::borrow::Cow;
 
@@ -15,15 +15,17 @@ const FILLER: &str = "Hi";
 const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
 #[derive(Debug)]
-pub(super) struct Dialect {
-    template: ChatTemplate,
+pub(super) struct TemplateFormat {
+    jinja: ChatTemplate,
     pub source_bytes: usize,
     /// `bos_token`, `eos_token` and the like.
     named_tokens: Map<String, Value>,
-    /// Otherwise content is a list of parts even when it is only text.
+    /// A message's `content` may be a string. If not, even plain text is a list of parts.
     takes_strings: bool,
     takes_system: bool,
+    /// It keeps a system message that is not the first message.
     takes_late_system: bool,
+    /// It can write an image inside a tool's result.
     takes_result_images: bool,
     /// No token stands between the system message and the user's.
     pub folds_system: bool,
@@ -34,12 +36,12 @@ pub(super) struct Dialect {
     pub thinking: Option<[&'static str; 2]>,
 }
 
-impl Dialect {
+impl TemplateFormat {
     /// `None` if the checkpoint has no chat template.
     pub fn open(checkpoint: &Checkpoint) -> perch_checkpoint::Result<Option<Self>> {
         let Some(source) = checkpoint.chat_template()? else { return Ok(None) };
-        let mut dialect = Self {
-            template: ChatTemplate::new(&source)?,
+        let mut template = Self {
+            jinja: ChatTemplate::new(&source)?,
             source_bytes: source.len(),
             named_tokens: named_tokens(checkpoint)?,
             takes_strings: true,
@@ -54,19 +56,19 @@ impl Dialect {
                 .find(|(sign, _)| source.contains(sign))
                 .map(|(_, markers)| markers),
         };
-        dialect.takes_strings = dialect.keeps(&[Role::User], 0);
-        dialect.takes_system = dialect.keeps(&[Role::System, Role::User], 0);
-        dialect.takes_late_system =
-            dialect.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
-        dialect.folds_system = dialect
+        template.takes_strings = template.keeps(&[Role::User], 0);
+        template.takes_system = template.keeps(&[Role::System, Role::User], 0);
+        template.takes_late_system =
+            template.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
+        template.folds_system = template
             .probe(&[Role::System, Role::User], 0)
             .and_then(|text| Some(text.split_once(PROBE)?.1.trim_start().starts_with(FILLER)))
             .unwrap_or(false);
-        dialect.probe_tools();
-        if dialect.calls.is_none() && source.contains("<|tool_list_start|>") {
-            (dialect.calls, dialect.omits_calls) = (Some(CallFormat::Python), true);
+        template.probe_tools();
+        if template.calls.is_none() && source.contains("<|tool_list_start|>") {
+            (template.calls, template.omits_calls) = (Some(CallFormat::Python), true);
         }
-        Ok(Some(dialect))
+        Ok(Some(template))
     }
 
     pub fn named_token(&self, name: &str) -> Option<&str> {
@@ -78,6 +80,7 @@ impl Dialect {
         Some(self.probe(&[Role::User, Role::Assistant], 1)?.rsplit_once(PROBE)?.1.to_owned())
     }
 
+    /// Whether the text of the message at index `marked` appears in the rendered conversation.
     fn keeps(&self, roles: &[Role], marked: usize) -> bool {
         self.probe(roles, marked).is_some_and(|text| text.contains(PROBE))
     }
@@ -94,7 +97,7 @@ impl Dialect {
         let render = |content: Value| {
             let mut variables = self.named_tokens.clone();
             variables.extend(tools::probe(content));
-            self.template
+            self.jinja
                 .render(&variables)
                 .ok()
                 .filter(|text| tools::PROBE_TEXTS.iter().all(|probe| text.contains(probe)))
@@ -109,7 +112,8 @@ impl Dialect {
             (plain.and_then(|text| CallFormat::recognise(&text, tools::PROBE_NAME)), takes_images);
     }
 
-    /// Also gives the format in which the text asks for calls.
+    /// The prompt, and the tool-call format that it tells the model to use. `open_reply` is
+    /// `add_generation_prompt`.
     pub fn render(
         &self,
         conversation: &Conversation,
@@ -138,7 +142,7 @@ impl Dialect {
                 messages.iter().map(|message| self.message(message, escape)).collect(),
             );
             variables.insert("add_generation_prompt".into(), open_reply.into());
-            Ok(self.template.render(&variables)? + &begun.unwrap_or_default())
+            Ok(self.jinja.render(&variables)? + &begun.unwrap_or_default())
         };
         let as_plain_text =
             || Ok((write(&tools::as_plain_text(conversation), &[])?, CallFormat::Tagged));
