@@ -1,6 +1,6 @@
 //! Benchmarks and the doctor, for the window.
 
-use perch_benchmarks::{Outcome, Progress, Trial};
+use perch_benchmarks::{Benchmark, Outcome, Progress};
 use perch_pool::{Code, Failure, Pool};
 use tauri::State;
 use tauri::ipc::Channel;
@@ -15,7 +15,7 @@ pub async fn run_trial(
     pool: State<'_, Pool>,
     cancel: State<'_, Cancel>,
     model: String,
-    trial: Trial,
+    trial: Benchmark,
     updates: Channel<Progress>,
 ) -> Result<Outcome, Failure> {
     let (cancelled, report) = (cancel.0.notified(), |progress| drop(updates.send(progress)));

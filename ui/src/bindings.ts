@@ -52,7 +52,7 @@ export const commands = {
 	deleteChat: (id: number) => __TAURI_INVOKE<null>("delete_chat", { id }),
 	/**  Asks where to save it. */
 	exportChat: (id: number, format: ExportFormat) => __TAURI_INVOKE<null>("export_chat", { id, format }),
-	runTrial: (model: string, trial: Trial, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_trial", { model, trial, updates }),
+	runTrial: (model: string, trial: Benchmark, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_trial", { model, trial, updates }),
 	cancelTrial: () => __TAURI_INVOKE<void>("cancel_trial"),
 	imageTokens: (model: string, id: number) => __TAURI_INVOKE<number>("image_tokens", { model, id }),
 	attachImage: (name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { name, base64 }),
@@ -88,6 +88,12 @@ export type Attachment = {
 	/**  A data URL. */
 	thumbnail: string,
 };
+
+export type Benchmark = {
+	kind: "speed",
+} & SpeedOptions | {
+	kind: "accuracy",
+} & AccuracyOptions | { kind: "doctor" };
 
 export type CacheKind = "prompts" | "images";
 
@@ -496,12 +502,6 @@ export type Starter = {
 };
 
 export type Tier = "safe" | "balanced" | "aggressive";
-
-export type Trial = {
-	kind: "speed",
-} & SpeedOptions | {
-	kind: "accuracy",
-} & AccuracyOptions | { kind: "doctor" };
 
 export type Turn = {
 	role: Speaker,

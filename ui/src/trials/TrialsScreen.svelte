@@ -2,7 +2,7 @@
   import Screen from "../app/Screen.svelte";
   import { findModel } from "../app/backend.svelte";
   import { shell } from "../app/shell.svelte";
-  import { commands, type Overview, type Progress, type Trial } from "../bindings";
+  import { commands, type Overview, type Progress, type Benchmark } from "../bindings";
   import { readAsBase64 } from "../chat/files";
   import Banner from "../controls/Banner.svelte";
   import Bar from "../controls/Bar.svelte";
@@ -30,15 +30,15 @@
   });
 
   const number = (label: keyof typeof fields) => parseWhole(label, fields[label], 0, LARGEST);
-  const run = (describe: () => Trial | Promise<Trial>) => trials.run(trials.picked ?? "", describe);
-  const speed = (): Trial => ({
+  const run = (describe: () => Benchmark | Promise<Benchmark>) => trials.run(trials.picked ?? "", describe);
+  const speed = (): Benchmark => ({
     kind: "speed",
     prompt_tokens: number("Prompt tokens"),
     reply_tokens: null,
     batch: number("Batch"),
   });
 
-  async function accuracy(chosen?: File): Promise<Trial> {
+  async function accuracy(chosen?: File): Promise<Benchmark> {
     const file = chosen ? { name: chosen.name, base64: await readAsBase64(chosen) } : null;
     return {
       kind: "accuracy",

@@ -1,6 +1,6 @@
 import { Channel } from "@tauri-apps/api/core";
 import { shell } from "../app/shell.svelte";
-import { commands, type Outcome, type Progress, type Trial } from "../bindings";
+import { commands, type Outcome, type Progress, type Benchmark } from "../bindings";
 import { toFailure } from "../failure";
 
 /** Benchmarks go on, and keep their results, while another screen is shown. */
@@ -13,7 +13,7 @@ class Trials {
   outcomes = $state.raw<Outcome[]>([]);
 
   /** `describe` may have a file to read, or a field to refuse. */
-  async run(model: string, describe: () => Trial | Promise<Trial>): Promise<void> {
+  async run(model: string, describe: () => Benchmark | Promise<Benchmark>): Promise<void> {
     if (this.running) return;
     [this.running, this.problem] = [{ step: "Starting", done: 0, total: 0 }, null];
     const updates = new Channel<Progress>();

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use perch_benchmarks::Trial;
+use perch_benchmarks::Benchmark;
 use perch_pool::Pool;
 use serde_json::json;
 
@@ -14,7 +14,7 @@ use crate::body::Body;
 use crate::error::{ApiError, ApiResult, invalid};
 
 pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (model, trial): (String, Trial) = body
+    let (model, trial): (String, Benchmark) = body
         .translate(|body, _| {
             let trial = serde_json::from_value(body.map.clone().into());
             let trial = trial.map_err(|error| {

@@ -1,11 +1,12 @@
-//! Benchmarks and the doctor. They use a model as it is loaded, and unload none.
+//! Benchmarks and the doctor. They use a model as it is loaded, and ask the pool to unload no
+//! other model for them.
 
 mod accuracy;
 mod doctor;
 mod pictures;
 mod report;
 mod speed;
-mod subject;
+mod target;
 
 use perch_pool::{Code, Pool, Result};
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,7 @@ pub use speed::SpeedOptions;
 
 #[derive(Debug, Clone, Serialize, Deserialize, specta::Type)]
 #[serde(tag = "kind", rename_all = "lowercase")]
-pub enum Trial {
+pub enum Benchmark {
     Speed(SpeedOptions),
     Accuracy(AccuracyOptions),
     Doctor,
@@ -43,16 +44,16 @@ impl Reporter<'_> {
 pub async fn run(
     pool: &Pool,
     model: &str,
-    trial: Trial,
+    benchmark: Benchmark,
     on_progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Outcome> {
-    let (subject, reporter) = (subject::Subject::find(pool, model).await?, Reporter(on_progress));
-    let report = match trial {
-        Trial::Speed(options) => speed::run(&subject, options, reporter).await?,
-        Trial::Accuracy(options) => accuracy::run(&subject, options, reporter).await?,
-        Trial::Doctor => doctor::run(&subject, reporter).await,
+    let (target, reporter) = (target::Target::find(pool, model).await?, Reporter(on_progress));
+    let report = match benchmark {
+        Benchmark::Speed(options) => speed::run(&target, options, reporter).await?,
+        Benchmark::Accuracy(options) => accuracy::run(&target, options, reporter).await?,
+        Benchmark::Doctor => doctor::run(&target, reporter).await,
     };
-    Ok(Outcome::new(subject.name, report))
+    Ok(Outcome::new(target.name, report))
 }
 
 fn within(name: &str, value: Option<u32>, most: u32) -> Result<Option<usize>> {

@@ -1,4 +1,4 @@
-//! What a trial found, as data and as text to paste.
+//! What a benchmark found, as data and as text to paste.
 
 use std::fmt::{self, Display};
 
@@ -82,7 +82,7 @@ impl Outcome {
 }
 
 impl Report {
-    /// Only the doctor can find fault.
+    /// False only if one of the doctor's checks failed.
     pub fn is_healthy(&self) -> bool {
         let Self::Doctor { checks, .. } = self else { return true };
         checks.iter().all(|check| check.status != CheckStatus::Fail)

@@ -7,7 +7,7 @@ use perch_pool::{ChatRequest, Message, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::report::Measure;
-use crate::subject::{Answer, Subject, follow_up};
+use crate::target::{Answer, Target, follow_up};
 use crate::{Report, Reporter, within};
 
 const STEPS: usize = 4;
@@ -22,41 +22,41 @@ pub struct SpeedOptions {
 }
 
 /// The reply has exactly `tokens` tokens.
-async fn write(subject: &Subject, messages: Vec<Message>, tokens: usize) -> Result<Answer> {
-    subject.ask(ChatRequest { ignores_end: true, ..subject.request(messages, tokens) }).await
+async fn generate(target: &Target, messages: Vec<Message>, tokens: usize) -> Result<Answer> {
+    target.ask(ChatRequest { ignores_end: true, ..target.request(messages, tokens) }).await
 }
 
 pub(crate) async fn run(
-    subject: &Subject,
+    target: &Target,
     options: SpeedOptions,
     reporter: Reporter<'_>,
 ) -> Result<Report> {
     let prompt_tokens = within("prompt_tokens", options.prompt_tokens, 1 << 18)?
-        .unwrap_or((subject.window / 2).min(512));
+        .unwrap_or((target.window / 2).min(512));
     let reply_tokens = within("reply_tokens", options.reply_tokens, 1 << 14)?
-        .unwrap_or((subject.window / 16).min(64))
+        .unwrap_or((target.window / 16).min(64))
         .max(2);
     let batch = within("batch", options.batch, 32)?.unwrap_or(4);
     let short = SHORT_PROMPT.min(prompt_tokens);
 
     reporter.step("Loading and warming up", 0, STEPS);
-    subject.load_for_chat().await?;
-    write(subject, vec![subject.fresh_message(short).await?], 2).await?;
+    target.load_for_chat().await?;
+    generate(target, vec![target.fresh_message(short).await?], 2).await?;
 
     reporter.step("Prefill and decode", 1, STEPS);
-    let message = subject.fresh_message(prompt_tokens).await?;
+    let message = target.fresh_message(prompt_tokens).await?;
     let Answer { text, summary: cold, .. } =
-        write(subject, vec![message.clone()], reply_tokens).await?;
+        generate(target, vec![message.clone()], reply_tokens).await?;
     let computed = cold.prompt_tokens - cold.stats.cached_tokens;
 
     reporter.step("Cached follow-up", 2, STEPS);
-    let warm = write(subject, follow_up(message, &text), 1).await?.summary;
+    let warm = generate(target, follow_up(message, &text), 1).await?.summary;
 
     reporter.step("Batch", 3, STEPS);
-    let messages = try_join_all((0..batch).map(|_| subject.fresh_message(short))).await?;
+    let messages = try_join_all((0..batch).map(|_| target.fresh_message(short))).await?;
     let started = Instant::now();
     let answers = try_join_all(
-        messages.into_iter().map(|message| write(subject, vec![message], reply_tokens)),
+        messages.into_iter().map(|message| generate(target, vec![message], reply_tokens)),
     )
     .await?;
     let seconds = started.elapsed().as_secs_f64();
@@ -72,7 +72,7 @@ pub(crate) async fn run(
     let shared = if cold.stats.max_batch > 1 { ", beside other requests" } else { "" };
     let drafted = match cold.stats.draft_tokens {
         0 => String::new(),
-        guesses => format!(", {} of {guesses} drafted tokens kept", cold.stats.accepted_tokens),
+        count => format!(", {} of {count} drafted tokens kept", cold.stats.accepted_tokens),
     };
     let measures = vec![
         measure(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use perch_benchmarks::{
-    AccuracyOptions, MAX_FILE_BYTES, Outcome, Progress, QuestionFile, SpeedOptions, Trial,
+    AccuracyOptions, Benchmark, MAX_FILE_BYTES, Outcome, Progress, QuestionFile, SpeedOptions,
 };
 use perch_pool::Home;
 use serde_json::json;
@@ -65,7 +65,7 @@ pub async fn bench(
     home: &Home,
     BenchArgs { target, prompt_tokens, reply_tokens, batch }: BenchArgs,
 ) -> Result<()> {
-    run(home, target, Trial::Speed(SpeedOptions { prompt_tokens, reply_tokens, batch })).await
+    run(home, target, Benchmark::Speed(SpeedOptions { prompt_tokens, reply_tokens, batch })).await
 }
 
 pub async fn eval(
@@ -76,13 +76,19 @@ pub async fn eval(
     run(
         home,
         target,
-        Trial::Accuracy(AccuracyOptions { file, limit, seed, max_tokens, thinks: Some(thinking) }),
+        Benchmark::Accuracy(AccuracyOptions {
+            file,
+            limit,
+            seed,
+            max_tokens,
+            thinks: Some(thinking),
+        }),
     )
     .await
 }
 
 pub async fn doctor(home: &Home, target: Target) -> Result<()> {
-    run(home, target, Trial::Doctor).await
+    run(home, target, Benchmark::Doctor).await
 }
 
 /// A fault in the file is reported before any model is downloaded or loaded.
@@ -96,7 +102,7 @@ fn read_questions(path: &Path) -> Result<QuestionFile> {
         .map_err(|failure| anyhow::anyhow!(printable(&failure.message)))
 }
 
-async fn run(home: &Home, target: Target, trial: Trial) -> Result<()> {
+async fn run(home: &Home, target: Target, trial: Benchmark) -> Result<()> {
     let work = async |client: &Client, model: String| {
         let mut body = json!(trial);
         body["model"] = model.into();

@@ -8,7 +8,7 @@ use crate::{History, Result};
 
 const EXPORT_VERSION: u32 = 1;
 
-/// For names, which are not Markdown.
+/// Escapes plain text, such as a title, for Markdown.
 fn escaped(text: &str) -> String {
     let escape = |letter: char| match letter {
         '\n' | '\r' => " ".into(),
@@ -19,7 +19,7 @@ fn escaped(text: &str) -> String {
 }
 
 impl History {
-    /// For reading. The images are in it as their thumbnails.
+    /// The chat as Markdown, with thumbnails for its images.
     pub fn markdown(&self, id: u32) -> Result<String> {
         let chat = self.chat(id)?;
         let mut blocks = vec![format!("# {}", escaped(&chat.title))];
@@ -53,7 +53,7 @@ impl History {
         Ok(blocks.join("\n\n") + "\n")
     }
 
-    /// All of it, with the images' own files.
+    /// The whole chat as JSON, with each image's original file.
     pub fn json(&self, id: u32) -> Result<String> {
         let chat = self.chat(id)?;
         let mut exchanges = Vec::new();

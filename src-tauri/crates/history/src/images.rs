@@ -1,4 +1,4 @@
-//! Images, from when they are attached to a draft.
+//! Attached images. Each is stored when it is attached, before its message is sent.
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
@@ -27,7 +27,7 @@ impl History {
         found.optional()?.ok_or(Error::Missing("image"))
     }
 
-    /// One that was sent stays.
+    /// Deletes an image that was attached but not sent.
     pub fn discard_image(&self, id: u32) -> Result<()> {
         self.0.execute("DELETE FROM images WHERE id = ?1 AND chat IS NULL", [id])?;
         Ok(())

@@ -14,7 +14,7 @@ pub use types::{Attachment, Chat, ChatEntry, Ending, Exchange, NewMessage, Reply
 
 const MAX_TITLE_LENGTH: usize = 200;
 const FIRST_TITLE_LENGTH: usize = 60;
-/// A search finds older ones.
+/// The list shows this many chats; a search finds older ones.
 const MAX_LISTED: usize = 500;
 
 #[derive(Debug, thiserror::Error)]
@@ -86,7 +86,7 @@ impl History {
         found.optional()?.ok_or(Error::Missing("chat"))
     }
 
-    /// Makes it the chat's last message, with no reply yet. Gives the chat's id.
+    /// Stores `message` as the chat's last, with no reply yet. Returns the chat's id.
     pub fn put_message(&mut self, message: &NewMessage) -> Result<u32> {
         let change = self.0.transaction()?;
         let chat = match message.chat {
@@ -150,10 +150,10 @@ impl History {
         )
     }
 
-    /// With its images.
+    /// Deletes the chat and its images.
     pub fn delete(&self, id: u32) -> Result<()> {
         self.0.execute("DELETE FROM chats WHERE id = ?1", [id])?;
-        // The log would go on holding what was deleted.
+        // Otherwise SQLite's write-ahead log would keep the deleted text.
         Ok(self.0.execute_batch("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")?)
     }
 }

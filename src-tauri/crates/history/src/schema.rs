@@ -67,7 +67,7 @@ impl History {
         }
     }
 
-    /// For when the file cannot be had.
+    /// A history that is not saved, for when the file cannot be opened.
     pub fn in_memory() -> Result<Self> {
         Self::prepared(Connection::open_in_memory()?)
     }
@@ -92,7 +92,7 @@ impl History {
             ))?;
         }
         connection.execute("DELETE FROM images WHERE chat IS NULL", [])?;
-        // LIKE knows the cases of ASCII alone, and has wildcards.
+        // `LIKE` ignores case only in ASCII, and would treat `%` and `_` as wildcards.
         connection.create_scalar_function("has_words", 2, FunctionFlags::SQLITE_UTF8, |call| {
             let (query, text) =
                 (call.get::<String>(0)?.to_lowercase(), call.get::<String>(1)?.to_lowercase());

@@ -35,13 +35,13 @@ pub(super) enum Expected {
         choices: Vec<String>,
     },
     Number(f64),
-    /// It names the word, and none of its rivals.
+    /// The reply has the word, and none of the wrong alternatives.
     Word {
         word: &'static str,
         rivals: Vec<&'static str>,
     },
     Exactly(String),
-    /// It holds the word, and no small letter.
+    /// The reply has the word, and no lower-case letter.
     Capitals(String),
     Bullets(usize),
     Json(Value),

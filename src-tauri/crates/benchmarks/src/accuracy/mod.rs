@@ -7,7 +7,7 @@ mod suite;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{StreamExt, stream};
-use perch_pool::{Code, FinishReason, Kind, Message, Result, Role, blocking};
+use perch_pool::{Code, FinishReason, Kind, Message, Pool, Reservation, Result, Role, blocking};
 use serde::{Deserialize, Serialize};
 
 pub use reader::MAX_FILE_BYTES;
@@ -15,7 +15,7 @@ pub use reader::MAX_FILE_BYTES;
 use self::grading::Expected;
 use crate::pictures::Picture;
 use crate::report::{Graded, Score};
-use crate::subject::Subject;
+use crate::target::Target;
 use crate::{Report, Reporter, within};
 
 const AT_ONCE: usize = 4;
@@ -24,7 +24,7 @@ const THINKING_TOKENS: usize = 4096;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, specta::Type)]
 pub struct AccuracyOptions {
-    /// Without one, questions are generated.
+    /// The user's own questions. Without a file, questions are generated.
     pub file: Option<QuestionFile>,
     pub limit: Option<u32>,
     pub seed: Option<u32>,
@@ -54,11 +54,19 @@ impl QuestionFile {
         Ok(Self { name: name.into(), base64: STANDARD.encode(bytes) })
     }
 
-    fn read(&self) -> Result<reader::Sheet> {
-        let bytes = STANDARD
-            .decode(&self.base64)
-            .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))?;
-        reader::read(&self.name, &bytes)
+    /// The reservation covers the questions, and their copies in the report.
+    async fn read(self, pool: &Pool) -> Result<(reader::QuestionSet, Reservation)> {
+        let Self { name, base64 } = self;
+        let decode = move || {
+            reader::check_size(&name, base64.trim_end_matches('=').len() * 3 / 4)?;
+            let bytes = STANDARD
+                .decode(base64)
+                .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))?;
+            Result::Ok((reader::memory_bytes(&bytes), name, bytes))
+        };
+        let (memory_bytes, name, bytes) = blocking(decode).await??;
+        let reservation = pool.reserve(memory_bytes, "Reading the questions").await?;
+        blocking(move || Ok((reader::read(&name, &bytes)?, reservation))).await?
     }
 }
 
@@ -69,7 +77,7 @@ enum Ending {
 }
 
 async fn grade(
-    subject: &Subject,
+    target: &Target,
     question: Question,
     max_tokens: Option<usize>,
     thinks: bool,
@@ -79,10 +87,10 @@ async fn grade(
         None => Message::text(Role::User, &question.prompt),
     };
     let usual = if thinks { THINKING_TOKENS } else { question.max_tokens };
-    let mut request = subject.request(vec![message], max_tokens.unwrap_or(usual));
+    let mut request = target.request(vec![message], max_tokens.unwrap_or(usual));
     request.options.enable_thinking = Some(thinks);
     request.options.max_image_side = Some(Picture::MAX_SIDE);
-    let (reply, ending) = match subject.ask(request).await {
+    let (reply, ending) = match target.ask(request).await {
         Ok(answer) if answer.summary.finish == FinishReason::Length => (answer.text, Ending::Cut),
         Ok(answer) => (answer.text, Ending::Whole),
         Err(failure) if failure.code == Code::ContextLengthExceeded => {
@@ -105,7 +113,7 @@ async fn grade(
 }
 
 pub(crate) async fn run(
-    subject: &Subject,
+    target: &Target,
     options: AccuracyOptions,
     reporter: Reporter<'_>,
 ) -> Result<Report> {
@@ -116,31 +124,32 @@ pub(crate) async fn run(
     )?;
     let (max_tokens, thinks) =
         (within("max_tokens", options.max_tokens, u32::MAX)?, options.thinks == Some(true));
-    let (source, mut questions, mut notes) = match options.file {
+    let (source, mut questions, mut notes, _reservation) = match options.file {
         Some(file) => {
             let name = format!("{:.200}", file.name);
-            let sheet = blocking(move || file.read()).await??;
+            let (set, reservation) = file.read(&target.pool).await?;
             (
-                format!("{name}, with {} questions", sheet.questions.len()),
-                sheet.questions,
-                sheet.notes,
+                format!("{name}, with {} questions", set.questions.len()),
+                set.questions,
+                set.notes,
+                Some(reservation),
             )
         }
         None => {
             let seed = options.seed.unwrap_or(0);
-            let questions = suite::generate(seed, subject.info.kind == Kind::Vlm, limit);
-            (format!("Generated questions, seed {seed}"), questions, Vec::new())
+            let questions = suite::generate(seed, target.info.kind == Kind::Vlm, limit);
+            (format!("Generated questions, seed {seed}"), questions, Vec::new(), None)
         }
     };
     questions.truncate(limit.unwrap_or(usize::MAX));
     let total = questions.len();
     reporter.step("Loading", 0, total);
-    subject.load_for_chat().await?;
+    target.load_for_chat().await?;
 
     let (mut answers, mut cut, mut too_long, mut correct) = (Vec::new(), 0, 0, 0);
     reporter.step("Asking", 0, total);
     let mut graded = stream::iter(questions)
-        .map(|question| grade(subject, question, max_tokens, thinks))
+        .map(|question| grade(target, question, max_tokens, thinks))
         .buffered(AT_ONCE);
     while let Some((answer, ending)) = graded.next().await.transpose()? {
         cut += usize::from(matches!(ending, Ending::Cut) && !answer.is_correct);

@@ -13,7 +13,7 @@ const WORDS: [&str; 12] = [
 
 type Maker = fn(&mut Rng) -> (String, Option<Picture>, Expected);
 
-/// Those for text come first.
+/// The text categories come first, then those that need vision.
 const CATEGORIES: [(&str, Maker, usize); 5] = [
     ("arithmetic", arithmetic, 48),
     ("instruction following", instruction, 64),
@@ -22,7 +22,7 @@ const CATEGORIES: [(&str, Maker, usize); 5] = [
     ("reading", reading, 16),
 ];
 
-/// The categories take turns. Each has its own stream, so an LLM and a VLM get the same text.
+/// The categories take turns. Each has its own random generator, so an LLM and a VLM get the same text.
 pub(super) fn generate(seed: u32, sees: bool, count: Option<usize>) -> Vec<Question> {
     let categories = &CATEGORIES[..if sees { 5 } else { 2 }];
     let mut streams: Vec<Rng> =

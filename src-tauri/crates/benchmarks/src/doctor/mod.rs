@@ -1,9 +1,9 @@
-//! Checks that this machine computes correctly. Exact answers are asked of small float32
-//! checkpoints alone; of the user's model, only what holds in any precision.
+//! Checks that this machine computes correctly. Exact answers are checked on small bundled
+//! checkpoints in float32. The user's model gets only the checks that hold in any precision.
 
 mod bundle;
-mod model;
 mod reference;
+mod user_model;
 
 use std::process::Stdio;
 
@@ -12,26 +12,26 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
 use crate::report::{Check, CheckStatus};
-use crate::subject::Subject;
+use crate::target::Target;
 use crate::{Report, Reporter};
 
 /// Set for the child process, to the folder that it may work in.
 const CHILD_VARIABLE: &str = "PERCH_SELF_CHECK_DIR";
-const STEPS: usize = reference::CHECKS + model::CHECKS;
+const STEPS: usize = reference::CHECKS + user_model::CHECKS;
 
-/// A status, and what was seen.
-type Finding = Result<(CheckStatus, String)>;
+/// A check's status, and the detail that is printed beside it.
+type CheckResult = Result<(CheckStatus, String)>;
 
-fn judged(holds: bool, detail: String) -> Finding {
+fn pass_if(holds: bool, detail: String) -> CheckResult {
     Ok((if holds { CheckStatus::Pass } else { CheckStatus::Fail }, detail))
 }
 
-fn check(name: impl Into<String>, finding: Finding) -> Check {
+fn check(name: impl Into<String>, finding: CheckResult) -> Check {
     let (status, detail) = finding.unwrap_or_else(|failure| (CheckStatus::Fail, failure.message));
     Check { name: name.into(), status, detail }
 }
 
-pub(crate) async fn run(subject: &Subject, reporter: Reporter<'_>) -> Report {
+pub(crate) async fn run(target: &Target, reporter: Reporter<'_>) -> Report {
     let mut checks = Vec::new();
     let mut add = |check: Check| {
         reporter.step(&check.name, checks.len() + 1, STEPS);
@@ -39,10 +39,10 @@ pub(crate) async fn run(subject: &Subject, reporter: Reporter<'_>) -> Report {
     };
     reporter.step("Starting", 0, STEPS);
     if let Err(error) = run_child(&mut add).await {
-        add(check("The bundled checkpoints run", judged(false, error.to_string())));
+        add(check("The bundled checkpoints run", pass_if(false, error.to_string())));
     }
-    model::examine(subject, &mut add).await;
-    Report::Doctor { system: describe(subject).await, checks }
+    user_model::run_checks(target, &mut add).await;
+    Report::Doctor { system: describe(target).await, checks }
 }
 
 /// MLX reads its TF32 switch once, and a fault of the device must not end the app, so the exact
@@ -73,7 +73,7 @@ pub fn self_check_if_asked() {
     let Some(dir) = std::env::var_os(CHILD_VARIABLE) else { return };
     let print = |check: Check| println!("{}", serde_json::json!(check));
     let outcome = tokio::runtime::Runtime::new()
-        .and_then(|runtime| runtime.block_on(reference::examine(dir.as_ref(), print)));
+        .and_then(|runtime| runtime.block_on(reference::run_checks(dir.as_ref(), print)));
     std::process::exit(i32::from(
         outcome.inspect_err(|error| eprintln!("error: {error}")).is_err(),
     ));
@@ -86,7 +86,7 @@ async fn output_of(program: &str, arguments: &[&str]) -> String {
         .unwrap_or_default()
 }
 
-async fn describe(Subject { pool, info, .. }: &Subject) -> Vec<String> {
+async fn describe(Target { pool, info, .. }: &Target) -> Vec<String> {
     let machine = match DeviceKind::current() {
         DeviceKind::Metal => format!(
             "macOS {}, {}, on Metal",

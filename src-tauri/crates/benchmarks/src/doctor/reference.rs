@@ -12,12 +12,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::bundle::{FAMILIES, unpack};
-use super::{Finding, check, judged};
+use super::{CheckResult, check, pass_if};
 use crate::report::{Check, CheckStatus};
-use crate::subject::{Answer, Subject};
+use crate::target::{Answer, Target};
 
 pub(super) const CHECKS: usize = 3 * FAMILIES.len() + 1;
-/// Between two runs of Perch's own, in log-probability.
+/// The largest difference in log-probability allowed between two of Perch's own runs.
 const TOLERANCE: f32 = 1e-3;
 const ALTERNATIVES: usize = 20;
 
@@ -37,12 +37,12 @@ struct Step {
 }
 
 struct Family<'a> {
-    subject: Subject,
+    target: Target,
     dir: &'a Path,
     cases: Vec<Case>,
 }
 
-pub(super) async fn examine(dir: &Path, add: impl Fn(Check)) -> io::Result<()> {
+pub(super) async fn run_checks(dir: &Path, add: impl Fn(Check)) -> io::Result<()> {
     let models = dir.join("checkpoints");
     unpack(&models)?;
     let cache = CacheSettings { disk_bytes: Some(0), ..CacheSettings::default() };
@@ -55,7 +55,7 @@ pub(super) async fn examine(dir: &Path, add: impl Fn(Check)) -> io::Result<()> {
     let pool = Pool::open(Home::at(&dir.join("home"))?, options).await?;
     for name in FAMILIES {
         let family = Family {
-            subject: Subject::find(&pool, name).await.map_err(io::Error::other)?,
+            target: Target::find(&pool, name).await.map_err(io::Error::other)?,
             cases: serde_json::from_slice(&std::fs::read(
                 models.join(name).join("expected.json"),
             )?)?,
@@ -72,22 +72,22 @@ pub(super) async fn examine(dir: &Path, add: impl Fn(Check)) -> io::Result<()> {
         add(check(named("cached equals cold"), family.cached(cold).await));
         add(check(named("batched equals solo"), family.batched(cold).await));
     }
-    add(check("Custom kernels match their twins", kernels(&pool).await));
+    add(check("Custom kernels match their reference implementations", kernels(&pool).await));
     pool.shut_down().await;
     Ok(())
 }
 
-async fn kernels(pool: &Pool) -> Finding {
+async fn kernels(pool: &Pool) -> CheckResult {
     let checks = pool.check_kernels().await?;
     if checks.is_empty() {
         return Ok((CheckStatus::Skip, "none is in use".into()));
     }
     let errors: Vec<_> =
         checks.iter().map(|check| format!("{} {:.0e}", check.name, check.error)).collect();
-    judged(checks.iter().all(|check| check.passes()), errors.join(", "))
+    pass_if(checks.iter().all(|check| check.passes()), errors.join(", "))
 }
 
-/// Not a number counts as infinitely far.
+/// NaN counts as an infinite difference.
 fn largest(gaps: impl Iterator<Item = f32>) -> f32 {
     gaps.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap.abs() }).fold(0.0, f32::max)
 }
@@ -139,27 +139,27 @@ impl Family<'_> {
     fn request(&self, case: &Case) -> Result<ChatRequest> {
         let messages =
             case.messages.iter().map(|message| self.message(message)).collect::<Result<_>>()?;
-        let mut request = self.subject.request(messages, case.output_ids.len());
+        let mut request = self.target.request(messages, case.output_ids.len());
         // The reference left this to the template.
         request.options.enable_thinking = None;
         Ok(ChatRequest { logprobs: Some(ALTERNATIVES), ..request })
     }
 
     async fn ask(&self, case: &Case) -> Result<Answer> {
-        self.subject.ask(self.request(case)?).await
+        self.target.ask(self.request(case)?).await
     }
 
     async fn cold(&self) -> Result<Vec<Answer>> {
-        self.subject.load_for_chat().await?;
+        self.target.load_for_chat().await?;
         let mut answers = Vec::new();
         for case in &self.cases {
-            self.subject.pool.clear_caches().await?;
+            self.target.pool.clear_caches().await?;
             answers.push(self.ask(case).await?);
         }
         Ok(answers)
     }
 
-    fn matches_reference(&self, cold: &[Answer]) -> Finding {
+    fn matches_reference(&self, cold: &[Answer]) -> CheckResult {
         let gaps = || {
             cold.iter().zip(&self.cases).map(|(answer, case)| {
                 (distance(answer, &case.output_ids, &case.steps), case.tolerance)
@@ -169,13 +169,13 @@ impl Family<'_> {
             gaps().filter(|(gap, tolerance)| gap <= tolerance).count(),
             largest(gaps().map(|(gap, _)| gap)),
         );
-        judged(
+        pass_if(
             good == cold.len(),
             format!("{good} of {} match transformers, off by at most {worst:.0e}", cold.len()),
         )
     }
 
-    async fn cached(&self, cold: &[Answer]) -> Finding {
+    async fn cached(&self, cold: &[Answer]) -> CheckResult {
         let mut warm = Vec::new();
         for case in &self.cases {
             self.ask(case).await?;
@@ -183,23 +183,23 @@ impl Family<'_> {
         }
         let reused: usize = warm.iter().map(|answer| answer.summary.stats.cached_tokens).sum();
         let gap = distance_between(&warm, cold);
-        judged(
+        pass_if(
             reused > 0 && gap <= TOLERANCE,
             format!("{reused} tokens reused, off by at most {gap:.0e}"),
         )
     }
 
-    async fn batched(&self, solo: &[Answer]) -> Finding {
-        self.subject.pool.clear_caches().await?;
+    async fn batched(&self, solo: &[Answer]) -> CheckResult {
+        self.target.pool.clear_caches().await?;
         // A long reply runs beside them, so that they are batched however quickly each ends.
         let long =
-            self.subject.request(vec![Message::text(Role::User, "Go on.")], self.subject.window);
-        let _company = self.subject.pool.chat(ChatRequest { ignores_end: true, ..long }).await?;
+            self.target.request(vec![Message::text(Role::User, "Go on.")], self.target.window);
+        let _long_reply = self.target.pool.chat(ChatRequest { ignores_end: true, ..long }).await?;
         let together = try_join_all(self.cases.iter().map(|case| self.ask(case))).await?;
         let widest =
             together.iter().map(|answer| answer.summary.stats.max_batch).max().unwrap_or(0);
         let gap = distance_between(&together, solo);
-        judged(
+        pass_if(
             widest > 1 && gap <= TOLERANCE,
             format!("{widest} at once, off by at most {gap:.0e}"),
         )

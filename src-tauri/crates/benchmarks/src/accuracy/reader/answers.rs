@@ -13,7 +13,7 @@ const MAX_CHOICES: usize = 26;
 const CHOICE_TOKENS: usize = 32;
 const WORKING_TOKENS: usize = 512;
 
-/// With a decimal point, and with a decimal comma.
+/// Patterns for a number with a decimal point, and for one with a decimal comma.
 static NOTATIONS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
     [(",", r"\."), (r"\.", ",")].map(|(group, point)| {
         let digits =

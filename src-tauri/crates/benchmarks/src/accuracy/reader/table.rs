@@ -22,7 +22,7 @@ impl Row {
         self.filled().next_back().unwrap_or(0)
     }
 
-    /// Such as a title or a footer. An unclosed quote makes one cell too, of many lines.
+    /// A row of one cell, such as a title or a footer. An unclosed quote makes one cell too, of many lines.
     fn is_remark(&self) -> bool {
         self.filled().count() == 1 && !self.cells[self.last_filled()].contains('\n')
     }
@@ -61,7 +61,7 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
         .filter(|row| row.filled().next().is_some())
 }
 
-/// The separator, the index of the row that shows the columns, and those.
+/// The separator, the index of the first row that `recognise` accepts, and its columns.
 fn layout(text: &str, recognise: fn(&Row) -> Option<Columns>) -> Option<(u8, usize, Columns)> {
     let found = SEPARATORS.into_iter().filter_map(|separator| {
         let top: Vec<Row> = rows(text, separator).take(TITLE_ROWS).collect();

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 
 fn expected(text: &str) -> Vec<String> {
-    sheet(text.as_bytes())
+    parse(text.as_bytes())
         .unwrap()
         .questions
         .iter()
@@ -13,7 +13,7 @@ fn expected(text: &str) -> Vec<String> {
 
 #[test]
 fn every_spelling_of_two_choice_questions_means_the_same() {
-    let plain = sheet(b"question,A,B,C,answer\nWhy?,x,y,z,B\nHow?,p,q,r,C").unwrap().questions;
+    let plain = parse(b"question,A,B,C,answer\nWhy?,x,y,z,B\nHow?,p,q,r,C").unwrap().questions;
     for text in [
         "Why?,x,y,z,B\nHow?,p,q,r,C\n",
         "My quiz\n\nWhy?;x;y;z;b\r\nHow?;p;q;r;(C)\r\n",
@@ -26,7 +26,7 @@ fn every_spelling_of_two_choice_questions_means_the_same() {
         r#"[{"input": "Why?", "A": "x", "B": "y", "C": "z", "target": "B"},
             {"input": "How?", "A": "p", "B": "q", "C": "r", "target": "C"}]"#,
     ] {
-        assert_eq!(sheet(text.as_bytes()).unwrap().questions, plain, "{text}");
+        assert_eq!(parse(text.as_bytes()).unwrap().questions, plain, "{text}");
     }
 }
 
@@ -56,7 +56,7 @@ fn a_fault_is_refused_with_its_place() {
         ("{\"question\": \"a\", \"answer\": 1}\n\n{\"question\": \"b\"}", "line 3 needs"),
         ("{\"question\": \"a\", \"answer\": 1}\n{\"question\"", "line 2 is not valid JSON"),
     ] {
-        let refusal = sheet(text.as_bytes()).unwrap_err();
+        let refusal = parse(text.as_bytes()).unwrap_err();
         assert!(refusal.contains(cause), "{text:?}: {refusal}");
     }
 }
@@ -79,7 +79,7 @@ proptest! {
             2 => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             _ => WINDOWS_1252.encode(&text).0.into_owned(),
         };
-        let questions = sheet(&bytes).unwrap().questions;
+        let questions = parse(&bytes).unwrap().questions;
         prop_assert_eq!(questions.len(), rows.len());
         for (found, (question, answer)) in questions.iter().zip(&rows) {
             prop_assert!(found.prompt.starts_with(question));
@@ -88,8 +88,8 @@ proptest! {
     }
 
     #[test]
-    fn no_file_gives_an_empty_sheet(start in "(question,answer\n|\\{\"question\":)?", rest in "[a-c0-2,;\"\n{}\\[\\]é#.]{0,30}") {
+    fn no_file_gives_an_empty_set(start in "(question,answer\n|\\{\"question\":)?", rest in "[a-c0-2,;\"\n{}\\[\\]é#.]{0,30}") {
         let text = format!("{start}{rest}");
-        prop_assert!(sheet(text.as_bytes()).ok().is_none_or(|sheet| !sheet.questions.is_empty()));
+        prop_assert!(parse(text.as_bytes()).ok().is_none_or(|set| !set.questions.is_empty()));
     }
 }

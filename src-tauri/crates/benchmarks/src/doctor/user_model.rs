@@ -4,37 +4,37 @@ use perch_pool::{
     Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats,
 };
 
-use super::{Finding, check, judged};
+use super::{CheckResult, check, pass_if};
 use crate::pictures::{COLOURS, Picture};
 use crate::report::{Check, CheckStatus};
-use crate::subject::{Answer, Subject, follow_up};
+use crate::target::{Answer, Target, follow_up};
 
 pub(super) const CHECKS: usize = 4;
 const REPLY_TOKENS: usize = 32;
 /// Models that think whatever they are told need room to get to the answer.
 const THINKING_TOKENS: usize = 1024;
 
-struct Examination<'a> {
-    subject: &'a Subject,
+struct ModelChecks<'a> {
+    target: &'a Target,
     stats: Vec<Stats>,
 }
 
-pub(super) async fn examine(subject: &Subject, add: &mut (impl FnMut(Check) + Send)) {
-    let named = |what: &str| format!("{}: {what}", subject.name);
-    if let Err(failure) = subject.pool.load_beside_others(&subject.name).await {
+pub(super) async fn run_checks(target: &Target, add: &mut (impl FnMut(Check) + Send)) {
+    let named = |what: &str| format!("{}: {what}", target.name);
+    if let Err(failure) = target.pool.load_beside_others(&target.name).await {
         return add(check(named("it loads"), Err(failure)));
     }
-    if !subject.chats() {
-        return add(check(named("it answers"), reads(subject).await));
+    if !target.chats() {
+        return add(check(named("it answers"), embeds_or_reranks(target).await));
     }
-    let mut examination = Examination { subject, stats: Vec::new() };
-    add(check(named("it answers"), examination.answers().await));
-    add(check(named("it sees a colour"), examination.sees().await));
-    add(check(named("the cache hits"), examination.hits().await));
-    add(check(named("estimates cover peaks"), examination.estimates()));
+    let mut checks = ModelChecks { target, stats: Vec::new() };
+    add(check(named("it answers"), checks.answers().await));
+    add(check(named("it sees a colour"), checks.sees().await));
+    add(check(named("the cache hits"), checks.cache_hits().await));
+    add(check(named("estimates cover peaks"), checks.estimates()));
 }
 
-async fn reads(Subject { pool, name, info, .. }: &Subject) -> Finding {
+async fn embeds_or_reranks(Target { pool, name, info, .. }: &Target) -> CheckResult {
     let (model, text) = (name.clone(), "A bird sits on a branch.".to_owned());
     let numbers = if info.kind == Kind::Embedding {
         let request = EmbedRequest {
@@ -55,7 +55,7 @@ async fn reads(Subject { pool, name, info, .. }: &Subject) -> Finding {
         pool.rerank(request).await?.results
     };
     let finite = numbers.iter().filter(|number| number.is_finite()).count();
-    judged(
+    pass_if(
         finite > 0 && finite == numbers.len(),
         format!("{finite} of {} numbers are finite", numbers.len()),
     )
@@ -65,25 +65,25 @@ fn quoted(answer: &Answer) -> String {
     format!("{:?}", format!("{:.60}", answer.text.trim()))
 }
 
-impl Examination<'_> {
+impl ModelChecks<'_> {
     async fn ask(&mut self, request: ChatRequest) -> perch_pool::Result<Answer> {
-        let answer = self.subject.ask(request).await?;
+        let answer = self.target.ask(request).await?;
         self.stats.push(answer.summary.stats.clone());
         Ok(answer)
     }
 
-    async fn answers(&mut self) -> Finding {
+    async fn answers(&mut self) -> CheckResult {
         let question = Message::text(Role::User, "What is the capital of France?");
-        let request = self.subject.request(vec![question], REPLY_TOKENS);
+        let request = self.target.request(vec![question], REPLY_TOKENS);
         let answer = self.ask(ChatRequest { logprobs: Some(0), ..request }).await?;
         let is_finite = answer.tokens.iter().all(|token| token.chosen.logprob.is_finite());
         let fault = if is_finite { "" } else { ", from logits that are not finite" };
-        judged(is_finite && !answer.tokens.is_empty(), format!("{}{fault}", quoted(&answer)))
+        pass_if(is_finite && !answer.tokens.is_empty(), format!("{}{fault}", quoted(&answer)))
     }
 
     /// Two colours, so that a model that sees nothing cannot guess right.
-    async fn sees(&mut self) -> Finding {
-        if self.subject.info.kind != Kind::Vlm {
+    async fn sees(&mut self) -> CheckResult {
+        if self.target.info.kind != Kind::Vlm {
             return Ok((CheckStatus::Skip, "it is treated as an LLM".into()));
         }
         let (mut holds, mut said) = (true, Vec::new());
@@ -92,7 +92,7 @@ impl Examination<'_> {
             let shade = [red, green, blue].map(|level| level - fastrand::u8(..16));
             let message = Picture::Square(shade)
                 .with_question("What colour is the square? Answer in one word.")?;
-            let mut request = self.subject.request(vec![message], REPLY_TOKENS);
+            let mut request = self.target.request(vec![message], REPLY_TOKENS);
             request.options.max_image_side = Some(Picture::MAX_SIDE);
             let mut answer = self.ask(request.clone()).await?;
             if answer.text.trim().is_empty() && answer.summary.reasoning_tokens > 0 {
@@ -102,31 +102,30 @@ impl Examination<'_> {
             holds &= answer.text.to_lowercase().contains(name);
             said.push(format!("{} for {name}", quoted(&answer)));
         }
-        judged(holds, said.join(", "))
+        pass_if(holds, said.join(", "))
     }
 
-    async fn hits(&mut self) -> Finding {
-        let message = self.subject.fresh_message((self.subject.window / 2).min(300)).await?;
-        let first = self.ask(self.subject.request(vec![message.clone()], 4)).await?;
-        let caches = self.subject.pool.cache_status();
+    async fn cache_hits(&mut self) -> CheckResult {
+        let message = self.target.fresh_message((self.target.window / 2).min(300)).await?;
+        let first = self.ask(self.target.request(vec![message.clone()], 4)).await?;
+        let caches = self.target.pool.cache_status();
         if caches.prefix_ram_budget_bytes + caches.disk_budget_bytes == 0 {
             return Ok((CheckStatus::Skip, "the prompt cache is off".into()));
         }
-        let next =
-            self.ask(self.subject.request(follow_up(message, &first.text), 4)).await?.summary;
+        let next = self.ask(self.target.request(follow_up(message, &first.text), 4)).await?.summary;
         let cached = next.stats.cached_tokens;
-        judged(
+        pass_if(
             2 * cached >= first.summary.prompt_tokens,
             format!("{cached} of a follow-up's {} tokens were cached", next.prompt_tokens),
         )
     }
 
-    fn estimates(&self) -> Finding {
+    fn estimates(&self) -> CheckResult {
         let share =
             |stats: &&Stats| stats.peak_bytes.saturating_mul(1000) / stats.predicted_bytes.max(1);
         match self.stats.iter().max_by_key(share) {
             None => Ok((CheckStatus::Skip, "no request ran".into())),
-            Some(closest) => judged(
+            Some(closest) => pass_if(
                 self.stats.iter().all(|stats| stats.peak_bytes <= stats.predicted_bytes),
                 format!(
                     "the closest of {} requests took {} of the {} estimated",

@@ -1,4 +1,4 @@
-//! The model under trial, and how it is asked.
+//! The model that a benchmark runs on, and the requests that are sent to it.
 
 use perch_pool::{
     ChatRequest, Code, Conversation, Delta, Kind, Message, ModelInfo, ModelSettings, ModelState,
@@ -8,9 +8,9 @@ use perch_pool::{
 const WORDS: &str = "river morning stone garden letter window winter market bridge candle forest \
     harbour music paper cloud orange ladder valley kitchen engine summer island pencil thunder";
 
-pub(crate) struct Subject {
+pub(crate) struct Target {
     pub pool: Pool,
-    /// With its profile, if one was named.
+    /// `MODEL`, or `MODEL:PROFILE`.
     pub name: String,
     pub info: ModelInfo,
     pub window: usize,
@@ -22,7 +22,7 @@ pub(crate) struct Answer {
     pub summary: Summary,
 }
 
-impl Subject {
+impl Target {
     pub async fn find(pool: &Pool, name: &str) -> Result<Self> {
         let (info, profile) = (pool.model(name).await?, pool.profile_named(name));
         let narrowed = profile.as_ref().and_then(|(_, settings)| settings.max_context_window);
