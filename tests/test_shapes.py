@@ -88,6 +88,12 @@ def test_a_large_field_is_not_copied_for_each_prompt(server):
         send(server, "/v1/completions", body | field)
 
 
+def test_values_inside_a_string_of_arguments_are_counted(server):
+    route, body = shapes.chat(Request(calls=[{}]))
+    body["messages"][0]["tool_calls"][0]["function"]["arguments"] = f'{{"a":[{"0," * 6_000_000}0]}}'
+    assert send(server, route, body).status_code != 200
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_grammars(server, seed):
     rng = random.Random(seed)
@@ -112,9 +118,17 @@ def test_wide_and_deep_conversations(server, shape):
     send_together(server, [*counted, rng.choice(PROTOCOLS)(request(100_000, "qwen3"))])
 
 
+def test_stored_responses_stay_within_the_limit(server):
+    # A response repeats its request's tools, and 120 KB of these take 4 MB once they are parsed.
+    request = Request(tools=[{"default": [0] * 60_000}] * 4)
+    route, body = shapes.responses(request)
+    for _ in range(24):
+        assert send(server, route, body | {"tool_choice": "none"}).status_code == 200
+
+
 @pytest.mark.parametrize("cell", [",", "a,1\n"])
 def test_a_question_file_of_millions_of_cells_is_refused(server, cell):
     text = "question,answer\n" + cell * ((12 << 20) // len(cell))
     file = {"name": "wide.csv", "base64": base64.b64encode(text.encode()).decode()}
     response = send(server, "/v1/trials", {"model": "qwen3", "kind": "accuracy", "file": file})
-    assert "Reading the questions" in response.text
+    assert "prefill_memory_exceeded" in response.text

@@ -7,7 +7,7 @@ mod suite;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{StreamExt, stream};
-use perch_pool::{Code, FinishReason, Kind, Message, Pool, Reservation, Result, Role, blocking};
+use perch_pool::{Code, FinishReason, Kind, Message, Result, Role, Ticket, blocking};
 use serde::{Deserialize, Serialize};
 
 pub use reader::MAX_FILE_BYTES;
@@ -20,6 +20,8 @@ use crate::{Report, Reporter, within};
 
 const AT_ONCE: usize = 4;
 const MAX_GENERATED: u32 = 10_000;
+/// A multiple of four, so that each piece decodes by itself.
+const BASE64_PIECE_BYTES: usize = 64 << 10;
 const THINKING_TOKENS: usize = 4096;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, specta::Type)]
@@ -54,20 +56,30 @@ impl QuestionFile {
         Ok(Self { name: name.into(), base64: STANDARD.encode(bytes) })
     }
 
-    /// The reservation covers the questions, and their copies in the report.
-    async fn read(self, pool: &Pool) -> Result<(reader::QuestionSet, Reservation)> {
-        let Self { name, base64 } = self;
-        let decode = move || {
-            reader::check_size(&name, base64.trim_end_matches('=').len() * 3 / 4)?;
-            let bytes = STANDARD
-                .decode(base64)
-                .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))?;
-            Result::Ok((reader::memory_bytes(&bytes), name, bytes))
+    /// `ticket` keeps the memory of the questions, and of their copies in the report.
+    async fn read(self, target: &Target, ticket: &Ticket) -> Result<reader::QuestionSet> {
+        reader::check_size(&self.name, self.base64.trim_end_matches('=').len() * 3 / 4)?;
+        let estimate = move || {
+            // A piece at a time, since nothing is reserved yet.
+            let pieces = self.base64.as_bytes().chunks(BASE64_PIECE_BYTES);
+            let bytes = pieces.map(|piece| Ok(reader::memory_bytes(&decode(piece)?)));
+            bytes.sum::<Result<u64>>().map(|bytes| (bytes, self))
         };
-        let (memory_bytes, name, bytes) = blocking(decode).await??;
-        let reservation = pool.reserve(memory_bytes, "Reading the questions").await?;
-        blocking(move || Ok((reader::read(&name, &bytes)?, reservation))).await?
+        let (bytes, file) = blocking(estimate).await??;
+        ticket.keep(target.pool.reserve_input(ticket, &target.name, bytes).await?, bytes);
+        let ticket = ticket.clone();
+        blocking(move || {
+            let _ticket = ticket;
+            reader::read(&file.name, &decode(file.base64.as_bytes())?)
+        })
+        .await?
     }
+}
+
+fn decode(base64: &[u8]) -> Result<Vec<u8>> {
+    STANDARD
+        .decode(base64)
+        .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))
 }
 
 enum Ending {
@@ -78,6 +90,7 @@ enum Ending {
 
 async fn grade(
     target: &Target,
+    ticket: &Ticket,
     question: Question,
     max_tokens: Option<usize>,
     thinks: bool,
@@ -88,6 +101,7 @@ async fn grade(
     };
     let usual = if thinks { THINKING_TOKENS } else { question.max_tokens };
     let mut request = target.request(vec![message], max_tokens.unwrap_or(usual));
+    request.ticket = ticket.clone();
     request.options.enable_thinking = Some(thinks);
     request.options.max_image_side = Some(Picture::MAX_SIDE);
     let (reply, ending) = match target.ask(request).await {
@@ -124,21 +138,17 @@ pub(crate) async fn run(
     )?;
     let (max_tokens, thinks) =
         (within("max_tokens", options.max_tokens, u32::MAX)?, options.thinks == Some(true));
-    let (source, mut questions, mut notes, _reservation) = match options.file {
+    let ticket = Ticket::default().sparing();
+    let (source, mut questions, mut notes) = match options.file {
         Some(file) => {
             let name = format!("{:.200}", file.name);
-            let (set, reservation) = file.read(&target.pool).await?;
-            (
-                format!("{name}, with {} questions", set.questions.len()),
-                set.questions,
-                set.notes,
-                Some(reservation),
-            )
+            let set = file.read(target, &ticket).await?;
+            (format!("{name}, with {} questions", set.questions.len()), set.questions, set.notes)
         }
         None => {
             let seed = options.seed.unwrap_or(0);
             let questions = suite::generate(seed, target.info.kind == Kind::Vlm, limit);
-            (format!("Generated questions, seed {seed}"), questions, Vec::new(), None)
+            (format!("Generated questions, seed {seed}"), questions, Vec::new())
         }
     };
     questions.truncate(limit.unwrap_or(usize::MAX));
@@ -149,7 +159,7 @@ pub(crate) async fn run(
     let (mut answers, mut cut, mut too_long, mut correct) = (Vec::new(), 0, 0, 0);
     reporter.step("Asking", 0, total);
     let mut graded = stream::iter(questions)
-        .map(|question| grade(target, question, max_tokens, thinks))
+        .map(|question| grade(target, &ticket, question, max_tokens, thinks))
         .buffered(AT_ONCE);
     while let Some((answer, ending)) = graded.next().await.transpose()? {
         cut += usize::from(matches!(ending, Ending::Cut) && !answer.is_correct);

@@ -1,7 +1,7 @@
 //! The checks on the user's own model, as it is loaded.
 
 use perch_pool::{
-    Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats,
+    Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats, Ticket,
 };
 
 use super::{CheckResult, check, pass_if};
@@ -43,7 +43,7 @@ async fn embeds_or_reranks(Target { pool, name, info, .. }: &Target) -> CheckRes
             dimensions: None,
             truncates: true,
         };
-        pool.embed(request).await?.results.concat()
+        pool.embed(&Ticket::default().sparing(), request).await?.results.concat()
     } else {
         let request = RerankRequest {
             model,
@@ -52,7 +52,7 @@ async fn embeds_or_reranks(Target { pool, name, info, .. }: &Target) -> CheckRes
             instruction: None,
             truncates: true,
         };
-        pool.rerank(request).await?.results
+        pool.rerank(&Ticket::default().sparing(), request).await?.results
     };
     let finite = numbers.iter().filter(|number| number.is_finite()).count();
     pass_if(

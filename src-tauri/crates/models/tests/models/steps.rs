@@ -130,7 +130,7 @@ fn half_precision_stays_in_its_type() {
 }
 
 #[test]
-fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
+fn a_step_that_is_cancelled_at_any_layer_can_be_rolled_back() {
     for dir in fixtures("wide") {
         let Bench { decoder, plenty, .. } = &Bench::new(&dir, Precision::Float32);
         let tokens: Vec<u32> = (0..400).map(|place| 40 + place % 97).collect();
@@ -143,11 +143,11 @@ fn a_step_that_is_cancelled_at_any_layer_can_be_taken_back() {
         };
         let mut state = SequenceState::new(decoder.costs(), 0, plenty);
         step(&mut state, 100, usize::MAX);
-        // The buffers have to grow for the second step, and windows have to move.
+        // The second step makes the KV buffers grow, and reallocates the sliding windows.
         let mut attempts = (0..).map(|layers| {
-            let bookmark = state.bookmark();
+            let savepoint = state.savepoint();
             step(&mut state, 400, layers).or_else(|| {
-                state.rewind(bookmark);
+                state.roll_back(savepoint);
                 None
             })
         });
@@ -167,4 +167,22 @@ fn weights_that_are_used_as_stored_load_with_no_second_copy() {
             .text_estimate;
         assert_eq!(estimate.peak, estimate.resident, "{name}");
     }
+}
+
+#[test]
+fn a_short_prompt_restores_the_start_of_a_whole_block_within_its_own_reservation() {
+    let mut checkpoint =
+        Checkpoint::open(&crate::root().join("tests/fixtures/tiny/gemma3")).unwrap();
+    // With so wide a window, the state of a whole block is larger than that of a short prompt.
+    checkpoint.config["text_config"]["sliding_window"] = 1024.into();
+    let (ledger, blueprint) =
+        (Ledger::unlimited(), Blueprint::new(checkpoint, Precision::Float32).unwrap());
+    let decoder = blueprint.load_text(&ledger.reserve(1 << 40).unwrap()).unwrap().finish().unwrap();
+    let (costs, used, stored) = (decoder.costs(), 10, 256);
+    let reservation = ledger.reserve(costs.state_bytes(used, 1)).unwrap();
+    assert!(reservation.bytes() < costs.state_bytes(stored, 1));
+    let mut state = SequenceState::new(costs, used, &reservation);
+    let block = vec![0; costs.block_bytes(stored) as usize];
+    decoder.read_block(&mut state, &block, stored, used, &reservation).unwrap();
+    assert!((1..=reservation.bytes()).contains(&state.bytes()));
 }
