@@ -54,7 +54,8 @@ impl History {
     }
 }
 
-/// Gives the message at `position` these images, and deletes those of the messages that it replaced.
+/// Gives the message at `position` these images, and deletes those of the messages that it
+/// replaced.
 pub(crate) fn assign(change: &Connection, chat: u32, position: u32, ids: &[u32]) -> Result<()> {
     change.execute(
         "UPDATE images SET position = NULL WHERE chat = ?1 AND position >= ?2",

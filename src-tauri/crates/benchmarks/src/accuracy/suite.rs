@@ -22,7 +22,8 @@ const CATEGORIES: [(&str, Maker, usize); 5] = [
     ("reading", reading, 16),
 ];
 
-/// The categories take turns. Each has its own random generator, so an LLM and a VLM get the same text.
+/// The categories take turns. Each has its own random generator, so an LLM and a VLM get the same
+/// text.
 pub(super) fn generate(seed: u32, sees: bool, count: Option<usize>) -> Vec<Question> {
     let categories = &CATEGORIES[..if sees { 5 } else { 2 }];
     let mut streams: Vec<Rng> =

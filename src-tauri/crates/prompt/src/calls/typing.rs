@@ -66,7 +66,8 @@ impl Types {
         !self.0.is_empty() && self.0.iter().all(|name| *name == "string")
     }
 
-    /// Parses an unquoted argument, which stays a string unless the schema allows what it parses as.
+    /// Parses an unquoted argument, which stays a string unless the schema allows what it parses
+    /// as.
     pub fn read(&self, text: &str) -> Value {
         literal(text)
             .filter(|value| !value.is_string() && self.allows(type_of(value)))

@@ -1,4 +1,5 @@
-//! Compiles a grammar with llguidance, and follows it through a reply within a fixed amount of memory.
+//! Compiles a grammar with llguidance, and follows it through a reply within a fixed amount of
+//! memory.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
@@ -91,7 +92,8 @@ impl Grammars {
 }
 
 /// A mask makes the lexer cache a state for every token that could come next, and llguidance never
-/// frees those. So there are two parsers, and the one that makes masks is replaced when it is large.
+/// frees those. So there are two parsers, and the one that makes masks is replaced when it is
+/// large.
 pub(super) struct Matcher {
     /// Sees only the tokens of the reply.
     progress: TokenParser,

@@ -1,6 +1,7 @@
 //! Turns a conversation into one model's tokens.
 
 mod end_tokens;
+mod images;
 mod passages;
 mod reply_rules;
 mod template_format;
@@ -20,7 +21,7 @@ use crate::ReplyFormat;
 use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
 use crate::{
-    Conversation, Error, ImageFile, ImageProcessor, Layout, Piece, Result, Role, Size, Vocabulary,
+    Conversation, Error, ImageFile, ImageProcessor, Layout, Result, Role, Size, Vocabulary,
 };
 
 const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -207,86 +208,6 @@ impl Prompter {
         let own = self.escaper.escape(system.texts().last()?.trim(), guard);
         let opening = &text[..text.find(&own)? + own.len()];
         Some(shared_length(&self.vocabulary.encode_guarded(opening, Some(guard)).ok()?, tokens))
-    }
-
-    fn image_token(&self, spelling: &str) -> Result<u32> {
-        self.vocabulary.id(spelling).ok_or_else(|| {
-            Error::VisionUnavailable(format!(
-                "The model's tokenizer lacks {spelling}, which its images need."
-            ))
-        })
-    }
-
-    fn with_margins(&self, text: String) -> String {
-        let processor = self.processor.as_ref().filter(|processor| !processor.margin().is_empty());
-        match processor.and_then(|processor| {
-            Some((processor.margin(), self.vocabulary.added_spelling(processor.placeholder())?))
-        }) {
-            Some((margin, placeholder)) => {
-                text.replace(&placeholder, &[margin, &placeholder, margin].concat())
-            }
-            None => text,
-        }
-    }
-
-    fn place_images(
-        &self,
-        tokens: Vec<u32>,
-        files: Vec<&ImageFile>,
-        options: PromptOptions,
-    ) -> Result<Prompt> {
-        if files.is_empty() {
-            return Ok(Prompt { tokens, ..Prompt::default() });
-        }
-        let processor = self
-            .processor
-            .as_ref()
-            .ok_or_else(|| Error::VisionUnavailable("This model cannot see images.".into()))?;
-        let placeholder = processor.placeholder();
-        let places = tokens.iter().filter(|&&token| token == placeholder).count();
-        if places != files.len() {
-            return Err(Error::InvalidRequest(format!(
-                "The conversation has {} images, but the model's chat template made room for {places}. Put images in user messages.",
-                files.len()
-            )));
-        }
-
-        let mut prompt = Prompt::default();
-        let mut files = files.into_iter();
-        for between in tokens.split(|&token| token == placeholder) {
-            prompt.tokens.extend(between);
-            let Some(file) = files.next() else { break };
-            let layout = processor.layout(file.size(), options.max_image_side);
-            let mut slots = Vec::new();
-            for piece in &layout.pieces {
-                let start = prompt.tokens.len();
-                match piece {
-                    Piece::Text(text) => prompt.tokens.extend(self.vocabulary.encode(text)?),
-                    Piece::Token(token) => prompt.tokens.push(*token),
-                    Piece::Slots(grid) | Piece::Rows(grid, _) => {
-                        let end = start + grid.area() as usize;
-                        if end >= options.context_window {
-                            return Err(too_long(end, options.context_window));
-                        }
-                        let separator = if let Piece::Rows(_, spelling) = piece {
-                            Some(self.image_token(spelling)?)
-                        } else {
-                            None
-                        };
-                        for row in 0..grid.height {
-                            prompt.tokens.extend(separator.filter(|_| row > 0));
-                            prompt.tokens.extend(std::iter::repeat_n(
-                                processor.slot_token(),
-                                grid.width as usize,
-                            ));
-                        }
-                        slots.push((start..prompt.tokens.len(), *grid));
-                    }
-                }
-            }
-            prompt.images.push(PromptImage { file: file.clone(), layout, slots });
-        }
-        Ok(prompt)
     }
 }
 

@@ -92,7 +92,8 @@ impl TemplateFormat {
         self.render(&conversation, false, &str::to_owned).ok().map(|(text, _)| text)
     }
 
-    /// Whether the template writes tools, calls and results, and whether it can write an image in a result.
+    /// Whether the template writes tools, calls and results, and whether it can write an image in a
+    /// result.
     fn probe_tools(&mut self) {
         let render = |content: Value| {
             let mut variables = self.named_tokens.clone();

@@ -128,7 +128,8 @@ impl Splitter {
         }
     }
 
-    /// Takes the text before `marker` and the whitespace in front of it, and says whether it is there.
+    /// Takes the text before `marker` and the whitespace in front of it, and says whether it is
+    /// there.
     fn up_to(&mut self, marker: &str, is_last: bool) -> (String, bool) {
         let found = self.pending.find(marker);
         let may_open = || {

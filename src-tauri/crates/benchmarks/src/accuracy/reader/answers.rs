@@ -90,7 +90,8 @@ fn shared<T>(readings: &[Reading<T>], entries: &[&Entry]) -> Vec<usize> {
     if holding.is_empty() { all().collect() } else { holding }
 }
 
-/// What `entry` means, unless the readings in `allowed` disagree. If `prefers_first`, that one wins.
+/// What `entry` means, unless the readings in `allowed` disagree. If `prefers_first`, that one
+/// wins.
 fn meaning<T: PartialEq>(
     entry: &Entry,
     readings: &[Reading<T>],

@@ -22,7 +22,8 @@ impl Row {
         self.filled().next_back().unwrap_or(0)
     }
 
-    /// A row of one cell, such as a title or a footer. An unclosed quote makes one cell too, of many lines.
+    /// A row of one cell, such as a title or a footer. An unclosed quote makes one cell too, of
+    /// many lines.
     fn is_remark(&self) -> bool {
         self.filled().count() == 1 && !self.cells[self.last_filled()].contains('\n')
     }

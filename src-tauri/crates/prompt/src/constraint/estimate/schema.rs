@@ -23,7 +23,8 @@ const MAX_MEMBERS: usize = 2_000;
 const MAX_ID_BYTES: usize = 256;
 /// The rules and the lexer's expressions that every schema has.
 const SCHEMA_BYTES: u64 = 48 << 10;
-/// The copies of the schema's JSON that exist at once: for each value, and each byte of its strings.
+/// The copies of the schema's JSON that exist at once: for each value, and each byte of its
+/// strings.
 const JSON_VALUE_BYTES: u64 = 600;
 const JSON_COPIES: u64 = 12;
 /// The compiler's stack, for each level of depth.
