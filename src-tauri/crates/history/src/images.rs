@@ -1,4 +1,4 @@
-//! Images, from when they are attached to a draft.
+//! Attached images. Each is stored when it is attached, before its message is sent.
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
@@ -27,7 +27,7 @@ impl History {
         found.optional()?.ok_or(Error::Missing("image"))
     }
 
-    /// One that was sent stays.
+    /// Deletes an image that was attached but not sent.
     pub fn discard_image(&self, id: u32) -> Result<()> {
         self.0.execute("DELETE FROM images WHERE id = ?1 AND chat IS NULL", [id])?;
         Ok(())
@@ -54,7 +54,8 @@ impl History {
     }
 }
 
-/// Gives the message at `position` these images, and deletes those of the messages that it replaced.
+/// Gives the message at `position` these images, and deletes those of the messages that it
+/// replaced.
 pub(crate) fn assign(change: &Connection, chat: u32, position: u32, ids: &[u32]) -> Result<()> {
     change.execute(
         "UPDATE images SET position = NULL WHERE chat = ?1 AND position >= ?2",
