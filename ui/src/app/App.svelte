@@ -9,7 +9,7 @@
   import MemoryScreen from "../memory/MemoryScreen.svelte";
   import ModelsScreen from "../models/ModelsScreen.svelte";
   import SettingsScreen from "../settings/SettingsScreen.svelte";
-  import TrialsScreen from "../trials/TrialsScreen.svelte";
+  import BenchmarksScreen from "../benchmarks/BenchmarksScreen.svelte";
   import Sidebar from "./Sidebar.svelte";
   import { memory, overview } from "./backend.svelte";
   import { shell } from "./shell.svelte";
@@ -19,7 +19,7 @@
     models: ModelsScreen,
     discover: DiscoverScreen,
     memory: MemoryScreen,
-    trials: TrialsScreen,
+    benchmarks: BenchmarksScreen,
     settings: SettingsScreen,
   };
   const Current = $derived(SCREENS[shell.screen]);

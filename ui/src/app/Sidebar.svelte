@@ -17,7 +17,7 @@
     { screen: "models", label: "Models", Icon: Boxes },
     { screen: "discover", label: "Get Models", Icon: Download },
     { screen: "memory", label: "Memory", Icon: Gauge },
-    { screen: "trials", label: "Benchmarks", Icon: Timer },
+    { screen: "benchmarks", label: "Benchmarks", Icon: Timer },
     { screen: "settings", label: "Settings", Icon: Settings },
   ] as const;
   const reading = $derived(memory.value);
@@ -40,7 +40,7 @@
   <nav aria-label="Screens">
     {#each ITEMS as { screen, label, Icon } (screen)}
       <button
-        data-testid="nav-{screen}"
+        data-testid="nav-{screen === 'benchmarks' ? 'trials' : screen}"
         aria-current={shell.screen === screen ? "page" : undefined}
         onclick={() => (shell.screen = screen)}
       >

@@ -1,6 +1,6 @@
 import { toFailure } from "../failure";
 
-export type Screen = "chat" | "models" | "discover" | "memory" | "trials" | "settings";
+export type Screen = "chat" | "models" | "discover" | "memory" | "benchmarks" | "settings";
 
 /** What belongs to the window as a whole, and so outlives a change of screen. */
 class Shell {

@@ -16,6 +16,7 @@
   let { overview }: { overview: Overview } = $props();
   const { conversation, model } = $derived(chat);
   const models = $derived(overview.models.filter(canChat));
+  const isMissing = $derived(model?.state === "missing");
   const invitation = $derived(
     model?.kind === "vlm"
       ? "Ask a question, or drop in an image."
@@ -32,14 +33,14 @@
         disabled={conversation.busy}
         bind:value={chat.picked}
       />
-      <KindPicker {model} testid="chat-kind" disabled={conversation.busy} />
+      <KindPicker {model} testid="chat-kind" disabled={conversation.busy || isMissing} />
     {/if}
     <ChatActions />
   {/snippet}
 
   {#if conversation.exchanges.length > 0}
     {#key conversation}<Transcript />{/key}
-  {:else if model && models.some(isUsable)}
+  {:else if model && (isMissing || models.some(isUsable))}
     <Placeholder Icon={MessageCircle} title={model.name} text={model.reason ?? invitation}>
       {#if model.state === "loading"}
         <Activity label="Loading the model…" value={model.load_progress} />

@@ -24,7 +24,7 @@
 
   $effect(() => {
     void [draft.images, variant];
-    untrack(() => void draft.price(model?.kind === "vlm" ? picked : null, variant));
+    untrack(() => void draft.countTokens(model?.kind === "vlm" ? picked : null, variant));
   });
 
   function send() {

@@ -8,7 +8,7 @@
   let { draft }: { draft: Draft } = $props();
 </script>
 
-{#snippet cost(tokens?: number)}
+{#snippet count(tokens?: number)}
   {#if tokens}<span class="caption" data-testid="image-cost">{counted(tokens, "token")}</span>{/if}
 {/snippet}
 
@@ -17,7 +17,7 @@
     <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
       {#if image.attachment}
         <img src={image.attachment.thumbnail} alt={image.name} />
-        {@render cost(draft.costs[image.attachment.id])}
+        {@render count(draft.tokenCounts[image.attachment.id])}
       {:else}
         <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
       {/if}

@@ -57,7 +57,7 @@
   {:else if thinking && model && model.state !== "loaded"}
     <Activity label="Loading the model…" value={model.load_progress} />
   {:else if thinking && !reply.reasoning}
-    <Activity label="Reading the prompt…" value={reply.promptProgress} />
+    <Activity label="Processing your message…" value={reply.promptProgress} />
   {/if}
 </div>
 

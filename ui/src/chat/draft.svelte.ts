@@ -10,9 +10,9 @@ export class Draft {
   text = $state("");
   images = $state.raw<DraftImage[]>([]);
   problems = $state.raw<string[]>([]);
-  /** What each attachment adds to a prompt, for the model that was last asked. */
-  costs = $state<Record<number, number>>({});
-  #costedFor: string | null = null;
+  /** How many tokens each attachment adds to a prompt, for the model that was last asked. */
+  tokenCounts = $state<Record<number, number>>({});
+  #countedFor: string | null = null;
   #reads: Promise<boolean>[] = [];
 
   get empty(): boolean {
@@ -20,19 +20,20 @@ export class Draft {
   }
 
   get imageTokens(): number {
-    const cost = ({ attachment }: DraftImage) => (attachment && this.costs[attachment.id]) ?? 0;
-    return this.images.reduce((sum, image) => sum + cost(image), 0);
+    const count = ({ attachment }: DraftImage) =>
+      (attachment && this.tokenCounts[attachment.id]) ?? 0;
+    return this.images.reduce((sum, image) => sum + count(image), 0);
   }
 
   /** `model` is null if it cannot see. `variant` differs whenever its settings do. */
-  async price(model: string | null, variant: string): Promise<void> {
-    if (this.#costedFor !== variant) [this.costs, this.#costedFor] = [{}, variant];
-    const { costs } = this;
+  async countTokens(model: string | null, variant: string): Promise<void> {
+    if (this.#countedFor !== variant) [this.tokenCounts, this.#countedFor] = [{}, variant];
+    const { tokenCounts } = this;
     const ids = this.images.flatMap(({ attachment }) => attachment?.id ?? []);
-    for (const id of ids.filter((id) => !(id in costs))) {
-      // If it cannot be priced, sending it says why.
+    for (const id of ids.filter((id) => !(id in tokenCounts))) {
+      // If they cannot be counted, sending it says why.
       const tokens = model && (await commands.imageTokens(model, id).catch(() => null));
-      if (tokens) costs[id] = tokens;
+      if (tokens) tokenCounts[id] = tokens;
     }
   }
 

@@ -1,5 +1,5 @@
 import type { ModelInfo } from "../bindings";
-import { canChat, isOn, isUsable, readiest } from "../models/status";
+import { canChat, isInMemory, isUsable, readiest } from "../models/status";
 
 /** Which model the chat should use once the list has changed from `before` to `now`. */
 export function pickModel(
@@ -10,14 +10,14 @@ export function pickModel(
   const now = all.filter(canChat);
   const picked = now.find((model) => model.id === pickedId);
   if (!picked) return (readiest(now) ?? now[0])?.id ?? null;
-  if (isOn(picked)) return picked.id;
+  if (isInMemory(picked)) return picked.id;
 
   // Only a change counts: the user may have picked an unloaded model over a loaded one.
   const was = (id: string) => before.find((model) => model.id === id);
-  const wasOn = (id: string) => before.some((model) => model.id === id && isOn(model));
+  const wasOn = (id: string) => before.some((model) => model.id === id && isInMemory(model));
   const hasComeOn = ({ id, state }: ModelInfo) =>
     wasOn(picked.id) ? state !== was(id)?.state : !wasOn(id);
-  const switchedOn = now.filter(isOn).find(hasComeOn);
+  const switchedOn = now.filter(isInMemory).find(hasComeOn);
   if (switchedOn) return switchedOn.id;
 
   const wasPickedForLackOfBetter = !isUsable(picked) && !before.some(isUsable);

@@ -6,10 +6,10 @@
 
   type Props = {
     text: string;
-    tone?: "info" | "problem";
+    tone?: "info" | "warning" | "problem";
     testid?: string;
     ondismiss?: () => void;
-    /** The buttons that mend the problem. */
+    /** The buttons that fix the problem. */
     children?: Snippet;
   };
   let { text, tone = "info", testid, ondismiss, children }: Props = $props();
@@ -18,6 +18,8 @@
 <div class="banner {tone}" role={tone === "problem" ? "alert" : "status"} data-testid={testid}>
   {#if tone === "problem"}
     <TriangleAlert size={16} color="var(--danger)" />
+  {:else if tone === "warning"}
+    <TriangleAlert size={16} color="var(--warning)" />
   {:else}
     <Info size={16} color="var(--accent)" />
   {/if}
@@ -39,8 +41,14 @@
     background: var(--accent-soft);
     line-height: 17px;
   }
+  .warning {
+    background: var(--warning-soft);
+  }
   .problem {
     background: var(--danger-soft);
+  }
+  p {
+    overflow-wrap: anywhere;
   }
   .actions {
     flex-wrap: wrap;

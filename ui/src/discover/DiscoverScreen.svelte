@@ -10,7 +10,7 @@
   import SearchField from "../controls/SearchField.svelte";
   import { counted, formatBytes } from "../format";
   import DownloadStatus from "./DownloadStatus.svelte";
-  import Neighbours from "./Neighbours.svelte";
+  import OtherApps from "./OtherApps.svelte";
   import Offer from "./Offer.svelte";
   import { downloader } from "./download.svelte";
 
@@ -94,7 +94,7 @@
             {@render offer(repo, `${formatBytes(size_bytes)} · ${summary}`)}
           {/each}
         </Group>
-        <Neighbours />
+        <OtherApps />
       {/if}
     </div>
   </div>

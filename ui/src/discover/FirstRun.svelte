@@ -7,7 +7,7 @@
   import { formatBytes } from "../format";
   import AddFolder from "../models/AddFolder.svelte";
   import DownloadStatus from "./DownloadStatus.svelte";
-  import Neighbours from "./Neighbours.svelte";
+  import OtherApps from "./OtherApps.svelte";
   import { downloader } from "./download.svelte";
 
   let { starters }: { starters: Starter[] } = $props();
@@ -38,7 +38,7 @@
         {/if}
       </div>
     {/if}
-    <Neighbours />
+    <OtherApps />
   </div>
   <div class="inline others">
     <button class="button" onclick={() => (shell.screen = "discover")}>More models</button>

@@ -8,12 +8,15 @@
   let { decisions }: { decisions: Decision[] } = $props();
 </script>
 
-<Group title="What the memory guard did">
+<Group title="Memory guard activity">
   {#each decisions.slice(0, SHOWN) as { time, text }, index (index)}
     <div data-testid="decision">
       <Row label={text} hint={new Date(time * 1000).toLocaleString()} />
     </div>
   {:else}
-    <Row label="Nothing so far" hint="It steps in when something does not fit." />
+    <Row
+      label="Nothing so far"
+      hint="Models that are unloaded to make room, and requests that do not fit, are listed here."
+    />
   {/each}
 </Group>

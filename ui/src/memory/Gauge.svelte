@@ -1,4 +1,4 @@
-<!-- The machine's memory: Perch from the left, other apps from the right, and the ceiling. -->
+<!-- The machine's memory: Perch from the left, other apps from the right, and a line at the limit. -->
 <script lang="ts">
   import type { MemoryReading, ModelInfo } from "../bindings";
   import { formatBytes, formatShare, fraction } from "../format";
@@ -12,7 +12,7 @@
 
 <div class="gauge" data-testid="gauge">
   <div class="inline">
-    <span class="grow">In use, against the ceiling</span>
+    <span class="grow">Used by Perch</span>
     <strong class={{ danger: reading.process_bytes > reading.ceiling_bytes }}>{share}</strong>
   </div>
   <div class="frame">
@@ -38,7 +38,7 @@
       </li>
     {/each}
     <li class="inline">
-      <span class="swatch mark"></span><span class="grow truncate">Ceiling</span>{formatBytes(
+      <span class="swatch mark"></span><span class="grow truncate">Limit</span>{formatBytes(
         reading.ceiling_bytes,
       )}
     </li>

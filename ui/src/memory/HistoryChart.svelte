@@ -32,7 +32,7 @@
   </svg>
   <div class="inline caption">
     <span>10 minutes ago</span>
-    <span>{history.problem ?? `Peak ${formatBytes(peak)}; the dashed line is the ceiling`}</span>
+    <span>{history.problem ?? `Peak ${formatBytes(peak)}; the dashed line is the limit`}</span>
     <span>Now</span>
   </div>
 </div>

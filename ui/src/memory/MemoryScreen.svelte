@@ -7,11 +7,12 @@
   import Pending from "../controls/Pending.svelte";
   import Row from "../controls/Row.svelte";
   import { formatBytes } from "../format";
-  import { isOn, STATE_LABELS } from "../models/status";
+  import { isInMemory, STATE_LABELS } from "../models/status";
   import Caches from "./Caches.svelte";
   import Decisions from "./Decisions.svelte";
   import Gauge from "./Gauge.svelte";
   import HistoryChart from "./HistoryChart.svelte";
+  import PinWarning from "./PinWarning.svelte";
 
   let { overview }: { overview: Overview } = $props();
   const reading = $derived(memory.value);
@@ -21,17 +22,18 @@
   {#if reading}
     <div class="scroller">
       <div class="column">
+        <PinWarning {overview} />
         <Group
           title="Now"
           note="The bar is all {formatBytes(
             reading.system_total_bytes,
-          )} of this machine. The ceiling is set by {reading.ceiling_source}."
+          )} of this machine. The line marks the most that Perch may use, which is set by {reading.ceiling_source}."
         >
           <Gauge {reading} models={overview.models} />
         </Group>
         <Group title="History"><HistoryChart /></Group>
         <Group title="Loaded models">
-          {#each overview.models.filter(isOn) as { id, name, kind, state, memory_bytes } (id)}
+          {#each overview.models.filter(isInMemory) as { id, name, kind, state, memory_bytes } (id)}
             <Row
               label={name}
               hint="{kind.toUpperCase()} · {STATE_LABELS[state]}"

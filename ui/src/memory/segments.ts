@@ -1,5 +1,5 @@
 import type { MemoryReading, ModelInfo } from "../bindings";
-import { isOn } from "../models/status";
+import { isInMemory } from "../models/status";
 
 export type Tone = "weights" | "tower" | "requests" | "caches" | "rest" | "others";
 export type Segment = { label: string; bytes: number; tone: Tone };
@@ -14,7 +14,7 @@ function modelSegments(model: ModelInfo): Segment[] {
     tone: "weights",
   };
   return tower > 0
-    ? [weights, { label: `${model.name}, tower`, bytes: tower, tone: "tower" }]
+    ? [weights, { label: `${model.name}, vision`, bytes: tower, tone: "tower" }]
     : [weights];
 }
 
@@ -22,8 +22,8 @@ function modelSegments(model: ModelInfo): Segment[] {
 export function segments(reading: MemoryReading, models: ModelInfo[]): Segment[] {
   const { prefix_ram_bytes, image_ram_bytes } = reading.caches;
   const known: Segment[] = [
-    ...models.filter(isOn).flatMap(modelSegments),
-    { label: "KV and running requests", bytes: reading.request_bytes, tone: "requests" },
+    ...models.filter(isInMemory).flatMap(modelSegments),
+    { label: "Running requests", bytes: reading.request_bytes, tone: "requests" },
     {
       label: "Caches",
       bytes: prefix_ram_bytes + image_ram_bytes + reading.mlx_cache_bytes,

@@ -7,7 +7,7 @@
   import Row from "../controls/Row.svelte";
   import Sheet from "../controls/Sheet.svelte";
   import { formatBytes, formatCount } from "../format";
-  import { trials } from "../trials/trials.svelte";
+  import { benchmarks } from "../benchmarks/benchmarks.svelte";
   import KindPicker from "./KindPicker.svelte";
   import Profiles from "./Profiles.svelte";
   import { describeRoom } from "./room";
@@ -36,8 +36,8 @@
         <button
           class="button"
           data-testid="model-doctor"
-          disabled={!!trials.running}
-          onclick={() => trials.examine(model.id)}>Run doctor</button
+          disabled={!!benchmarks.running}
+          onclick={() => benchmarks.examine(model.id)}>Run doctor</button
         >
         <button
           class="button"
@@ -65,10 +65,9 @@
       <Group title="Memory">
         <div data-testid="model-fit">
           <Row
-            label="Price as {model.kind.toUpperCase()}"
+            label="{isOn(model) ? 'Uses' : 'Needs'} {formatBytes(model.memory_bytes)}"
             hint={describeRoom(fit.room) +
-              (isOn(model) ? "" : ` Loading peaks at ${formatBytes(fit.load_bytes)}.`)}
-            value={formatBytes(model.memory_bytes)}
+              (isOn(model) ? "" : ` While loading, it takes up to ${formatBytes(fit.load_bytes)}.`)}
           />
         </div>
         {#if fit.longest_context !== null}
@@ -91,7 +90,7 @@
       {:else if model.tower_bytes > 0}
         <Row
           label="Vision tower"
-          hint="Reads images. Loaded only for a VLM."
+          hint="Lets the model see images. Loaded only for a VLM."
           value={formatBytes(model.tower_bytes)}
         />
       {/if}
@@ -103,12 +102,14 @@
 {#if trashing}
   <Sheet
     title="Move {model.name} to the Trash?"
-    text="It is unloaded first. Other apps that use these files will lose them too: {model.path}"
+    text="The model is turned off, and its files go to the Trash. Its folder goes too, unless it holds other files or is one that you added to Perch. Other apps that use the model will lose it."
     action="Move to Trash"
     destructive
     onconfirm={() => commands.trashModel(model.id)}
     onclose={() => (trashing = false)}
-  />
+  >
+    <p class="caption selectable">{model.path}</p>
+  </Sheet>
 {/if}
 
 <style>

@@ -4,15 +4,18 @@
   import Bar from "../controls/Bar.svelte";
   import Switch from "../controls/Switch.svelte";
   import { formatBytes } from "../format";
-  import { ROOM_LABELS } from "./room";
+  import { summarizeRoom } from "./room";
   import { isOn, STATE_LABELS } from "./status";
 
   let { model, fit, selected }: { model: ModelInfo; fit?: Fit; selected: boolean } = $props();
+  // The kind and size of a missing model are not known.
+  const isMissing = $derived(model.state === "missing");
   const facts = $derived([
-    formatBytes(model.memory_bytes || model.size_bytes),
+    ...(isMissing ? [] : [formatBytes(model.memory_bytes || model.size_bytes)]),
     STATE_LABELS[model.state],
-    ...(fit && model.state === "unloaded" ? [ROOM_LABELS[fit.room.verdict]] : []),
+    ...(model.state === "unloaded" && fit?.room.verdict === "fits" ? ["Fits"] : []),
   ]);
+  const room = $derived(fit && model.state === "unloaded" ? summarizeRoom(fit.room) : null);
 </script>
 
 <li class={{ selected }} data-testid="model-row" data-model={model.id} data-state={model.state}>
@@ -23,13 +26,15 @@
   >
     <span class="name truncate" title={model.id}>{model.name}</span>
     <span class="inline caption">
-      <span class="badge">{model.kind.toUpperCase()}</span>
+      {#if !isMissing}<span class="badge">{model.kind.toUpperCase()}</span>{/if}
       <span class="truncate">{facts.join(" · ")}</span>
     </span>
     {#if model.state === "loading"}
       <Bar label="Loading {model.name}" value={model.load_progress} />
     {:else if model.reason}
-      <span class="caption danger truncate">{model.reason}</span>
+      <span class={["caption truncate", isMissing ? "warning" : "danger"]}>{model.reason}</span>
+    {:else if room}
+      <span class="caption truncate">{room}</span>
     {/if}
   </button>
   <div class="switch">
@@ -58,6 +63,9 @@
   }
   .name {
     font-weight: 500;
+  }
+  .warning {
+    color: var(--warning);
   }
   .switch {
     position: absolute;

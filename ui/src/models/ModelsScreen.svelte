@@ -7,6 +7,7 @@
   import SearchField from "../controls/SearchField.svelte";
   import FirstRun from "../discover/FirstRun.svelte";
   import AddFolder from "./AddFolder.svelte";
+  import MissingModel from "./MissingModel.svelte";
   import ModelDetail from "./ModelDetail.svelte";
   import ModelRow from "./ModelRow.svelte";
   import { FILTERS, matches } from "./filter";
@@ -15,12 +16,13 @@
   let { overview }: { overview: Overview } = $props();
   let search = $state("");
   let filter = $state<keyof typeof FILTERS>("all");
-  const priced = $derived(
+  // The memory estimates are fetched again as soon as any of this changes.
+  const estimateInputs = $derived(
     overview.models
       .map((model) => [model.state, model.memory_bytes, model.settings.max_context_window])
       .join(),
   );
-  const fits = polled(commands.fits, () => priced);
+  const fits = polled(commands.fits, () => estimateInputs);
   const shown = $derived(
     overview.models.filter(
       (model) => matches(model, search) && FILTERS[filter].keeps(model, fits.value?.[model.id]),
@@ -30,7 +32,7 @@
     findModel(shell.inspectedModel) ?? readiest(overview.models) ?? overview.models[0],
   );
 
-  // Pin the default, or another model's loading would replace a form that is being edited.
+  // Fix the selection, or another model's loading would replace a form that is being edited.
   $effect(() => {
     if (inspected) shell.inspectedModel = inspected.id;
   });
@@ -59,11 +61,13 @@
           </li>
         {/each}
       </ul>
-      {#key inspected.id}<ModelDetail
-          model={inspected}
-          fit={fits.value?.[inspected.id]}
-          {overview}
-        />{/key}
+      {#key inspected.id}
+        {#if inspected.state === "missing"}
+          <MissingModel model={inspected} />
+        {:else}
+          <ModelDetail model={inspected} fit={fits.value?.[inspected.id]} {overview} />
+        {/if}
+      {/key}
     {:else}
       <FirstRun starters={overview.starters} />
     {/if}

@@ -72,15 +72,15 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     ],
   },
   {
-    title: "Drafting",
-    note: "Tokens are guessed ahead and checked, which can make replies faster.",
+    title: "Speculative decoding",
+    note: "Can make replies faster, by predicting several tokens and checking them at once.",
     fields: [
       {
         key: "mtp_enabled",
         modelOnly: true,
         type: "flag",
-        label: "The model’s own head",
-        hint: "If it has one (MTP)",
+        label: "Multi-token prediction",
+        hint: "If the model has an MTP head",
         unset: "Default",
       },
       {

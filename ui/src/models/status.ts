@@ -5,21 +5,27 @@ export const STATE_LABELS: Record<ModelState, string> = {
   loading: "Loading…",
   loaded: "Loaded",
   failed: "Failed",
+  missing: "Missing",
 };
 
-export function isOn(model: ModelInfo): boolean {
+export function isInMemory(model: ModelInfo): boolean {
   return model.state === "loaded" || model.state === "loading";
 }
 
+/** A missing model stays switched on, so that it loads when its folder is back. */
+export function isOn(model: ModelInfo): boolean {
+  return isInMemory(model) || model.state === "missing";
+}
+
 export function isUsable(model: ModelInfo): boolean {
-  return model.state !== "failed";
+  return model.state !== "failed" && model.state !== "missing";
 }
 
 /** The model that would answer soonest. */
 export function readiest(models: ModelInfo[]): ModelInfo | undefined {
   return (
     models.find((model) => model.state === "loaded") ??
-    models.find(isOn) ??
+    models.find(isInMemory) ??
     models.find((model) => model.reason === null) ??
     models.find(isUsable)
   );

@@ -1,8 +1,9 @@
 <script lang="ts">
-  import { commands, type ResourceSettings, type Tier } from "../bindings";
+  import { commands, type Overview, type Tier } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
+  import PinWarning from "../memory/PinWarning.svelte";
   import { parseGigabytes, parseWhole, toGigabytes } from "./numbers";
 
   const SIZES = {
@@ -15,7 +16,8 @@
 
   const FLAGGED = "Set on the command line";
 
-  let { resources, flags }: { resources: ResourceSettings; flags: ResourceSettings } = $props();
+  let { overview }: { overview: Overview } = $props();
+  const { resources, resource_flags: flags } = $derived(overview);
   let edits = $state<Partial<Record<Size, string>> & { tier?: Tier; concurrency?: string }>({});
   const saved = $derived({ ...resources.memory, ...resources.cache });
   const fixed = $derived({ ...flags.memory, ...flags.cache });
@@ -52,7 +54,7 @@
   <Group title="Memory and caches">
     <Row
       label="Memory guard"
-      hint={fixed.tier ? FLAGGED : "The margin that is kept free"}
+      hint={fixed.tier ? FLAGGED : "How much memory is left for other apps"}
       control="tier"
     >
       <select
@@ -83,6 +85,9 @@
           oninput={(event) => (edits[key] = event.currentTarget.value)}
         />
       </Row>
+      {#if key === "limit_bytes" && overview.pin_warning}
+        <div class="warning"><PinWarning {overview} /></div>
+      {/if}
     {/each}
     <Row
       label="Requests at once"
@@ -106,5 +111,8 @@
   input,
   select {
     width: 148px;
+  }
+  .warning {
+    padding: 10px 0;
   }
 </style>

@@ -40,7 +40,7 @@
         <Row label="Keep models somewhere else?"><AddFolder /></Row>
       </Group>
       <ServerForm {overview} />
-      <ResourceForm resources={overview.resources} flags={overview.resource_flags} />
+      <ResourceForm {overview} />
       <HubForm hub={overview.hub} />
       <Requests />
     </div>

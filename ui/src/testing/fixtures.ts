@@ -32,7 +32,7 @@ export function model(id: string, state: ModelState): ModelInfo {
     detected_kind: "llm",
     detection: "It has no vision tower.",
     state,
-    reason: state === "failed" ? "Its weights are missing." : null,
+    reason: state === "failed" || state === "missing" ? "Its weights are missing." : null,
     load_progress: null,
     size_bytes: 1,
     memory_bytes: 1,

@@ -14,23 +14,25 @@
   import { canChat, readiest } from "../models/status";
   import { parseWhole } from "../settings/numbers";
   import OutcomeView from "./OutcomeView.svelte";
-  import { trials } from "./trials.svelte";
+  import { benchmarks } from "./benchmarks.svelte";
 
   const LARGEST = 2 ** 32 - 1;
   let { overview }: { overview: Overview } = $props();
   let picker = $state<HTMLInputElement>();
   let fields = $state({ "Prompt tokens": "", Batch: "", Seed: "", Questions: "" });
-  const model = $derived(findModel(trials.picked));
-  const disabled = $derived(trials.running !== null || !model);
+  const model = $derived(findModel(benchmarks.picked));
+  const disabled = $derived(benchmarks.running !== null || !model || model.state === "missing");
   const blocked = $derived(disabled || !model || !canChat(model));
 
   $effect(() => {
     if (!model)
-      trials.picked = (readiest(overview.models.filter(canChat)) ?? overview.models[0])?.id ?? null;
+      benchmarks.picked =
+        (readiest(overview.models.filter(canChat)) ?? overview.models[0])?.id ?? null;
   });
 
   const number = (label: keyof typeof fields) => parseWhole(label, fields[label], 0, LARGEST);
-  const run = (describe: () => Trial | Promise<Trial>) => trials.run(trials.picked ?? "", describe);
+  const run = (describe: () => Trial | Promise<Trial>) =>
+    benchmarks.run(benchmarks.picked ?? "", describe);
   const speed = (): Trial => ({
     kind: "speed",
     prompt_tokens: number("Prompt tokens"),
@@ -90,8 +92,8 @@
     {#if model}<ModelSelect
         models={overview.models}
         testid="trial-model"
-        disabled={trials.running !== null}
-        bind:value={trials.picked}
+        disabled={benchmarks.running !== null}
+        bind:value={benchmarks.picked}
       />{/if}
   {/snippet}
 
@@ -104,7 +106,7 @@
           title="Measure"
           note="The model is used as it is loaded. No model is unloaded to make room."
         >
-          <Row label="Speed" hint="Prefill, decode, a batch and a cached follow-up">
+          <Row label="Speed" hint="Prompt processing, generation, a batch and a cached follow-up">
             {@render option("Prompt tokens", "512")}{@render option("Batch", "4")}
             <button
               class="button"
@@ -146,17 +148,17 @@
             >
           </Row>
         </Group>
-        {#if trials.running}
-          {@render progress(trials.running)}
-        {:else if trials.problem}
+        {#if benchmarks.running}
+          {@render progress(benchmarks.running)}
+        {:else if benchmarks.problem}
           <Banner
             tone="problem"
             testid="trial-problem"
-            text={trials.problem}
-            ondismiss={() => (trials.problem = null)}
+            text={benchmarks.problem}
+            ondismiss={() => (benchmarks.problem = null)}
           />
         {/if}
-        {#each trials.outcomes as outcome (outcome)}<OutcomeView {outcome} />{/each}
+        {#each benchmarks.outcomes as outcome (outcome)}<OutcomeView {outcome} />{/each}
       </div>
     </div>
   {/if}

@@ -3,14 +3,14 @@
   import { onMount } from "svelte";
   import { Query } from "../app/query.svelte";
   import { shell } from "../app/shell.svelte";
-  import { commands, type Imported, type Neighbours } from "../bindings";
+  import { commands, type Imported, type OtherApps } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import { counted } from "../format";
 
-  const found = new Query<Neighbours>();
+  const found = new Query<OtherApps>();
   const imported = new Query<Imported>();
-  const look = () => found.ask(commands.neighbours);
+  const look = () => found.ask(commands.otherApps);
   onMount(() => void look());
 
   async function add(path: string) {

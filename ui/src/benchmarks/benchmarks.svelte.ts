@@ -4,7 +4,7 @@ import { commands, type Outcome, type Progress, type Trial } from "../bindings";
 import { toFailure } from "../failure";
 
 /** Benchmarks go on, and keep their results, while another screen is shown. */
-class Trials {
+class Benchmarks {
   /** An id, or `id:profile`. */
   picked = $state<string | null>(null);
   running = $state.raw<Progress | null>(null);
@@ -29,9 +29,9 @@ class Trials {
   }
 
   async examine(model: string): Promise<void> {
-    [this.picked, shell.screen] = [model, "trials"];
+    [this.picked, shell.screen] = [model, "benchmarks"];
     await this.run(model, () => ({ kind: "doctor" }));
   }
 }
 
-export const trials = new Trials();
+export const benchmarks = new Benchmarks();
