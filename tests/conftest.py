@@ -48,9 +48,10 @@ def serve(tmp_path, mode):
     """Starts servers that share a home, and stops them after the test."""
     servers = []
 
-    def start(*arguments, models=TINY, env=None):
+    def start(*arguments, models=TINY, env=None, wrapper=()):
         folders = ["--model-dir", models] if models else []
-        servers.append(Server(tmp_path / "home", *folders, *arguments, env=mode | (env or {})))
+        options = {"env": mode | (env or {}), "wrapper": wrapper}
+        servers.append(Server(tmp_path / "home", *folders, *arguments, **options))
         return servers[-1]
 
     yield start

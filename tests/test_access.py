@@ -101,7 +101,7 @@ def test_limits_refuse_at_once(tiny):
     )
     dots = [user(*[picture(size=(1, 1))] * 513)]
     assert "512 images" in refusal(tiny.ask(MODEL, dots), 400, "invalid_request")
-    with socket.create_connection(("127.0.0.1", tiny.http.base_url.port)) as connection:
+    with socket.create_connection(("127.0.0.1", tiny.http.base_url.port), 60) as connection:
         connection.sendall(
             b"POST /v1/rerank HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n"
         )

@@ -68,7 +68,7 @@ def test_search_preview_and_download_a_gated_model(tmp_path):
 
 
 def test_a_failed_load_is_explained_and_retried(models, tmp_path):
-    # The fault is behind a link and the same size, so mending it changes nothing that is watched.
+    # The fault is behind a link and the same size, so repairing it changes nothing that is watched.
     tokenizer = copy("llama", models) / "tokenizer.json"
     whole, target = tokenizer.read_bytes(), tokenizer.rename(tmp_path / "tokenizer.json")
     target.write_bytes(b"!" + whole[1:])
@@ -90,7 +90,7 @@ def test_a_failed_load_is_explained_and_retried(models, tmp_path):
         assert not any("Retry" in label for label in app.tray())
 
 
-def test_the_guard_foretells_an_eviction_and_explains_a_refusal(models, tmp_path):
+def test_the_window_says_what_a_load_turns_off_and_explains_a_refusal(models, tmp_path):
     for name, factor in (("a", 24), ("b", 24), ("large", 40)):
         inflate("llama", models, factor, name)
     with launch(tmp_path, "--model-dir", models) as app, app.services() as called:
@@ -103,7 +103,8 @@ def test_the_guard_foretells_an_eviction_and_explains_a_refusal(models, tmp_path
 
         app.click("nav-models")
         app.click("model-row", '[data-model="b"]')
-        app.wait_text("model-fit", "It fits after unloading a.")
+        app.wait_text("model-fit", "Loading it will turn off a.")
+        assert "Will turn off a" in app.texts("model-row", '[data-model="b"]')[0]
         assert "Too large" in app.texts("model-row", '[data-model="large"]')[0]
         app.review("fit")
         app.click("model-row", '[data-model="b"] [role=switch]')
@@ -158,7 +159,7 @@ def test_the_folders_and_settings_of_other_apps_are_offered(tmp_path):
     (user / ".omlx/model_settings.json").write_text(json.dumps(settings))
     with launch(tmp_path, env={"HOME": str(user)}) as app:
         wait_for(lambda: len(app.texts("add-neighbour")) == 2)
-        app.review("neighbours")
+        app.review("other-apps")
         app.click("nav-discover")
         for left in (1, 0):
             app.click("add-neighbour")

@@ -1,5 +1,6 @@
 """`perch bench`, `perch eval` and `perch doctor`."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 from support.checkpoints import copy, editing_tensors
 from support.inflate import inflate
 from support.parrot import parrot
-from support.perch import EXTRA_ROOM, environment, run, wait_for
+from support.perch import EXTRA_ROOM, environment, finish, run, wait_for
 from support.places import BIN, REAL_VLM, TINY
 
 
@@ -63,9 +64,14 @@ def test_a_benchmark_is_refused_before_it_evicts(serve, models):
 def test_an_interrupt_cancels_the_work_in_the_server(serve):
     server = serve()
     command = [BIN / "perch", "eval", "llama", "--limit", "10000"]
-    with subprocess.Popen(command, env=environment(server.home)) as process:
+    # A job in a script's background ignores SIGINT, and its children inherit that.
+    reset = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(command, env=environment(server.home), preexec_fn=reset)
+    try:
         wait_for(lambda: server.status()["running"])
+    finally:
         process.send_signal(signal.SIGINT)
+        finish(process, 60)
     wait_for(lambda: server.status()["running"] + server.status()["waiting"] == 0)
     assert server.status()["memory"]["caches"]["prompt_tokens"] < 100_000
     assert server.state("llama") == "loaded"

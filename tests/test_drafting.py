@@ -161,7 +161,9 @@ def test_a_drafter_is_estimated_shares_weights_and_goes_with_its_target(serve):
     for settings in ({"mtp_enabled": True}, {"draft_model": "qwen3_5-mtp"}):
         server.patch("qwen3_5", **settings).raise_for_status()
         assert server.active_bytes() - alone == pytest.approx(head, rel=0.05)
-        assert server.models()["qwen3_5"]["memory_bytes"] - estimated == pytest.approx(head, rel=0.05)
+        assert server.models()["qwen3_5"]["memory_bytes"] - estimated == pytest.approx(
+            head, rel=0.05
+        )
     server.patch("qwen3_5", mtp_enabled=None, draft_model=None)
     assert server.active_bytes() == alone
     server.patch("qwen3_5", mtp_enabled=True)

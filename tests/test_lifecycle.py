@@ -49,7 +49,7 @@ def test_a_model_that_was_at_work_when_the_process_died_is_left_off(serve):
     stream = server.stream("llama", max_tokens=4000, **endless("llama"))
     next(stream)
     server.process.kill()
-    server.process.wait()
+    server.process.wait(60)
     stream.close()
 
     server = serve()

@@ -76,7 +76,7 @@ def test_a_cancel_ends_a_chunk_between_layers(serve, models):
     idle, address = server.active_bytes(), httpx.URL(server.url)
     request = server.http.build_request("POST", "/v1/completions", json=body | {"stream": True})
     headers = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
-    with contextlib.closing(socket.create_connection((address.host, address.port))) as client:
+    with contextlib.closing(socket.create_connection((address.host, address.port), 60)) as client:
         client.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n".encode() + request.content)
         wait_for(lambda: server.active_bytes() > idle + (8 << 20))
     wait_for(lambda: server.status()["running"] == 0)

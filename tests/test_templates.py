@@ -96,7 +96,7 @@ def test_published_templates(corpus):
     cases, differences = list(every_case()), []
     for path in sorted((corpus / "chat-templates").glob("*.jinja")):
         command = [BIN / "examples/render", path]
-        output = subprocess.check_output(command, input=json.dumps(cases).encode())
+        output = subprocess.check_output(command, input=json.dumps(cases).encode(), timeout=300)
         expected = [with_transformers(path.read_text(), case) for case in cases]
         assert any(expected), path.name
         pairs = zip(json.loads(output), expected, strict=True)

@@ -66,6 +66,9 @@ class Setting:
         output = folder.with_name(folder.name + suffix)
         if not output.exists():
             subprocess.run(
-                [self.peers / "mlx/bin/python", *command, output], check=True, capture_output=True
+                [self.peers / "mlx/bin/python", *command, output],
+                check=True,
+                capture_output=True,
+                timeout=3600,
             )
         return output

@@ -22,7 +22,7 @@ from support.gpu_work import (
     added_per_stream,
     layer_types,
 )
-from support.perch import environment
+from support.perch import DEADLINE, environment, read_line
 from support.places import ROOT
 
 HEADER = (
@@ -50,7 +50,9 @@ Counts = dict[str, Counter]
 
 def evaluate_in_peer(setting: Setting, module: str, attribute: str) -> str:
     code = f"import {module}; print({module}.{attribute})"
-    return subprocess.check_output([program(setting, MLX), "-c", code], text=True).strip()
+    return subprocess.check_output(
+        [program(setting, MLX), "-c", code], text=True, timeout=120
+    ).strip()
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def mlx_lm(setting: Setting, folder: Path, lengths: Lengths) -> Iterator[Meter]:
 
         def generate(prompts: list[list[int]], tokens: int, options: dict) -> int:
             print(json.dumps([prompts, tokens, options]), file=peer.stdin, flush=True)
-            made = peer.stdout.readline()
+            made = read_line(peer, DEADLINE)
             assert made, f"mlx-lm failed on {folder.name}"
             return int(made)
 

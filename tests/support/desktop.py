@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from support.perch import Api, environment, wait_for
+from support.perch import Api, environment, finish, read_line, wait_for
 from support.places import BIN, ROOT
 
 # Debian's own Python has the GTK bindings.
@@ -38,6 +38,7 @@ def running(command, env, stderr=None, stdout=subprocess.PIPE):
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
+                finish(process)
 
 
 @contextmanager
@@ -47,9 +48,9 @@ def desktop(home, env=None):
     env |= {"GDK_BACKEND": "x11"}
     with ExitStack() as stack:
         screen = ["Xvfb", "-displayfd", "1", "-screen", "0", "1400x900x24", "-nolisten", "tcp"]
-        env["DISPLAY"] = ":" + stack.enter_context(running(screen, env)).stdout.readline().strip()
+        env["DISPLAY"] = ":" + read_line(stack.enter_context(running(screen, env))).strip()
         bus = stack.enter_context(running(["dbus-daemon", "--session", "--print-address"], env))
-        env["DBUS_SESSION_BUS_ADDRESS"] = bus.stdout.readline().strip()
+        env["DBUS_SESSION_BUS_ADDRESS"] = read_line(bus).strip()
         yield env
 
 
@@ -164,10 +165,10 @@ class App:
     def services(self):
         """Stands in for the notification server and the file manager. Gives a reader of calls."""
         with running([SYSTEM_PYTHON, HELPERS / "services.py"], self.env) as services:
-            services.stdout.readline()
+            read_line(services)
             calls = []
             listen = threading.Thread(
-                target=lambda: [calls.append(line) for line in services.stdout]
+                target=lambda: [calls.append(line) for line in services.stdout], daemon=True
             )
             listen.start()
             yield lambda text: wait_for(lambda: [call for call in calls if text in call])[0]
@@ -184,7 +185,8 @@ class App:
             Path(folder, f"{name}.png").write_bytes(base64.b64decode(self.command("/screenshot")))
 
     def output(self, *command):
-        return subprocess.run(command, env=self.env, capture_output=True, text=True).stdout
+        options = {"capture_output": True, "text": True, "timeout": 120}
+        return subprocess.run(command, env=self.env, **options).stdout
 
     def tray(self):
         """Each item by its labels, joined with ' > '."""
@@ -203,7 +205,7 @@ class App:
 
     def drop(self, *paths):
         with running([SYSTEM_PYTHON, HELPERS / "drag_source.py", *paths], self.env) as source:
-            x, y = map(int, source.stdout.readline().split())
+            x, y = map(int, read_line(source).split())
             self.output("xdotool", "mousemove", str(x), str(y), "sleep", "0.3", "mousedown", "1")
             for step in range(1, 13):
                 place = str(x + (600 - x) * step // 12), str(y + (350 - y) * step // 12)

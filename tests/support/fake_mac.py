@@ -122,7 +122,10 @@ version = "1.2.3"
 
 @functools.cache
 def rust():
-    return Path(subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip(), "bin")
+    return Path(
+        subprocess.check_output(["rustc", "--print", "sysroot"], text=True, timeout=60).strip(),
+        "bin",
+    )
 
 
 def write(path, text):
@@ -177,7 +180,9 @@ class Mac:
 
     def run(self, *command, **env):
         env |= {"PATH": str(self.bin), "HOME": self.home, "RUSTC": rust() / "rustc"}
-        return subprocess.run(command, cwd=self.checkout, env=env, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=self.checkout, env=env, capture_output=True, text=True, timeout=300
+        )
 
     def attempt(self, *arguments, **env):
         return self.run("make", f"SHELL={self.bin / 'bash'}", *arguments, **env)

@@ -15,7 +15,7 @@ BUILDS = Path(os.environ.get("PERCH_BUILD_CACHE") or USER_CACHE / "perch-build")
 
 def build(program: Path) -> Path:
     """Once for each version of the source and of the MLX that the program links."""
-    links = subprocess.check_output(["ldd", program], text=True)
+    links = subprocess.check_output(["ldd", program], text=True, timeout=60)
     mlx = Path(links.split("libmlx.so => ")[1].split(" (0x")[0]).resolve().parents[1]
     inputs = SOURCE.read_bytes() + bytes(mlx) + (mlx / "include/mlx/version.h").read_bytes()
     library = BUILDS / f"{hashlib.sha256(inputs).hexdigest()[:16]}.so"
@@ -27,7 +27,7 @@ def build(program: Path) -> Path:
             unfinished = library.with_suffix(".unfinished")
             compiler = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{mlx}/include"]
             linking = [f"-L{mlx}/lib", "-lmlx", f"-Wl,-rpath,{mlx}/lib"]
-            subprocess.run([*compiler, SOURCE, "-o", unfinished, *linking], check=True)
+            subprocess.run([*compiler, SOURCE, "-o", unfinished, *linking], check=True, timeout=600)
             unfinished.rename(library)
     return library
 

@@ -82,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.wfile.write(data[start:])
         data = hub.spoil(data[start:])
         self.wfile.write(data[: len(data) // 2])
-        hub.flowing.wait()
+        hub.flowing.wait(120)
         return self.wfile.write(data[len(data) // 2 :])
 
     def log_message(self, *_):

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -20,6 +21,9 @@ METAL_ROOM = 240 << 20
 EXTRA_ROOM = METAL_ROOM if ON_METAL else 0
 AS_A_MAC = {"PERCH_DEVICE": "metal", "PERCH_PRECISION": ""}
 AS_A_MAC_IN_FLOAT32 = AS_A_MAC | {"PERCH_PRECISION": "float32"}
+MB = 1 << 20
+# In seconds. It only ends a command that would hang.
+DEADLINE = 900
 
 
 def environment(home, extra=None):
@@ -36,9 +40,27 @@ def environment(home, extra=None):
 
 def run(home, *arguments, env=None, stdin=""):
     command = [BIN / "perch", *arguments]
-    return subprocess.run(
-        command, env=environment(home, env), input=stdin, capture_output=True, text=True
-    )
+    options = {"input": stdin, "capture_output": True, "text": True, "timeout": DEADLINE}
+    return subprocess.run(command, env=environment(home, env), **options)
+
+
+def read_line(process, seconds=120):
+    """Gives an empty line if the process ends, and kills one that stays silent."""
+    timer = threading.Timer(seconds, process.kill)
+    timer.start()
+    try:
+        return process.stdout.readline()
+    finally:
+        timer.cancel()
+
+
+def finish(process, seconds=120):
+    """Waits for the process to end. One that does not is killed, and fails the test."""
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise
 
 
 def wait_for(condition, seconds=60):
@@ -119,24 +141,36 @@ class Api:
     def status(self):
         return self.http.get("/v1/status").json()
 
+    def notices(self):
+        return " ".join(notice["text"] for notice in self.status()["notices"])
+
     def active_bytes(self):
         return self.status()["memory"]["mlx_active_bytes"]
 
 
 class Server(Api):
-    def __init__(self, home, *arguments, env=None):
+    def __init__(self, home, *arguments, env=None, wrapper=()):
         self.home = home
-        command = [BIN / "perch", "serve", "--port", "0", *arguments]
+        command = [*wrapper, BIN / "perch", "serve", "--port", "0", *arguments]
         self.process = subprocess.Popen(
             command, env=environment(home, env), stdout=subprocess.PIPE, text=True
         )
-        address = re.search(r"http://[^/]+", self.process.stdout.readline())
+        address = re.search(r"http://[^/]+", read_line(self.process))
         assert address, "the server did not start"
         super().__init__(address[0])
 
+    def log(self):
+        return "".join(path.read_text() for path in (self.home / "logs").iterdir())
+
+    def peak_resident_bytes(self):
+        """On Linux alone."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
     def stop(self):
         self.process.terminate()
-        self.process.communicate(timeout=120)
+        finish(self.process)
+        self.process.stdout.close()
         self.http.close()
         return self.process.returncode
 
