@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use mlx_rs::error::{Exception, Result};
-use mlx_rs::{Array, Dtype, Stream};
+use mlx_rs::{Array, Dtype, Stream, ops, random};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
 /// Runs a function of mlx-c that writes one array.
@@ -20,12 +20,13 @@ fn call(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) ->
     }
 }
 
-/// The same for a quantized or gathered product, which a stand-in for Metal has to sum as Metal does.
-fn product(name: &str, function: impl FnOnce(*mut mlx_array, mlx_stream) -> i32) -> Result<Array> {
+/// Under `PERCH_DEVICE=metal`, makes a quantized or gathered matmul accumulate in float32, as on
+/// Metal.
+fn sum_like_metal(result: Array) -> Result<Array> {
     match crate::DeviceKind::current() {
         #[cfg(target_os = "linux")]
-        crate::DeviceKind::MetalOnCpu => perch_emulator::sum_in_float32(call(name, function)?),
-        _ => call(name, function),
+        crate::DeviceKind::MetalOnCpu => perch_emulator::sum_in_float32(result),
+        _ => Ok(result),
     }
 }
 
@@ -51,7 +52,7 @@ pub trait ArrayExt {
     fn overwrite(&self, axis: i32, start: i32, update: &Array) -> Result<Array>;
     /// The same, from `starts` on each axis.
     fn overwrite_at(&self, starts: &[i32], update: &Array) -> Result<Array>;
-    /// Multiplies without widening the type, as a float32 scalar would.
+    /// Multiplies by a scalar of the array's own type. A float32 scalar would promote the result.
     fn times(&self, factor: f32) -> Result<Array>;
     fn plus(&self, term: f32) -> Result<Array>;
     fn halves(&self, axis: i32) -> Result<(Array, Array)>;
@@ -136,7 +137,7 @@ impl ArrayExt for Array {
     }
 }
 
-/// Rounded on the host, where a cast would be a launch.
+/// A scalar of `dtype`, converted on the host, since a cast on the device would be a launch.
 pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
     match dtype {
         Dtype::Bfloat16 => Array::from_slice(&[half::bf16::from_f32(value)], &[]),
@@ -146,13 +147,18 @@ pub(crate) fn scalar(value: f32, dtype: Dtype) -> Array {
 }
 
 /// An array with one axis.
-pub fn list<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
+pub fn array_1d<T: mlx_rs::ArrayElement>(values: &[T]) -> Array {
     // SAFETY: the shape and the type are those of the slice, which MLX copies.
     unsafe { Array::from_raw_data(values.as_ptr().cast(), &[values.len() as i32], T::DTYPE) }
 }
 
-/// The left indices of a gathered product. MLX would launch a kernel to count them, but it takes
-/// its path for sorted rows only if they are left out.
+/// Seeded random values from -1 to 1, for checking kernels.
+pub(crate) fn noise(seed: u64, shape: &[i32]) -> Result<Array> {
+    random::uniform::<f32, f32>(-1.0, 1.0, shape, &random::key(seed)?)
+}
+
+/// The `lhs_indices` of a gathered matmul. Left out, they cost MLX a launch to generate, but it
+/// takes its fast path for sorted rows only if they are left out.
 fn own_rows(x: &Array, sorted: bool) -> Option<Array> {
     (!sorted).then(|| Array::from_iter(0..x.dim(0) as u32, &[x.dim(0), 1]))
 }
@@ -164,39 +170,27 @@ pub(crate) fn gather_matmul(
     indices: &Array,
     sorted: bool,
 ) -> Result<Array> {
-    let rows = own_rows(x, sorted);
-    // SAFETY: the arrays are live, and the left indices are optional.
-    product("gather_mm", |result, stream| unsafe {
-        mlx_sys::mlx_gather_mm(
-            result,
-            x.as_ptr(),
-            stack.as_ptr(),
-            rows.as_ref().map_or_else(absent, Array::as_ptr),
-            indices.as_ptr(),
-            sorted,
-            stream,
-        )
-    })
+    sum_like_metal(ops::gather_mm(x, stack, own_rows(x, sorted).as_ref(), indices, sorted)?)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Scheme {
+pub(crate) struct QuantScheme {
     pub bits: i32,
     pub group: i32,
-    /// MLX's name for it. mlx-rs itself can pass only `affine`.
+    /// MLX's name for the format, such as `mxfp4`. mlx-rs itself can pass only `affine`.
     pub mode: &'static CStr,
 }
 
 /// A quantized matrix, or a stack of them.
 #[derive(Clone, Copy)]
-pub(crate) struct Packed<'a> {
+pub(crate) struct Quantized<'a> {
     pub weight: &'a Array,
     pub scales: &'a Array,
     pub biases: Option<&'a Array>,
-    pub scheme: Scheme,
+    pub scheme: QuantScheme,
 }
 
-impl Packed<'_> {
+impl Quantized<'_> {
     fn arrays(&self) -> [mlx_array; 3] {
         [self.weight.as_ptr(), self.scales.as_ptr(), self.biases.map_or_else(absent, Array::as_ptr)]
     }
@@ -210,7 +204,7 @@ impl Packed<'_> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         // SAFETY: the arrays are live, the biases are optional, and the mode is a C string.
-        product("quantized_matmul", |result, stream| unsafe {
+        call("quantized_matmul", |result, stream| unsafe {
             mlx_sys::mlx_quantized_matmul(
                 result,
                 x.as_ptr(),
@@ -224,6 +218,7 @@ impl Packed<'_> {
                 stream,
             )
         })
+        .and_then(sum_like_metal)
     }
 
     pub fn gather_matmul(&self, x: &Array, indices: &Array, sorted: bool) -> Result<Array> {
@@ -232,7 +227,7 @@ impl Packed<'_> {
         let rows = own_rows(x, sorted);
         let (x, indices) = (x.as_ptr(), indices.as_ptr());
         // SAFETY: as in `matmul`; the left indices are optional too.
-        product("gather_qmm", |result, stream| unsafe {
+        call("gather_qmm", |result, stream| unsafe {
             mlx_sys::mlx_gather_qmm(
                 result,
                 x,
@@ -249,9 +244,10 @@ impl Packed<'_> {
                 stream,
             )
         })
+        .and_then(sum_like_metal)
     }
 
-    pub fn unpack(&self, dtype: Dtype) -> Result<Array> {
+    pub fn dequantize(&self, dtype: Dtype) -> Result<Array> {
         let ([weight, scales, biases], [group, bits], mode) =
             (self.arrays(), self.sizes(), self.scheme.mode.as_ptr());
         let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };
