@@ -145,7 +145,7 @@ def test_work_in_flight_is_shared(serve, cold, family):
     with ThreadPoolExecutor(5) as pool:
         answers = list(pool.map(lambda messages: server.chat(family, messages), conversations))
     assert sum(map(encoded_images, answers)) == (family in VISION_FAMILIES)
-    # A model with checkpoints may pass the parting point before it knows of a follower.
+    # A model with checkpoints may prefill past the shared prefix before another request arrives.
     computed = [answer for answer in answers[:4] if cached(answer) < prompt_tokens(answer) - 40]
     assert len(computed) <= (2 if family.startswith(WITH_CHECKPOINTS) else 1)
     for answer, messages in zip(answers, conversations, strict=True):

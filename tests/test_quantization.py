@@ -36,12 +36,12 @@ def quantize(weight, scheme):
 def test_every_width_mixed_per_layer(serve, backend, models, family):
     packed, plain = copy(family, models, "packed"), copy(family, models, "plain")
     schemes = itertools.cycle([2, 3, "mxfp4", 4, 5, 6, 8])
-    with editing_tensors(packed) as tensors, editing_tensors(plain) as twins:
-        as_converted_experts(tensors), as_converted_experts(twins)
+    with editing_tensors(packed) as tensors, editing_tensors(plain) as dequantized:
+        as_converted_experts(tensors), as_converted_experts(dequantized)
         for name, tensor in sorted(tensors.items()):
             is_matrix = name.endswith(".weight") and tensor.ndim in (2, 3)
             if is_matrix and tensor.shape[-1] % GROUP == 0:
-                stored, twins[name] = quantize(tensor, next(schemes))
+                stored, dequantized[name] = quantize(tensor, next(schemes))
                 tensors |= {name.removesuffix("weight") + part: a for part, a in stored.items()}
     with editing(packed / "config.json") as config:
         config["quantization"] = {"group_size": GROUP, "bits": 4}

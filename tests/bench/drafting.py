@@ -1,4 +1,4 @@
-"""SmolLM2 with and without drafting: where it should pay, and where it cannot."""
+"""SmolLM2 with and without speculative decoding, on prompts that it should and should not speed up."""
 
 import shutil
 import statistics
@@ -33,17 +33,17 @@ def useless_drafter(folder, models):
         tensors[table] = np.random.default_rng(0).permutation(tensors[table])
 
 
-def compare(setting, server, model, prompt, **drafting):
+def compare(setting, server, model, prompt, **settings):
     """Rounds alternate, so that a change in the machine's speed meets both sides."""
     speeds, texts = {True: [], False: []}, set()
     server.chat(model, prompt)
     for drafts in [False, True] * 2 * setting.rounds:
-        server.patch(model, **(drafting if drafts else dict.fromkeys(drafting))).raise_for_status()
+        server.patch(model, **(settings if drafts else dict.fromkeys(settings))).raise_for_status()
         started = time.perf_counter()
         reply = server.ask(model, prompt, max_tokens=128).raise_for_status().json()
         speeds[drafts].append(reply["usage"]["completion_tokens"] / (time.perf_counter() - started))
         texts.add(text_of(reply))
-    server.patch(model, **dict.fromkeys(drafting))
+    server.patch(model, **dict.fromkeys(settings))
     ours, plain = (statistics.median(speeds[drafts]) for drafts in (True, False))
     note = "" if len(texts) == 1 else " (the texts differ)"
     return f"{ours:.1f} tokens/s{note}", f"{plain:.1f} without", f"{ours / plain:.2f}"
@@ -54,13 +54,13 @@ def measure(setting):
     useless_drafter(folder, models)
     yield TARGET_HEADER
     with Server(setting.home, "--model-dir", folder, "--model-dir", models) as server:
-        for label, prompt, drafting, target in [
+        for label, prompt, settings, target in [
             ("Prompt lookup, copying a passage", COPYING, {"prompt_lookup": True}, 1.5),
             ("Prompt lookup, free writing", WRITING, {"prompt_lookup": True}, 0.95),
             ("A useless drafter", WRITING, {"draft_model": "useless"}, 0.95),
         ]:
             yield (
                 label,
-                *compare(setting, server, folder.name, prompt, **drafting),
+                *compare(setting, server, folder.name, prompt, **settings),
                 f"at least {target}",
             )

@@ -1,4 +1,4 @@
-"""Give tiny checkpoints a whole MTP head, and write what mlx-vlm's drafters guess with it."""
+"""Give tiny checkpoints a whole MTP head, and write the draft tokens that mlx-vlm gets from it."""
 
 import argparse
 import json
@@ -79,8 +79,8 @@ def add_head(folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def guesses(model: Any, drafter: Any, tokens: list[int]) -> list[dict[str, list[Any]]]:
-    """The five best logits of each of a chain of guesses."""
+def draft_chain(model: Any, drafter: Any, tokens: list[int]) -> list[dict[str, list[Any]]]:
+    """The five best logits of each token in a chain of draft tokens."""
     language = model.language_model
     read = language(mx.array([tokens[:-1]]), cache=language.make_cache(), return_hidden=True)
     drafter.reset(model)
@@ -115,7 +115,7 @@ def main() -> None:
             module.set_dtype(mx.float32)
         case = json.loads((folder / "expected.json").read_text())[0]
         written = [case["prompt_ids"] + case["output_ids"][:count] for count in range(1, 5)]
-        case["guesses"] = [guesses(model, drafter, tokens) for tokens in written]
+        case["guesses"] = [draft_chain(model, drafter, tokens) for tokens in written]
         (folder / "expected.json").write_text(json.dumps([case]) + "\n")
 
 

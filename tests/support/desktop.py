@@ -18,7 +18,7 @@ from support.places import BIN, ROOT
 
 # Debian's own Python has the GTK bindings.
 SYSTEM_PYTHON = "/usr/bin/python3"
-HELPERS = Path(__file__).parent
+SCRIPTS = Path(__file__).parent
 AXE = ROOT / "ui/node_modules/axe-core/axe.min.js"
 DONE = '[data-done="true"]'
 
@@ -164,7 +164,7 @@ class App:
     @contextmanager
     def services(self):
         """Stands in for the notification server and the file manager. Gives a reader of calls."""
-        with running([SYSTEM_PYTHON, HELPERS / "services.py"], self.env) as services:
+        with running([SYSTEM_PYTHON, SCRIPTS / "services.py"], self.env) as services:
             read_line(services)
             calls = []
             listen = threading.Thread(
@@ -190,7 +190,7 @@ class App:
 
     def tray(self):
         """Each item by its labels, joined with ' > '."""
-        return json.loads(self.output(SYSTEM_PYTHON, HELPERS / "tray.py") or "{}")
+        return json.loads(self.output(SYSTEM_PYTHON, SCRIPTS / "tray.py") or "{}")
 
     def tray_item(self, pattern):
         """The first item whose labels match a shell pattern."""
@@ -201,10 +201,10 @@ class App:
         return wait_for(find)[0]
 
     def click_tray(self, label):
-        self.output(SYSTEM_PYTHON, HELPERS / "tray.py", str(self.tray_item(label)["id"]))
+        self.output(SYSTEM_PYTHON, SCRIPTS / "tray.py", str(self.tray_item(label)["id"]))
 
     def drop(self, *paths):
-        with running([SYSTEM_PYTHON, HELPERS / "drag_source.py", *paths], self.env) as source:
+        with running([SYSTEM_PYTHON, SCRIPTS / "drag_source.py", *paths], self.env) as source:
             x, y = map(int, read_line(source).split())
             self.output("xdotool", "mousemove", str(x), str(y), "sleep", "0.3", "mousedown", "1")
             for step in range(1, 13):

@@ -16,7 +16,7 @@ from support.places import BIN
 
 # On Linux, `PERCH_DEVICE=metal make test` runs the whole suite as a Mac does.
 ON_METAL = sys.platform == "darwin" or os.environ.get("PERCH_DEVICE") == "metal"
-# How much more working room Metal sets aside than the CPU, and that for the device at hand.
+# How much more headroom Perch reserves on Metal than on the CPU, and on the device under test.
 METAL_ROOM = 240 << 20
 EXTRA_ROOM = METAL_ROOM if ON_METAL else 0
 AS_A_MAC = {"PERCH_DEVICE": "metal", "PERCH_PRECISION": ""}

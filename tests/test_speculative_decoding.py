@@ -1,4 +1,4 @@
-"""Drafting changes how soon a reply comes, and nothing else."""
+"""Speculative decoding changes how soon a reply comes, and nothing else."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ from support.inflate import inflate
 from support.perch import EXTRA_ROOM, ON_METAL, refusal
 from support.places import DRAFTING, FAMILIES, VISION_FAMILIES, checkpoints
 
-HEADED = [name for name in checkpoints(DRAFTING) if not name.endswith("-mtp")]
+WITH_MTP_HEAD = [name for name in checkpoints(DRAFTING) if not name.endswith("-mtp")]
 COUNTING = {"PERCH_COUNT_OPERATIONS": "1"}
 WARM = {
     "temperature": 0.7,
@@ -74,7 +74,7 @@ def test_a_batch_with_drafts_equals_solo_replies_without(serve, models, tiny, ba
         assert answer["stats"]["peak_bytes"] <= answer["stats"]["predicted_bytes"]
     assert 0 < total(answers, "accepted_tokens") < total(answers, "draft_tokens")
 
-    # What was cached after a roll-back is sound.
+    # What was cached after rejected draft tokens is correct.
     prompt = server.tokens(family, requests[0][0]) + ids_of(answers[0]) + [40, 41]
     body = {"model": family, "prompt": prompt, "max_tokens": 6, "temperature": 0}
     ours, theirs = (api.http.post("/v1/completions", json=body).json() for api in (server, tiny))
@@ -109,21 +109,21 @@ def test_drafts_obey_a_grammar_and_the_limits_of_a_reply(serve, models, tiny, ba
 
 
 def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
-    """The second token is the first that is guessed. Its chances are known from the logits."""
+    """The second token is the first draft token. Its distribution is known from the logits."""
     server = with_drafter(serve, models, "llama", "--draft-depth", "2")
     first = ids_of(tiny.chat("llama", max_tokens=1))[0]
     best = steps_of(tiny.chat("llama", max_tokens=2))[1]["top_logprobs"][:4]
-    chances = np.exp([entry["logprob"] / 0.7 for entry in best])
+    probabilities = np.exp([entry["logprob"] / 0.7 for entry in best])
 
     def ask(seed):
         return server.chat(
             "llama", max_tokens=4, temperature=0.7, top_k=4, seed=seed, top_logprobs=0
         )
 
-    # In turn, because a step that reads another's prompt makes no guesses.
+    # One at a time, because a step that includes a prefill has no draft tokens.
     answers = [answer for answer in map(ask, range(900)) if ids_of(answer)[:1] == [first]]
     counts = Counter(ids_of(answer)[1] for answer in answers if len(ids_of(answer)) > 1)
-    expected = chances / chances.sum() * counts.total()
+    expected = probabilities / probabilities.sum() * counts.total()
     chi_square = sum(
         (counts[entry["id"]] - e) ** 2 / e for entry, e in zip(best, expected, strict=True)
     )
@@ -132,9 +132,9 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
     assert chi_square < 16.3, "the 99.9% point for three degrees of freedom"
 
 
-@pytest.mark.parametrize("family", HEADED)
+@pytest.mark.parametrize("family", WITH_MTP_HEAD)
 @pytest.mark.parametrize("is_split", [False, True])
-def test_a_head_guesses_what_mlx_vlms_does(serve, backend, family, is_split):
+def test_an_mtp_head_drafts_the_same_tokens_as_in_mlx_vlm(serve, backend, family, is_split):
     server = serve("--draft-depth", "3", models=DRAFTING, env=COUNTING)
     settings = {"draft_model": f"{family}-mtp"} if is_split else {"mtp_enabled": True}
     server.patch(family, **settings).raise_for_status()
@@ -142,8 +142,8 @@ def test_a_head_guesses_what_mlx_vlms_does(serve, backend, family, is_split):
     answer = server.chat(family, case["messages"])
     assert ids_of(answer) == case["output_ids"]
     assert answer["stats"]["accepted_tokens"] == 0, "each step must start one token later"
-    guessed = [step["guesses"] for step in answer["stats"]["steps"][:4]]
-    assert guessed == [[step["ids"][0] for step in chain] for chain in case["guesses"]]
+    drafted = [step["guesses"] for step in answer["stats"]["steps"][:4]]
+    assert drafted == [[step["ids"][0] for step in chain] for chain in case["guesses"]]
 
     chat = [user(picture(), "What?"), assistant("A bird."), user("Sure?")]
     drafted = [server.chat(family, chat[:length]) for length in (1, 3)]
@@ -227,7 +227,7 @@ def test_prompt_lookup_speeds_through_a_copy(real_models, serve):
     assert drafted["stats"]["accepted_tokens"] >= 15
 
 
-def test_checking_guesses_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve, models, backend):
+def test_verifying_drafts_is_as_much_work_in_a_long_chat_as_in_a_short_one(serve, models, backend):
     with editing(copy("llama", models, "long") / "config.json") as config:
         config["max_position_embeddings"] = 1 << 15
     server = with_drafter(serve, models, "llama", "--draft-depth", "3", env=COUNTING)
