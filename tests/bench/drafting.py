@@ -1,4 +1,4 @@
-"""SmolLM2 with and without speculative decoding, on prompts that it should and should not speed up."""
+"""SmolLM2 with and without speculative decoding, on prompts that suit it and that do not."""
 
 import shutil
 import statistics
