@@ -73,7 +73,7 @@ def add_token_past_the_table(folder):
         added, rows = tokenizer["added_tokens"], config["vocab_size"]
         for token in range(added[-1]["id"] + 1, rows + 1):
             content = TOKEN if token == rows else f"<|filler {token}|>"
-            added.append(added[0] | {"id": token, "content": content})
+            added.append(added[0] | {"id": token, "content": content, "special": False})
         config["max_position_embeddings"] = 1 << 20
     return rows
 

@@ -49,7 +49,7 @@ def test_a_model_keeps_its_id_settings_and_cache_when_its_namesake_goes(serve, m
         check(server)
     server.stop()
     if loss == "deleted while stopped":
-        shutil.rmtree(models / "A")
+        shutil.rmtree(models / "A/chat")
     check(serve(*(folders[2:] if loss == "no longer searched" else folders), models=None))
     assert json.loads((server.home / "models.json").read_text())["version"] == 1
 
@@ -147,9 +147,14 @@ def test_a_running_reply_finishes_on_the_weights_that_it_began_with(serve, model
 
 
 @pytest.mark.parametrize("away", ["disk", "disk/llama"])
-def test_a_pinned_model_whose_folder_is_away_is_missing_and_comes_back(serve, models, away):
+def test_a_pinned_model_whose_folder_is_away_is_missing_and_comes_back(
+    serve, models, tmp_path, away
+):
     copy("llama", models / "disk")
-    server = serve(models=models / "disk")
+    settings = {"version": 1, "model_dirs": [str(models / "disk")]}
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/settings.json").write_text(json.dumps(settings))
+    server = serve(models=None)
     server.patch("llama", is_pinned=True, model_alias="small")
     server.load("llama").raise_for_status()
     (models / away).rename(models / "elsewhere")
@@ -158,7 +163,7 @@ def test_a_pinned_model_whose_folder_is_away_is_missing_and_comes_back(serve, mo
     assert "missing" in refusal(server.ask("small"), 404, "model_not_found")
     if away == "disk":
         server.stop()
-        server = serve(models=models / "disk")
+        server = serve(models=None)
         assert server.state("llama") == "missing" and "llama" in server.notices()
 
     (models / "elsewhere").rename(models / away)

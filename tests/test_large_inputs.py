@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from PIL import Image
 
-from support.chats import encoded, endless, user
+from support.chats import endless, picture, user
 from support.checkpoints import copy, editing
 from support.inflate import inflate
 from support.perch import EXTRA_ROOM, MB, Server, refusal, wait_for
@@ -21,13 +20,11 @@ CHAT = "/v1/chat/completions"
 
 
 def bitmaps(folder, megabytes, count):
-    """Files that differ in their first pixels. The rest of each is a hole, which reads as black."""
-    side = int((megabytes * MB / 3) ** 0.5)
-    whole = encoded(Image.new("RGB", (side, side)), "BMP")
+    """Small pictures that decode quickly, each padded to the size with a hole in its file."""
     paths = [folder / f"{megabytes}-{number}.bmp" for number in range(count)]
     for number, path in enumerate(paths):
-        path.write_bytes(whole[:100] + bytes([number]) * 100)
-        os.truncate(path, len(whole))
+        picture(number).save(path)
+        os.truncate(path, megabytes * MB)
     return paths
 
 
@@ -40,7 +37,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     with editing(copy("idefics3", folder) / "config.json") as config:
         config["text_config"]["max_position_embeddings"] = 1 << 20
-    inflate("llama", folder, 18, "big")
+    inflate("llama", folder, 24, "big")
     (copy("llama", folder, "broken") / "model.safetensors").write_bytes(b"")
     return folder
 
@@ -90,7 +87,7 @@ def test_files_that_could_never_fit_are_refused_and_evict_nothing(server, folder
 
 def test_a_body_that_could_never_fit_is_refused_and_evicts_nothing(server):
     server.load("big").raise_for_status()
-    response = server.http.post(CHAT, content=padded(server, "idefics3", 230))
+    response = server.http.post(CHAT, content=padded(server, "idefics3", 140))
     assert "the memory limit" in refusal(response, 400, "prefill_memory_exceeded")
     assert server.state("big") == "loaded"
 
@@ -136,10 +133,10 @@ def test_a_hang_up_in_the_queue_frees_what_the_request_held(server, folder, carr
 
 def test_a_large_body_evicts_a_model_only_if_it_will_be_served(server):
     server.load("big").raise_for_status()
-    body = padded(server, "idefics3", 70)
+    body = padded(server, "idefics3", 45)
     for content, status, code in [
         (padded(server, "unknown", 95), 404, "model_not_found"),
-        (padded(server, "broken", 70), 409, "model_load_failed"),
+        (padded(server, "broken", 45), 409, "model_load_failed"),
         (body[:-2], 400, "invalid_request"),
     ]:
         refusal(server.http.post(CHAT, content=content), status, code)
