@@ -13,12 +13,12 @@ from pathlib import Path
 
 import httpx
 
-from support.perch import Api, environment, wait_for
+from support.perch import Api, environment, finish, read_line, wait_for
 from support.places import BIN, ROOT
 
 # Debian's own Python has the GTK bindings.
 SYSTEM_PYTHON = "/usr/bin/python3"
-HELPERS = Path(__file__).parent
+SCRIPTS = Path(__file__).parent
 AXE = ROOT / "ui/node_modules/axe-core/axe.min.js"
 DONE = '[data-done="true"]'
 
@@ -38,6 +38,7 @@ def running(command, env, stderr=None, stdout=subprocess.PIPE):
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
+                finish(process)
 
 
 @contextmanager
@@ -47,9 +48,9 @@ def desktop(home, env=None):
     env |= {"GDK_BACKEND": "x11"}
     with ExitStack() as stack:
         screen = ["Xvfb", "-displayfd", "1", "-screen", "0", "1400x900x24", "-nolisten", "tcp"]
-        env["DISPLAY"] = ":" + stack.enter_context(running(screen, env)).stdout.readline().strip()
+        env["DISPLAY"] = ":" + read_line(stack.enter_context(running(screen, env))).strip()
         bus = stack.enter_context(running(["dbus-daemon", "--session", "--print-address"], env))
-        env["DBUS_SESSION_BUS_ADDRESS"] = bus.stdout.readline().strip()
+        env["DBUS_SESSION_BUS_ADDRESS"] = read_line(bus).strip()
         yield env
 
 
@@ -163,11 +164,11 @@ class App:
     @contextmanager
     def services(self):
         """Stands in for the notification server and the file manager. Gives a reader of calls."""
-        with running([SYSTEM_PYTHON, HELPERS / "services.py"], self.env) as services:
-            services.stdout.readline()
+        with running([SYSTEM_PYTHON, SCRIPTS / "services.py"], self.env) as services:
+            read_line(services)
             calls = []
             listen = threading.Thread(
-                target=lambda: [calls.append(line) for line in services.stdout]
+                target=lambda: [calls.append(line) for line in services.stdout], daemon=True
             )
             listen.start()
             yield lambda text: wait_for(lambda: [call for call in calls if text in call])[0]
@@ -184,11 +185,12 @@ class App:
             Path(folder, f"{name}.png").write_bytes(base64.b64decode(self.command("/screenshot")))
 
     def output(self, *command):
-        return subprocess.run(command, env=self.env, capture_output=True, text=True).stdout
+        options = {"capture_output": True, "text": True, "timeout": 120}
+        return subprocess.run(command, env=self.env, **options).stdout
 
     def tray(self):
         """Each item by its labels, joined with ' > '."""
-        return json.loads(self.output(SYSTEM_PYTHON, HELPERS / "tray.py") or "{}")
+        return json.loads(self.output(SYSTEM_PYTHON, SCRIPTS / "tray.py") or "{}")
 
     def tray_item(self, pattern):
         """The first item whose labels match a shell pattern."""
@@ -199,11 +201,11 @@ class App:
         return wait_for(find)[0]
 
     def click_tray(self, label):
-        self.output(SYSTEM_PYTHON, HELPERS / "tray.py", str(self.tray_item(label)["id"]))
+        self.output(SYSTEM_PYTHON, SCRIPTS / "tray.py", str(self.tray_item(label)["id"]))
 
     def drop(self, *paths):
-        with running([SYSTEM_PYTHON, HELPERS / "drag_source.py", *paths], self.env) as source:
-            x, y = map(int, source.stdout.readline().split())
+        with running([SYSTEM_PYTHON, SCRIPTS / "drag_source.py", *paths], self.env) as source:
+            x, y = map(int, read_line(source).split())
             self.output("xdotool", "mousemove", str(x), str(y), "sleep", "0.3", "mousedown", "1")
             for step in range(1, 13):
                 place = str(x + (600 - x) * step // 12), str(y + (350 - y) * step // 12)
