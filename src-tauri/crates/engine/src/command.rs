@@ -16,7 +16,7 @@ pub(crate) enum Command {
     Embed(EmbeddingJob, EmbeddingReply),
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
-    CatchUp(oneshot::Sender<()>),
+    WaitUntilFreed(oneshot::Sender<()>),
     AbortNewest(Shortfall),
     /// Another thread has supplied pixels, a cache entry or a receipt.
     Wake,

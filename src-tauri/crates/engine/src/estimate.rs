@@ -79,7 +79,7 @@ impl RequestEstimate {
 
     /// How much less than [`Self::admission`] is needed when taking over a held state of this size.
     /// It allows for one old KV buffer that is still alive while the state grows.
-    pub fn credit_for(&self, state_bytes: u64) -> u64 {
+    pub fn saved_by_takeover(&self, state_bytes: u64) -> u64 {
         let own = self.costs.state_bytes(self.prompt_tokens, 1);
         state_bytes.min(own).saturating_sub(self.takeover_bytes())
     }
@@ -107,7 +107,7 @@ impl RequestEstimate {
     }
 
     /// The longest prompt, shorter than this one and with its images, that `bytes` would admit.
-    pub fn most_tokens(&self, bytes: u64) -> Option<usize> {
+    pub fn max_prompt_tokens(&self, bytes: u64) -> Option<usize> {
         let (mut fits, mut too_long) = (self.smallest_chunk - 1, self.prompt_tokens);
         while too_long - fits > 1 {
             let prompt_tokens = fits.midpoint(too_long);

@@ -21,12 +21,12 @@ const GRACE: Duration = Duration::from_secs(1);
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
 /// Called on the engine's thread to ask the pool to free this many bytes. Returns whether it may.
-pub type Relief = Box<dyn Fn(u64) -> bool + Send>;
+pub type ReclaimHook = Box<dyn Fn(u64) -> bool + Send>;
 
 pub(crate) struct Headroom {
     ledger: Ledger,
     pub cache: Cache,
-    relief: Relief,
+    relief: ReclaimHook,
     buffers: Option<Reservation>,
     /// The size of `buffers`, for other threads.
     published: Arc<AtomicU64>,
@@ -35,7 +35,12 @@ pub(crate) struct Headroom {
 }
 
 impl Headroom {
-    pub fn new(ledger: Ledger, cache: Cache, relief: Relief, published: Arc<AtomicU64>) -> Self {
+    pub fn new(
+        ledger: Ledger,
+        cache: Cache,
+        relief: ReclaimHook,
+        published: Arc<AtomicU64>,
+    ) -> Self {
         Self {
             ledger,
             cache,

@@ -36,7 +36,7 @@ pub struct Job {
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
     /// The caller may end the reply at any token, as at a stop string. See [`Event::Ending`].
-    pub may_be_cut: bool,
+    pub may_stop_early: bool,
     /// The tokenizer's vocabulary size. Logits beyond it are padding, and are never sampled.
     pub vocabulary_size: usize,
 }
@@ -163,7 +163,7 @@ pub enum Event {
     WantsPixels(usize, PixelRequest),
     /// An end token is not reported.
     Token(Sampled),
-    /// No more tokens will come. Sent only if [`Job::may_be_cut`]: the job waits until the receipt
+    /// No more tokens will come. Sent only if [`Job::may_stop_early`]: the job waits until the receipt
     /// is dropped, so that a last [`JobHandle::stop`] can still keep tokens out of the cache.
     Ending(Receipt),
     Finished(Finish, Stats),

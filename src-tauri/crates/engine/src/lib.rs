@@ -35,7 +35,7 @@ use tokio::sync::{oneshot, watch};
 pub use device::MlxMemory;
 pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
 pub use estimate::RequestEstimate;
-pub use headroom::Relief;
+pub use headroom::ReclaimHook;
 pub use job::{
     Event, Finish, Job, JobHandle, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats,
     StepWork,
@@ -87,7 +87,7 @@ impl Engine {
         options: EngineOptions,
         ledger: Ledger,
         cache: Cache,
-        relief: Relief,
+        relief: ReclaimHook,
     ) -> std::io::Result<Self> {
         // Before anything reads MLX's counters, since that starts Metal.
         #[cfg(target_os = "macos")]
@@ -162,8 +162,8 @@ impl Engine {
 
     /// Waits until weights whose handles were dropped before this call, and MLX's buffer cache, are
     /// freed.
-    pub async fn catch_up(&self) {
-        self.ask(Command::CatchUp).await.unwrap_or_default();
+    pub async fn wait_until_freed(&self) {
+        self.ask(Command::WaitUntilFreed).await.unwrap_or_default();
     }
 
     /// The bytes reserved for MLX's buffer cache.

@@ -59,7 +59,7 @@ impl Rig {
             constraint: None,
             max_tokens: 3,
             end_tokens: Vec::new(),
-            may_be_cut: false,
+            may_stop_early: false,
             vocabulary_size: 100,
         }
     }

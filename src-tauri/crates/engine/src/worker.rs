@@ -89,7 +89,7 @@ impl<'a> Worker<'a> {
                         }
                         device::drop_buffer_cache();
                     }
-                    Command::CatchUp(reply) => {
+                    Command::WaitUntilFreed(reply) => {
                         self.forget_cancelled_loads();
                         self.close_finished();
                         self.headroom.release_buffer_cache();

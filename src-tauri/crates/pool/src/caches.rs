@@ -81,7 +81,7 @@ impl Pool {
     async fn clear_with(&self, clear: fn(&Cache)) -> Result<()> {
         let cache = self.guard.cache.clone();
         blocking(move || clear(&cache)).await?;
-        self.read_memory();
+        self.notifier().changed();
         Ok(())
     }
 }

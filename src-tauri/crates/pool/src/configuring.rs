@@ -1,5 +1,6 @@
 //! Changes to the settings. Each applies at once.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use perch_catalog::{Model, Named, omlx_model_settings};
@@ -47,6 +48,21 @@ impl Pool {
             Ok(())
         };
         self.change_settings(change).await
+    }
+
+    pub async fn add_folder(&self, path: PathBuf) -> Result<()> {
+        if let Some(problem) = self.catalog().problem_with_folder(&path) {
+            return Err(Code::InvalidRequest.because(problem));
+        }
+        if self.catalog().folders().iter().all(|folder| folder.path != path) {
+            self.edit_settings(|settings| settings.model_dirs.push(path)).await?;
+        }
+        self.rescan().await
+    }
+
+    pub async fn remove_folder(&self, path: PathBuf) -> Result<()> {
+        self.edit_settings(move |settings| settings.model_dirs.retain(|dir| *dir != path)).await?;
+        self.rescan().await
     }
 
     pub async fn set_hub_settings(&self, new: HubSettings) -> Result<()> {

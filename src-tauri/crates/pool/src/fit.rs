@@ -76,7 +76,7 @@ impl Pool {
             (.., Some(Forecast::TooLarge(_))) => None,
             (Costs::Decoder(costs), Kind::Llm | Kind::Vlm, _) => {
                 let beyond = settings.context_window(blueprint.context_window()).saturating_add(1);
-                Some(RequestEstimate::of_text(beyond, costs).most_tokens(free).unwrap_or(0))
+                Some(RequestEstimate::of_text(beyond, costs).max_prompt_tokens(free).unwrap_or(0))
             }
             _ => None,
         };

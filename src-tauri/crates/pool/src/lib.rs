@@ -47,8 +47,8 @@ pub use perch_hub::{Download, HubHit, Starter};
 pub use perch_ledger::{Bytes, Reservation};
 pub use perch_models::{DeviceKind, KernelCheck, Precision};
 pub use perch_prompt::{
-    Conversation, Delta, Demands, ImageFile, MAX_IMAGE_BYTES, Message, OutputFormat, Part,
-    RawInput, Role, Tool, ToolChoice, decode_base64,
+    Conversation, Delta, Demands, ImageFile, MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Message,
+    OutputFormat, Part, RawInput, Role, Tool, ToolChoice, decode_base64,
 };
 pub use perch_settings::{
     Announcement, CacheSettings, Home, HubSettings, Instance, Kind, MemorySettings, ModelSettings,

@@ -1,4 +1,4 @@
-//! The models on disk: finding one by name, and adding or removing folders and downloads.
+//! The models on disk: scanning, finding one by name, and downloading.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,7 +19,6 @@ impl Pool {
         blocking(move || {
             if pool.catalog().scan(reread.as_deref()) {
                 pool.guard.tick();
-                pool.bring_back();
                 pool.notifier().changed();
             }
         })
@@ -69,21 +68,6 @@ impl Pool {
     pub async fn model_files(&self, name: &str) -> Result<Vec<PathBuf>> {
         let (pool, model) = (self.clone(), self.find(name).await?);
         blocking(move || pool.catalog().own_files(&model)).await
-    }
-
-    pub async fn add_folder(&self, path: PathBuf) -> Result<()> {
-        if let Some(problem) = self.catalog().problem_with_folder(&path) {
-            return Err(Code::InvalidRequest.because(problem));
-        }
-        if self.catalog().folders().iter().all(|folder| folder.path != path) {
-            self.edit_settings(|settings| settings.model_dirs.push(path)).await?;
-        }
-        self.rescan().await
-    }
-
-    pub async fn remove_folder(&self, path: PathBuf) -> Result<()> {
-        self.edit_settings(move |settings| settings.model_dirs.retain(|dir| *dir != path)).await?;
-        self.rescan().await
     }
 
     /// Gives the model's id.

@@ -66,15 +66,17 @@ impl Pool {
 
     /// Cancels a load, or waits for the model's requests to end. Answers once the memory is back.
     pub async fn unload(&self, name: &str) -> Result<()> {
-        let key = match self.catalog().look_up(name).or_else(|| self.missing_named(name)) {
-            Some(model) => model.key.clone(),
-            None => self.find(name).await?.key.clone(),
+        let model = match self.catalog().look_up(name).or_else(|| self.missing_named(name)) {
+            Some(model) => model,
+            None => self.find(name).await?,
         };
+        self.notifier().dismiss(|notice| notice.text == model.missing_notice());
+        let key = &model.key;
         let mut changes = self.notifier().changes();
-        self.guard.core().session.wanted_back.remove(&key);
+        self.guard.core().session.wanted_back.remove(key);
         self.guard.report(Event::TurnedOff(key.clone()));
         let is_leaving =
-            || matches!(self.guard.core().state.phase(&key), Some(Phase::Leaving { .. }));
+            || matches!(self.guard.core().state.phase(key), Some(Phase::Leaving { .. }));
         while is_leaving() && changes.changed().await.is_ok() {}
         self.guard.settle().await;
         Ok(())
@@ -114,8 +116,7 @@ impl Pool {
             *key != model.key || !std::mem::take(is_started) || !is_current
         });
         self.guard.tick();
-        let is_back = model.missing_notice();
-        self.notifier().dismiss(|notice| is_current && notice.text == is_back);
+        self.notifier().dismiss(|notice| is_current && notice.text == model.missing_notice());
         if let Some(failure) = failure.filter(|_| is_current && self.is_healthy()) {
             self.alert_if_load_failed(&failure);
             self.notifier().post(failure.message);

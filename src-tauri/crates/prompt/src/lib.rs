@@ -21,7 +21,9 @@ pub use image::RgbImage;
 pub use layout::{Cut, Filter, ImageProcessor, Layout, Overview, Piece, Size};
 pub use message::{Conversation, Message, Part, Role};
 pub use picture::{ImageFile, MAX_IMAGE_BYTES, decode_base64};
-pub use prompter::{Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput};
+pub use prompter::{
+    MAX_TEXT_BYTES, Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput,
+};
 pub use reply::Detokenizer;
 pub use splitter::{Delta, ReplyFormat, Splitter};
 pub use stop::StopStrings;

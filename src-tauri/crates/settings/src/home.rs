@@ -56,8 +56,10 @@ pub fn variable(name: &str) -> Option<String> {
 pub(crate) fn write_atomically(path: &Path, bytes: &[u8], syncs: bool) -> io::Result<()> {
     // A link stays a link.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-    file.write_all(bytes)?;
+    let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))
+        .map_err(|error| error.kind())?;
+    // Through `as_file`, so that an error does not name the temporary file.
+    file.as_file().write_all(bytes)?;
     if syncs {
         file.as_file().sync_all()?;
     }

@@ -94,6 +94,9 @@ impl FromRequest<Shared> for Body {
             let model = outline
                 .model()
                 .map_err(|cause| invalid(format!("The body is not valid JSON: {cause}.")))?;
+            // No model is unloaded to read what will be refused.
+            let ticket =
+                if outline.looks_oversized() { ticket.clone().sparing() } else { ticket.clone() };
             let hold = pool.reserve_input(&ticket, &model, size * COPIES + nodes).await?;
             memory = Some((hold, size + nodes));
         }

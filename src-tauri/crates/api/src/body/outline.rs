@@ -1,10 +1,14 @@
 //! What must be known of a JSON body before there is memory to parse it in: how many values it has,
-//! and which model it names. A parser would buffer each string whole; this keeps a kilobyte.
+//! which model it names, and how long its strings are. A parser would buffer each string whole; this
+//! keeps a kilobyte.
 
 use memchr::memchr2;
+use perch_pool::{MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
 
 /// Longer than any model's name.
 const MAX_STRING_BYTES: usize = 1024;
+/// The keys under which the protocols put an image's base64.
+const IMAGE_KEYS: [&[u8]; 3] = [b"url", b"image_url", b"data"];
 
 #[derive(Default)]
 pub(super) struct Outline {
@@ -15,8 +19,12 @@ pub(super) struct Outline {
     is_escaped: bool,
     /// The start of the latest string, without its quotes.
     string: Vec<u8>,
-    is_after_model_key: bool,
+    string_bytes: usize,
+    /// Of the value that is being read. Empty in a list.
+    key: Vec<u8>,
     model: Vec<u8>,
+    text_bytes: usize,
+    longest_image: usize,
 }
 
 impl Outline {
@@ -37,16 +45,21 @@ impl Outline {
         Ok(serde_json::from_str(&format!("\"{name}\"")).unwrap_or_else(|_| name.into_owned()))
     }
 
+    /// Whether its text or an image is over the limit, unless that is in a field which is ignored.
+    pub fn looks_oversized(&self) -> bool {
+        self.text_bytes > MAX_TEXT_BYTES || self.longest_image / 4 * 3 > MAX_IMAGE_BYTES
+    }
+
     /// Both give the number of bytes that they read.
     fn read_syntax(&mut self, byte: u8) -> usize {
         self.values += u64::from(matches!(byte, b',' | b':' | b'[' | b'{'));
         match byte {
             b'{' | b'[' => self.depth += 1,
             b'}' | b']' => self.depth -= 1,
-            b':' => self.is_after_model_key = self.depth == 1 && self.string == b"model",
-            b',' => self.is_after_model_key = false,
+            b':' => self.key.clone_from(&self.string),
+            b',' => self.key.clear(),
             b'"' => {
-                self.is_in_string = true;
+                (self.is_in_string, self.string_bytes) = (true, 0);
                 self.string.clear();
             }
             _ => {}
@@ -62,16 +75,25 @@ impl Outline {
                 1
             }
             (false, b'"') => {
-                self.is_in_string = false;
-                if self.is_after_model_key && self.depth == 1 {
-                    self.model.clone_from(&self.string);
-                }
+                self.end_string();
                 return 1;
             }
             (false, _) => memchr2(b'"', b'\\', bytes).unwrap_or(bytes.len()),
         };
         self.string.extend(&bytes[..length.min(MAX_STRING_BYTES - self.string.len())]);
+        self.string_bytes += length;
         length
+    }
+
+    fn end_string(&mut self) {
+        self.is_in_string = false;
+        match &self.key[..] {
+            b"model" if self.depth == 1 => self.model.clone_from(&self.string),
+            key if IMAGE_KEYS.contains(&key) => {
+                self.longest_image = self.longest_image.max(self.string_bytes)
+            }
+            _ => self.text_bytes += self.string_bytes,
+        }
     }
 }
 
@@ -81,6 +103,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn long_text_is_oversized_and_an_image_of_that_length_is_not() {
+        for (key, is_oversized) in [("content", true), ("stop", true), ("url", false)] {
+            let mut outline = Outline::default();
+            outline
+                .extend(format!(r#"{{"{key}": "{}"}}"#, "a".repeat(MAX_TEXT_BYTES + 1)).as_bytes());
+            assert_eq!(outline.looks_oversized(), is_oversized, "{key}");
+        }
+    }
 
     proptest! {
         #[test]

@@ -174,7 +174,7 @@ impl Sequence {
         if self.is_live() || self.is_in_flight() {
             return false;
         }
-        if !self.job.may_be_cut || self.client.is_cancelled() {
+        if !self.job.may_stop_early || self.client.is_cancelled() {
             return true;
         }
         let receipt = self.receipt.get_or_insert_with(|| self.client.announce_end());

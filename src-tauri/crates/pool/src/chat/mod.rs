@@ -67,7 +67,7 @@ impl Pool {
         // reservation. It stays in the cache while the request waits, so it may be gone by then.
         let claim = |key: Key| self.guard.cache.claim(key, &prompt.tokens);
         let credit = |claim: &Option<Claim>| {
-            claim.as_ref().map_or(0, |own| estimate.credit_for(own.bytes()))
+            claim.as_ref().map_or(0, |own| estimate.saved_by_takeover(own.bytes()))
         };
         let admission = ask(credit(&model.known_cache_key().and_then(claim)));
         drop(tokenizer);
@@ -114,7 +114,7 @@ impl Pool {
                 .map_or(usize::MAX, |most| most as usize)
                 .min(window - prompt_tokens),
             end_tokens: if ignores_end { Vec::new() } else { prompter.end_tokens().to_vec() },
-            may_be_cut: text.may_stop,
+            may_stop_early: text.may_stop,
             vocabulary_size: vocabulary.size(),
         });
         Ok(ReplyTask {

@@ -150,7 +150,7 @@ impl Guard {
         self.runtime.spawn(async move {
             futures_util::future::join_all(tasks).await;
             if has_weights {
-                guard.engine.catch_up().await;
+                guard.engine.wait_until_freed().await;
             }
             guard.report(Event::Freed);
         });

@@ -253,7 +253,7 @@ impl Guard {
     /// MLX's spare buffers go first. If that is not enough, the state machine asks again.
     async fn shrink_caches(self: Arc<Self>, bytes: u64, cause: Cause) {
         if self.engine.buffer_bytes() > 0 {
-            self.engine.catch_up().await;
+            self.engine.wait_until_freed().await;
         } else if let freed @ 1.. = self.cache.shed(bytes) {
             let why =
                 if cause == Cause::Pressure { "because memory was short" } else { "to make room" };

@@ -50,7 +50,7 @@ impl Purpose {
                 _ => ("The request", "Send shorter inputs.".into()),
             };
         };
-        let advice = match estimate.most_tokens(free.saturating_sub(*host_bytes)) {
+        let advice = match estimate.max_prompt_tokens(free.saturating_sub(*host_bytes)) {
             Some(tokens) => format!(
                 "It fits with {} tokens; this prompt has {}.",
                 grouped(tokens),
@@ -139,7 +139,7 @@ impl Guard {
                 false => format!(" Unpinning {pinned} would free {bytes}."),
             };
         }
-        if waiter.spares_models && waiter.parts.model.is_some() {
+        if waiter.spares_models && !matches!(waiter.purpose, Purpose::Input(_)) {
             advice += " A benchmark unloads no model to make room; unload one yourself.";
         }
         let message = format!(

@@ -24,7 +24,7 @@ use crate::{
     Conversation, Error, ImageFile, ImageProcessor, Layout, Result, Role, Size, Vocabulary,
 };
 
-const MAX_TEXT_BYTES: usize = 8 << 20;
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// Rendering and tokenizing take up to this many times the text's size in memory. The worst text
 /// is one that the tokenizer splits at every byte, and that the template makes half as long again.
 const TEXT_EXPANSION: u64 = 640;
