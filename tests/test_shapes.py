@@ -90,7 +90,7 @@ def test_a_large_field_is_not_copied_for_each_prompt(server):
 
 def test_values_inside_a_string_of_arguments_are_counted(server):
     route, body = shapes.chat(Request(calls=[{}]))
-    body["messages"][0]["tool_calls"][0]["function"]["arguments"] = f'{{"a":[{"0," * 6_000_000}0]}}'
+    body["messages"][0]["tool_calls"][0]["function"]["arguments"] = f'{{"a":[{"0," * 4_000_000}0]}}'
     assert send(server, route, body).status_code != 200
 
 
