@@ -30,7 +30,8 @@
   });
 
   const number = (label: keyof typeof fields) => parseWhole(label, fields[label], 0, LARGEST);
-  const run = (describe: () => Benchmark | Promise<Benchmark>) => trials.run(trials.picked ?? "", describe);
+  const run = (describe: () => Benchmark | Promise<Benchmark>) =>
+    trials.run(trials.picked ?? "", describe);
   const speed = (): Benchmark => ({
     kind: "speed",
     prompt_tokens: number("Prompt tokens"),
