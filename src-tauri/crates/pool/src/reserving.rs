@@ -9,12 +9,24 @@ use crate::{Hold, ImageFile, Pool, Reservation, Result, Ticket, blocking, checks
 
 impl Pool {
     /// Memory for a request's body or image files; see [`Ticket::keep`]. `name` is checked first,
-    /// so that nothing is unloaded for a request that names no usable model.
-    pub async fn reserve_input(&self, ticket: &Ticket, name: &str, bytes: u64) -> Result<Hold> {
+    /// so that nothing is unloaded for a request that names no model that could serve it.
+    pub async fn reserve_input(
+        &self,
+        ticket: &Ticket,
+        name: &str,
+        bytes: u64,
+        has_images: bool,
+    ) -> Result<Hold> {
         let (ticket, parts) = match self.find_or_default(name).await {
             Ok(model) => {
-                checks::runnable(&model, &self.settings().model(&model.key))?;
-                (ticket.clone(), Parts::none_of(&model))
+                let settings = self.settings().model(&model.key);
+                checks::runnable(&model, &settings)?;
+                // Not refused yet, since an image from a tool becomes a placeholder.
+                let is_blind = has_images && checks::sees(&model, &settings).is_err();
+                (
+                    if is_blind { ticket.clone().sparing() } else { ticket.clone() },
+                    Parts::none_of(&model),
+                )
             }
             // Not every route takes a model.
             Err(_) if name.is_empty() => (ticket.clone().sparing(), Parts::default()),

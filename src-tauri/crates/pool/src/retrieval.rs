@@ -11,6 +11,8 @@ use crate::guard::Purpose;
 use crate::{Code, Failure, Kind, Pool, Result, Ticket, checks};
 
 const MAX_INPUTS: usize = 2048;
+/// The most that a passage's tokens take for each byte of its text.
+const PASSAGE_EXPANSION: u64 = 16;
 
 #[derive(Debug, Clone)]
 pub struct EmbedRequest {
@@ -143,8 +145,11 @@ impl Pool {
             Kind::Reranker if is_decoder => Readout::Logits(prompter.verdict_tokens()?),
             _ => Readout::Pooled(settings.pooling.unwrap_or(Pooling::Mean)),
         };
-        let (bytes, writer) =
-            (prompter.scratch_bytes(sizes.iter().sum(), usize::MAX)?, prompter.clone());
+        // The limit on text is for all inputs together, and they are tokenized one at a time.
+        let (total, longest) = (sizes.iter().sum(), sizes.iter().copied().max().unwrap_or(0));
+        prompter.scratch_bytes(total, usize::MAX)?;
+        let bytes = prompter.scratch_bytes(longest, usize::MAX)? + total as u64 * PASSAGE_EXPANSION;
+        let writer = prompter.clone();
         let passages =
             self.with_scratch(ticket, Some(&model), bytes, "Reading the text", move |_| {
                 let passage = |index| {

@@ -97,7 +97,9 @@ impl FromRequest<Shared> for Body {
             // No model is unloaded to read what will be refused.
             let ticket =
                 if outline.looks_oversized() { ticket.clone().sparing() } else { ticket.clone() };
-            let hold = pool.reserve_input(&ticket, &model, size * COPIES + nodes).await?;
+            let hold = pool
+                .reserve_input(&ticket, &model, size * COPIES + nodes, outline.longest_image > 0)
+                .await?;
             memory = Some((hold, size + nodes));
         }
         drop(place);

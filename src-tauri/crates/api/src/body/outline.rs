@@ -24,7 +24,7 @@ pub(super) struct Outline {
     key: Vec<u8>,
     model: Vec<u8>,
     text_bytes: usize,
-    longest_image: usize,
+    pub longest_image: usize,
 }
 
 impl Outline {
@@ -82,6 +82,11 @@ impl Outline {
         };
         self.string.extend(&bytes[..length.min(MAX_STRING_BYTES - self.string.len())]);
         self.string_bytes += length;
+        // A tool call's arguments are parsed in their turn. An escape may spell a comma, or that key.
+        if self.key == b"arguments" || self.key.contains(&b'\\') {
+            let starts_value = |byte: &&u8| matches!(byte, b',' | b':' | b'[' | b'{' | b'\\');
+            self.values += bytes[..length].iter().filter(starts_value).count() as u64;
+        }
         length
     }
 

@@ -95,7 +95,7 @@ impl ImageReader {
             };
             sources.push((url, place, source));
         }
-        ticket.keep(pool.reserve_input(ticket, model, bytes).await?, bytes);
+        ticket.keep(pool.reserve_input(ticket, model, bytes, true).await?, bytes);
         let ticket = ticket.clone();
         let open = move || {
             // The memory stays reserved until the reading ends, even if the client leaves.

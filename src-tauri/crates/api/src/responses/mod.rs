@@ -6,6 +6,7 @@ mod writer;
 
 use axum::Json;
 use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use perch_pool::{ChatEvent, Conversation, Message, Pool, Role};
 use serde_json::{Value, json};
@@ -64,7 +65,7 @@ fn keep(pool: &Pool, store: &Store, response: &Value, mut conversation: Conversa
     conversation
         .messages
         .extend(request::items(&items, &ImageReader::default()).unwrap_or_default());
-    store.put(response.clone(), conversation, pool.memory_readings().borrow().ceiling_bytes);
+    store.put(response, conversation, pool.memory_readings().borrow().ceiling_bytes);
 }
 
 pub(crate) async fn create(
@@ -115,8 +116,8 @@ pub(crate) async fn create(
 pub(crate) async fn read(
     State(store): State<Store>,
     Path(id): Path<String>,
-) -> ApiResult<Json<Value>> {
-    Ok(Json(store.get(&id)?.response.clone()))
+) -> ApiResult<impl IntoResponse> {
+    Ok(([(CONTENT_TYPE, "application/json")], store.get(&id)?.response.clone()))
 }
 
 pub(crate) async fn delete(

@@ -11,9 +11,13 @@ const MAX_RESPONSES: usize = 256;
 const MAX_BYTES: usize = 128 << 20;
 /// Nor do they take more than this fraction of the memory ceiling.
 const SHARE_OF_CEILING: u64 = 16;
+/// A parsed value of an earlier tool call, with its key.
+const BYTES_PER_VALUE: usize = 160;
 
 pub(super) struct Stored {
-    pub response: Value,
+    id: String,
+    /// As text, which is far smaller than its tree.
+    pub response: String,
     /// All of it so far, without the instructions.
     pub conversation: Conversation,
     bytes: usize,
@@ -25,12 +29,16 @@ pub(crate) struct Store(Arc<Mutex<VecDeque<Arc<Stored>>>>);
 
 impl Store {
     /// The newest stays, whatever its size.
-    pub(super) fn put(&self, response: Value, conversation: Conversation, ceiling: u64) {
+    pub(super) fn put(&self, response: &Value, conversation: Conversation, ceiling: u64) {
         let most = MAX_BYTES.min((ceiling / SHARE_OF_CEILING) as usize);
         let images: usize = conversation.images().map(|image| image.bytes().len()).sum();
-        let bytes = images + conversation.text_bytes() + response.to_string().len();
+        let fields = conversation.messages.iter().flat_map(|message| message.fields.values());
+        let nodes = fields.map(count_values).sum::<usize>() * BYTES_PER_VALUE;
+        let (id, response) =
+            (response["id"].as_str().unwrap_or_default().to_owned(), response.to_string());
+        let bytes = images + conversation.text_bytes() + nodes + response.len();
         let mut stored = self.0.lock();
-        stored.push_back(Arc::new(Stored { response, conversation, bytes }));
+        stored.push_back(Arc::new(Stored { id, response, conversation, bytes }));
         while stored.len() > MAX_RESPONSES
             || stored.len() > 1 && stored.iter().map(|each| each.bytes).sum::<usize>() > most
         {
@@ -48,8 +56,16 @@ impl Store {
     }
 }
 
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
+    }
+}
+
 fn take(stored: &mut VecDeque<Arc<Stored>>, id: &str) -> Result<Arc<Stored>> {
-    let index = stored.iter().position(|each| each.response["id"] == id);
+    let index = stored.iter().position(|each| each.id == id);
     index.and_then(|index| stored.remove(index)).ok_or_else(|| gone(id))
 }
 
