@@ -171,7 +171,7 @@ def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
         responses = [response for response in pool.map(act, range(70)) if response is not None]
     codes = {r.json()["error"]["code"] for r in responses if r.status_code != 200}
     typed = {"prefill_memory_exceeded", "insufficient_memory", "vision_unavailable", "cancelled"}
-    assert codes <= typed | {"context_length_exceeded"}
+    assert codes <= typed | {"context_length_exceeded"}, [r.text for r in responses if r.is_error]
     assert sum(r.status_code == 200 and "choices" in r.json() for r in responses) >= 10
     assert peak_resident_bytes(server) <= limit
 

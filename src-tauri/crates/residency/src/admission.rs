@@ -161,7 +161,7 @@ impl State {
     }
 
     /// The inputs of each request that does not run yet.
-    fn idle_inputs(&self) -> BTreeMap<u64, u64> {
+    pub(crate) fn idle_inputs(&self) -> BTreeMap<u64, u64> {
         let mut inputs = BTreeMap::new();
         for ask in self.granted().filter(|ask| ask.need.is_input()) {
             *inputs.entry(ask.ticket).or_default() += ask.need.bytes();
