@@ -68,7 +68,7 @@ def test_search_preview_and_download_a_gated_model(tmp_path):
 
 
 def test_a_failed_load_is_explained_and_retried(models, tmp_path):
-    # The fault is behind a link and the same size, so repairing it changes nothing that is watched.
+    # The broken file is behind a link, so repairing it changes nothing in a watched folder.
     tokenizer = copy("llama", models) / "tokenizer.json"
     whole, target = tokenizer.read_bytes(), tokenizer.rename(tmp_path / "tokenizer.json")
     target.write_bytes(b"!" + whole[1:])
@@ -81,6 +81,9 @@ def test_a_failed_load_is_explained_and_retried(models, tmp_path):
         app.tray_item("llama (LLM) * failed")
         app.review("failed")
         app.click("retry-load")
+        # The retry is over once its failure is shown beside the model's own.
+        alerts = "return document.querySelectorAll('[role=alert]').length"
+        wait_for(lambda: app.script(alerts) == 2)
         app.wait("model-row", '[data-state="failed"]')
 
         target.write_bytes(whole)

@@ -181,6 +181,7 @@ def test_a_model_that_was_away_at_launch_and_is_switched_off_stays_off(serve, mo
     with serve(models=models) as server:
         if when == "away":
             assert server.unload("llama").status_code == 200
+            assert server.notices() == ""
         hidden.rename(folder)
         wait_for(lambda: server.state("llama") in ("loaded", "unloaded"))
         if when == "back":

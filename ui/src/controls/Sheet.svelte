@@ -73,7 +73,7 @@
     justify-content: flex-end;
     margin-top: 6px;
   }
-  .destructive {
+  .primary.destructive {
     background: #cf2318;
   }
 </style>

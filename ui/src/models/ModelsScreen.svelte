@@ -23,14 +23,13 @@
       .join(),
   );
   const fits = polled(commands.fits, () => estimateInputs);
+  const byName = $derived([...overview.models].sort((a, b) => a.name.localeCompare(b.name)));
   const shown = $derived(
-    overview.models.filter(
+    byName.filter(
       (model) => matches(model, search) && FILTERS[filter].keeps(model, fits.value?.[model.id]),
     ),
   );
-  const inspected = $derived(
-    findModel(shell.inspectedModel) ?? readiest(overview.models) ?? overview.models[0],
-  );
+  const inspected = $derived(findModel(shell.inspectedModel) ?? readiest(byName) ?? byName[0]);
 
   // Fix the selection, or another model's loading would replace a form that is being edited.
   $effect(() => {
