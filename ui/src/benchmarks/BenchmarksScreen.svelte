@@ -2,7 +2,7 @@
   import Screen from "../app/Screen.svelte";
   import { findModel } from "../app/backend.svelte";
   import { shell } from "../app/shell.svelte";
-  import { commands, type Overview, type Progress, type Trial } from "../bindings";
+  import { commands, type Overview, type Progress, type Benchmark } from "../bindings";
   import { readAsBase64 } from "../chat/files";
   import Banner from "../controls/Banner.svelte";
   import Bar from "../controls/Bar.svelte";
@@ -31,16 +31,16 @@
   });
 
   const number = (label: keyof typeof fields) => parseWhole(label, fields[label], 0, LARGEST);
-  const run = (describe: () => Trial | Promise<Trial>) =>
+  const run = (describe: () => Benchmark | Promise<Benchmark>) =>
     benchmarks.run(benchmarks.picked ?? "", describe);
-  const speed = (): Trial => ({
+  const speed = (): Benchmark => ({
     kind: "speed",
     prompt_tokens: number("Prompt tokens"),
     reply_tokens: null,
     batch: number("Batch"),
   });
 
-  async function accuracy(chosen?: File): Promise<Trial> {
+  async function accuracy(chosen?: File): Promise<Benchmark> {
     const file = chosen ? { name: chosen.name, base64: await readAsBase64(chosen) } : null;
     return {
       kind: "accuracy",
@@ -106,7 +106,7 @@
           title="Measure"
           note="The model is used as it is loaded. No model is unloaded to make room."
         >
-          <Row label="Speed" hint="Prompt processing, generation, a batch and a cached follow-up">
+          <Row label="Speed" hint="Prefill, decode, a batch and a cached follow-up">
             {@render option("Prompt tokens", "512")}{@render option("Batch", "4")}
             <button
               class="button"

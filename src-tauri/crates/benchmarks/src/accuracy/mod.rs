@@ -7,7 +7,7 @@ mod suite;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{StreamExt, stream};
-use perch_pool::{Code, FinishReason, Kind, Message, Result, Role, blocking};
+use perch_pool::{Code, FinishReason, Kind, Message, Result, Role, Ticket, blocking};
 use serde::{Deserialize, Serialize};
 
 pub use reader::MAX_FILE_BYTES;
@@ -15,16 +15,18 @@ pub use reader::MAX_FILE_BYTES;
 use self::grading::Expected;
 use crate::pictures::Picture;
 use crate::report::{Graded, Score};
-use crate::subject::Subject;
+use crate::target::Target;
 use crate::{Report, Reporter, within};
 
 const AT_ONCE: usize = 4;
 const MAX_GENERATED: u32 = 10_000;
+/// A multiple of four, so that each piece decodes by itself.
+const BASE64_PIECE_BYTES: usize = 64 << 10;
 const THINKING_TOKENS: usize = 4096;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, specta::Type)]
 pub struct AccuracyOptions {
-    /// Without one, questions are generated.
+    /// The user's own questions. Without a file, questions are generated.
     pub file: Option<QuestionFile>,
     pub limit: Option<u32>,
     pub seed: Option<u32>,
@@ -54,12 +56,30 @@ impl QuestionFile {
         Ok(Self { name: name.into(), base64: STANDARD.encode(bytes) })
     }
 
-    fn read(&self) -> Result<reader::Sheet> {
-        let bytes = STANDARD
-            .decode(&self.base64)
-            .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))?;
-        reader::read(&self.name, &bytes)
+    /// `ticket` keeps the memory of the questions, and of their copies in the report.
+    async fn read(self, target: &Target, ticket: &Ticket) -> Result<reader::QuestionSet> {
+        reader::check_size(&self.name, self.base64.trim_end_matches('=').len() * 3 / 4)?;
+        let estimate = move || {
+            // A piece at a time, since nothing is reserved yet.
+            let pieces = self.base64.as_bytes().chunks(BASE64_PIECE_BYTES);
+            let bytes = pieces.map(|piece| Ok(reader::memory_bytes(&decode(piece)?)));
+            bytes.sum::<Result<u64>>().map(|bytes| (bytes, self))
+        };
+        let (bytes, file) = blocking(estimate).await??;
+        ticket.keep(target.pool.reserve_input(ticket, &target.name, bytes).await?, bytes);
+        let ticket = ticket.clone();
+        blocking(move || {
+            let _ticket = ticket;
+            reader::read(&file.name, &decode(file.base64.as_bytes())?)
+        })
+        .await?
     }
+}
+
+fn decode(base64: &[u8]) -> Result<Vec<u8>> {
+    STANDARD
+        .decode(base64)
+        .map_err(|_| Code::InvalidRequest.because("The file is not valid base64."))
 }
 
 enum Ending {
@@ -69,7 +89,8 @@ enum Ending {
 }
 
 async fn grade(
-    subject: &Subject,
+    target: &Target,
+    ticket: &Ticket,
     question: Question,
     max_tokens: Option<usize>,
     thinks: bool,
@@ -79,10 +100,11 @@ async fn grade(
         None => Message::text(Role::User, &question.prompt),
     };
     let usual = if thinks { THINKING_TOKENS } else { question.max_tokens };
-    let mut request = subject.request(vec![message], max_tokens.unwrap_or(usual));
+    let mut request = target.request(vec![message], max_tokens.unwrap_or(usual));
+    request.ticket = ticket.clone();
     request.options.enable_thinking = Some(thinks);
     request.options.max_image_side = Some(Picture::MAX_SIDE);
-    let (reply, ending) = match subject.ask(request).await {
+    let (reply, ending) = match target.ask(request).await {
         Ok(answer) if answer.summary.finish == FinishReason::Length => (answer.text, Ending::Cut),
         Ok(answer) => (answer.text, Ending::Whole),
         Err(failure) if failure.code == Code::ContextLengthExceeded => {
@@ -105,7 +127,7 @@ async fn grade(
 }
 
 pub(crate) async fn run(
-    subject: &Subject,
+    target: &Target,
     options: AccuracyOptions,
     reporter: Reporter<'_>,
 ) -> Result<Report> {
@@ -116,31 +138,28 @@ pub(crate) async fn run(
     )?;
     let (max_tokens, thinks) =
         (within("max_tokens", options.max_tokens, u32::MAX)?, options.thinks == Some(true));
+    let ticket = Ticket::default().sparing();
     let (source, mut questions, mut notes) = match options.file {
         Some(file) => {
             let name = format!("{:.200}", file.name);
-            let sheet = blocking(move || file.read()).await??;
-            (
-                format!("{name}, with {} questions", sheet.questions.len()),
-                sheet.questions,
-                sheet.notes,
-            )
+            let set = file.read(target, &ticket).await?;
+            (format!("{name}, with {} questions", set.questions.len()), set.questions, set.notes)
         }
         None => {
             let seed = options.seed.unwrap_or(0);
-            let questions = suite::generate(seed, subject.info.kind == Kind::Vlm, limit);
+            let questions = suite::generate(seed, target.info.kind == Kind::Vlm, limit);
             (format!("Generated questions, seed {seed}"), questions, Vec::new())
         }
     };
     questions.truncate(limit.unwrap_or(usize::MAX));
     let total = questions.len();
     reporter.step("Loading", 0, total);
-    subject.load_for_chat().await?;
+    target.load_for_chat().await?;
 
     let (mut answers, mut cut, mut too_long, mut correct) = (Vec::new(), 0, 0, 0);
     reporter.step("Asking", 0, total);
     let mut graded = stream::iter(questions)
-        .map(|question| grade(subject, question, max_tokens, thinks))
+        .map(|question| grade(target, &ticket, question, max_tokens, thinks))
         .buffered(AT_ONCE);
     while let Some((answer, ending)) = graded.next().await.transpose()? {
         cut += usize::from(matches!(ending, Ending::Cut) && !answer.is_correct);
