@@ -5,7 +5,6 @@ import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
@@ -129,11 +128,6 @@ def test_a_huge_max_tokens_is_admitted_and_a_reply_that_outgrows_memory_fails_al
     assert server.ask("llama").status_code == 200
 
 
-def peak_resident_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("seed", "limit"), [(1, 330), (2, 480)])
 def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
@@ -173,7 +167,7 @@ def test_a_storm_stays_under_the_limit(serve, large, seed, limit):
     typed = {"prefill_memory_exceeded", "insufficient_memory", "vision_unavailable", "cancelled"}
     assert codes <= typed | {"context_length_exceeded"}
     assert sum(r.status_code == 200 and "choices" in r.json() for r in responses) >= 10
-    assert peak_resident_bytes(server) <= limit
+    assert server.peak_resident_bytes() <= limit
 
     for model in server.models():
         server.unload(model)
