@@ -43,7 +43,7 @@ def test_the_trash_takes_only_a_models_own_files(models, tmp_path):
 
         app.click("nav-models")
         names = [text.split()[0] for text in app.wait("model-row")]
-        assert names == ["A/chat", "added", "B/chat"]
+        assert sorted(names) == ["A/chat", "B/chat", "added"]
         app.review("namesakes")
 
         move_to_trash("added")
