@@ -37,6 +37,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     with editing(copy("idefics3", folder) / "config.json") as config:
         config["text_config"]["max_position_embeddings"] = 1 << 20
+    copy("llama", folder)
     inflate("llama", folder, 24, "big")
     (copy("llama", folder, "broken") / "model.safetensors").write_bytes(b"")
     return folder
@@ -151,3 +152,10 @@ def test_a_large_body_evicts_a_model_only_if_it_will_be_served(server):
 
     assert server.http.post(CHAT, content=body).status_code == 200
     assert server.state("big") == "unloaded"
+
+
+def test_files_for_a_model_that_cannot_see_evict_nothing(server, folder):
+    server.load("big").raise_for_status()
+    response = server.ask("llama", naming(bitmaps(folder, 40, 4)), **SMALL)
+    refusal(response, 400, "vision_unavailable")
+    assert server.state("big") == "loaded"
