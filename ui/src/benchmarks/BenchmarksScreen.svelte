@@ -106,7 +106,7 @@
           title="Measure"
           note="The model is used as it is loaded. No model is unloaded to make room."
         >
-          <Row label="Speed" hint="Prompt processing, generation, a batch and a cached follow-up">
+          <Row label="Speed" hint="Prefill, decode, a batch and a cached follow-up">
             {@render option("Prompt tokens", "512")}{@render option("Batch", "4")}
             <button
               class="button"
