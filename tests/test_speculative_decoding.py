@@ -24,9 +24,9 @@ from support.chats import (
 from support.checkpoints import copy, editing, editing_tensors
 from support.inflate import inflate
 from support.perch import EXTRA_ROOM, ON_METAL, refusal
-from support.places import DRAFTING, FAMILIES, VISION_FAMILIES, checkpoints
+from support.places import FAMILIES, MTP, VISION_FAMILIES, checkpoints
 
-WITH_MTP_HEAD = [name for name in checkpoints(DRAFTING) if not name.endswith("-mtp")]
+WITH_MTP_HEAD = [name for name in checkpoints(MTP) if not name.endswith("-mtp")]
 COUNTING = {"PERCH_COUNT_OPERATIONS": "1"}
 WARM = {
     "temperature": 0.7,
@@ -135,10 +135,10 @@ def test_sampled_tokens_keep_their_distribution(serve, models, tiny):
 @pytest.mark.parametrize("family", WITH_MTP_HEAD)
 @pytest.mark.parametrize("is_split", [False, True])
 def test_an_mtp_head_drafts_the_same_tokens_as_in_mlx_vlm(serve, backend, family, is_split):
-    server = serve("--draft-depth", "3", models=DRAFTING, env=COUNTING)
+    server = serve("--draft-depth", "3", models=MTP, env=COUNTING)
     settings = {"draft_model": f"{family}-mtp"} if is_split else {"mtp_enabled": True}
     server.patch(family, **settings).raise_for_status()
-    [case] = cases(DRAFTING, family)
+    [case] = cases(MTP, family)
     answer = server.chat(family, case["messages"])
     assert ids_of(answer) == case["output_ids"]
     assert answer["stats"]["accepted_tokens"] == 0, "each step must start one token later"
@@ -153,11 +153,11 @@ def test_an_mtp_head_drafts_the_same_tokens_as_in_mlx_vlm(serve, backend, family
 
 
 def test_a_drafter_is_estimated_shares_weights_and_goes_with_its_target(serve):
-    server = serve(models=DRAFTING)
+    server = serve(models=MTP)
     empty = server.active_bytes()
     server.load("qwen3_5")
     alone, estimated = server.active_bytes(), server.models()["qwen3_5"]["memory_bytes"]
-    head = 2 * (DRAFTING / "qwen3_5-mtp/model.safetensors").stat().st_size
+    head = 2 * (MTP / "qwen3_5-mtp/model.safetensors").stat().st_size
     for settings in ({"mtp_enabled": True}, {"draft_model": "qwen3_5-mtp"}):
         server.patch("qwen3_5", **settings).raise_for_status()
         assert server.active_bytes() - alone == pytest.approx(head, rel=0.05)
@@ -175,7 +175,7 @@ def test_a_drafter_is_estimated_shares_weights_and_goes_with_its_target(serve):
 def test_a_drafter_that_cannot_be_used_says_why(serve, models):
     for name in ("qwen3_5", "qwen3", "qwen3_moe"):
         copy(name, models)
-    shutil.copytree(DRAFTING / "qwen3_5-mtp", models / "head")
+    shutil.copytree(MTP / "qwen3_5-mtp", models / "head")
     with editing(copy("qwen3", models, "foreign") / "tokenizer.json") as tokenizer:
         vocabulary = tokenizer["model"]["vocab"]
         vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]

@@ -11,22 +11,22 @@ pub struct Cancel(Notify);
 
 #[tauri::command]
 #[specta::specta]
-pub async fn run_trial(
+pub async fn run_benchmark(
     pool: State<'_, Pool>,
     cancel: State<'_, Cancel>,
     model: String,
-    trial: Benchmark,
+    benchmark: Benchmark,
     updates: Channel<Progress>,
 ) -> Result<Outcome, Failure> {
     let (cancelled, report) = (cancel.0.notified(), |progress| drop(updates.send(progress)));
     tokio::select! {
-        outcome = perch_benchmarks::run(&pool, &model, trial, &report) => outcome,
+        outcome = perch_benchmarks::run(&pool, &model, benchmark, &report) => outcome,
         () = cancelled => Err(Code::Cancelled.because("Cancelled.")),
     }
 }
 
 #[tauri::command]
 #[specta::specta]
-pub fn cancel_trial(cancel: State<'_, Cancel>) {
+pub fn cancel_benchmark(cancel: State<'_, Cancel>) {
     cancel.0.notify_waiters();
 }

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import drafting, mac, overhead, race, screenshots, window, work
+from bench import mac, overhead, race, screenshots, speculative_decoding, window, work
 from bench.contenders import NAMES
 from bench.setting import ON_CPU, Setting
 from support.gpu_checkpoints import REAL_DEPTH, SMALL
@@ -17,7 +17,7 @@ BENCHMARKS = {
     "images": race.images,
     "overhead": overhead.measure,
     "packed": overhead.packed,
-    "drafting": drafting.measure,
+    "drafting": speculative_decoding.measure,
     "screenshots": screenshots.measure,
     "window": window.measure,
 }

@@ -9,7 +9,7 @@ BIN = Path(os.environ.get("PERCH_BIN_DIR", ROOT / "target/debug"))
 CORPUS = Path(os.environ.get("PERCH_CORPUS", ROOT.parent / "shared/corpus"))
 FIXTURES = ROOT / "tests/fixtures"
 TINY, WIDE, REAL = FIXTURES / "tiny", FIXTURES / "wide", FIXTURES / "real"
-DRAFTING = FIXTURES / "drafting"
+MTP = FIXTURES / "mtp"
 REAL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

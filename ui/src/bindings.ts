@@ -52,8 +52,8 @@ export const commands = {
 	deleteChat: (id: number) => __TAURI_INVOKE<null>("delete_chat", { id }),
 	/**  Asks where to save it. */
 	exportChat: (id: number, format: ExportFormat) => __TAURI_INVOKE<null>("export_chat", { id, format }),
-	runTrial: (model: string, trial: Benchmark, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_trial", { model, trial, updates }),
-	cancelTrial: () => __TAURI_INVOKE<void>("cancel_trial"),
+	runBenchmark: (model: string, benchmark: Benchmark, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_benchmark", { model, benchmark, updates }),
+	cancelBenchmark: () => __TAURI_INVOKE<void>("cancel_benchmark"),
 	imageTokens: (model: string, id: number) => __TAURI_INVOKE<number>("image_tokens", { model, id }),
 	attachImage: (name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { name, base64 }),
 	releaseAttachments: (ids: number[]) => __TAURI_INVOKE<null>("release_attachments", { ids }),

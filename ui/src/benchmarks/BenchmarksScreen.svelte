@@ -82,7 +82,7 @@
     <button
       class="button"
       data-testid="cancel-trial"
-      onclick={() => shell.attempt(commands.cancelTrial)}>Cancel</button
+      onclick={() => shell.attempt(commands.cancelBenchmark)}>Cancel</button
     >
   </div>
 {/snippet}

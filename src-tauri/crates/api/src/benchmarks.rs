@@ -14,13 +14,13 @@ use crate::body::Body;
 use crate::error::{ApiError, ApiResult, invalid};
 
 pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let ((model, trial), _): ((String, Benchmark), _) = body
+    let ((model, benchmark), _): ((String, Benchmark), _) = body
         .translate(|body, _| {
-            let trial = serde_json::from_value(body.map.clone().into());
-            let trial = trial.map_err(|error| {
-                invalid(format!("That is no trial: {:.200}.", error.to_string()))
+            let benchmark = serde_json::from_value(body.map.clone().into());
+            let benchmark = benchmark.map_err(|error| {
+                invalid(format!("The benchmark request is not valid: {:.200}.", error.to_string()))
             })?;
-            Ok((body.require("model")?, trial))
+            Ok((body.require("model")?, benchmark))
         })
         .await?;
     pool.model(&model).await?;
@@ -28,7 +28,7 @@ pub(crate) async fn run(State(pool): State<Pool>, body: Body) -> ApiResult<Respo
     tokio::spawn(async move {
         let report = |progress| drop(sender.send(json!({"progress": progress})));
         tokio::select! {
-            outcome = perch_benchmarks::run(&pool, &model, trial, &report) => drop(sender.send(match outcome {
+            outcome = perch_benchmarks::run(&pool, &model, benchmark, &report) => drop(sender.send(match outcome {
                 Ok(outcome) => json!({"outcome": outcome}),
                 Err(failure) => ApiError(failure).envelope(),
             })),

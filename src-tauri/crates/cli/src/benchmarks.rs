@@ -102,9 +102,9 @@ fn read_questions(path: &Path) -> Result<QuestionFile> {
         .map_err(|failure| anyhow::anyhow!(printable(&failure.message)))
 }
 
-async fn run(home: &Home, target: Target, trial: Benchmark) -> Result<()> {
+async fn run(home: &Home, target: Target, benchmark: Benchmark) -> Result<()> {
     let work = async |client: &Client, model: String| {
-        let mut body = json!(trial);
+        let mut body = json!(benchmark);
         body["model"] = model.into();
         let outcome = follow(client, &body).await?;
         let text = if target.json {

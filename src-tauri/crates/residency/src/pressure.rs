@@ -37,7 +37,8 @@ impl State {
     /// The engine has emptied the caches already.
     pub(crate) fn relieve_reply(&mut self, bytes: u64) {
         let may_evict = self.runs().any(|ask| !ask.spares_models);
-        let holder = self.newest_holder().filter(|_| self.idle_inputs().values().sum::<u64>() >= bytes);
+        let holder =
+            self.newest_holder().filter(|_| self.idle_inputs().values().sum::<u64>() >= bytes);
         match (self.victims(None, bytes).filter(|_| may_evict), holder) {
             (Some(models), _) => self.reclaim(Plan::Evict(models), Cause::StalledReply),
             (None, Some(holder)) if self.reclaims == 0 => self.refuse(holder, Refusal::Stuck),

@@ -66,7 +66,7 @@ impl QuestionFile {
             bytes.sum::<Result<u64>>().map(|bytes| (bytes, self))
         };
         let (bytes, file) = blocking(estimate).await??;
-        ticket.keep(target.pool.reserve_input(ticket, &target.name, bytes).await?, bytes);
+        ticket.keep(target.pool.reserve_input(ticket, &target.name, bytes, false).await?, bytes);
         let ticket = ticket.clone();
         blocking(move || {
             let _ticket = ticket;

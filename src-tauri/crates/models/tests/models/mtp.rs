@@ -7,7 +7,7 @@ use serde_json::{Value, from_value};
 #[test]
 fn heads_give_the_logits_of_mlx_vlm_in_their_model_and_split_from_it() {
     let plenty = Ledger::unlimited().reserve(1 << 40).unwrap();
-    for dir in crate::subfolders(&crate::root().join("tests/fixtures/drafting")) {
+    for dir in crate::subfolders(&crate::root().join("tests/fixtures/mtp")) {
         let Ok(expected) = std::fs::read(dir.join("expected.json")) else { continue };
         let case = &serde_json::from_slice::<Value>(&expected).unwrap()[0];
         let mut tokens: Vec<u32> = from_value(case["prompt_ids"].clone()).unwrap();

@@ -40,7 +40,7 @@ async fn a_failure_at_any_stage_is_not_remembered_and_leaves_the_next_request_co
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_failure_while_drafting_leaves_the_next_request_correct() {
+async fn a_failure_in_speculative_decoding_leaves_the_next_request_correct() {
     let rig = Rig::new().await;
     let expected = rig.cold_answer(request(&rig, "qwen3_5")).await;
     let drafter = serde_json::Map::from_iter([("draft_model".into(), "qwen3_5_moe".into())]);
