@@ -72,7 +72,7 @@ export const events = {
 
 /* Types */
 export type AccuracyOptions = {
-	/**  Without one, questions are generated. */
+	/**  The user's own questions. Without a file, questions are generated. */
 	file: QuestionFile | null,
 	limit: number | null,
 	seed: number | null,
