@@ -19,7 +19,10 @@ class Benchmarks {
     const updates = new Channel<Progress>();
     updates.onmessage = (progress) => (this.running = progress);
     try {
-      this.outcomes = [await commands.runBenchmark(model, await describe(), updates), ...this.outcomes];
+      this.outcomes = [
+        await commands.runBenchmark(model, await describe(), updates),
+        ...this.outcomes,
+      ];
     } catch (thrown) {
       const { code, message } = toFailure(thrown);
       this.problem = code === "cancelled" && message === "Cancelled." ? null : message;
