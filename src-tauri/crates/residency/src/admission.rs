@@ -32,7 +32,8 @@ enum Verdict {
 /// What the waiters ahead in the queue hold up.
 #[derive(Default)]
 struct Ahead {
-    blocks_all: bool,
+    /// The first that waits for memory. All others wait behind it.
+    blocked: Option<u64>,
     blocks_inputs: bool,
 }
 
@@ -69,7 +70,7 @@ impl State {
                 Verdict::Go(bytes) => self.start(&ask, bytes),
                 Verdict::Wait => {}
                 Verdict::Blocked(plan) => {
-                    ahead.blocks_all = true;
+                    ahead.blocked.get_or_insert(ask.id);
                     if matches!(plan, Plan::Evict(_)) && self.reclaims == 0 {
                         self.raise_claim(ask.id, Claim::Evicted);
                     }
@@ -78,7 +79,7 @@ impl State {
                 Verdict::Refuse(refusal) => self.refuse(ask.id, refusal),
             }
         }
-        self.break_deadlock(ahead.blocks_all);
+        self.break_deadlock(ahead.blocked);
     }
 
     fn judge(&self, ask: &Ask, waited: Duration, ahead: &mut Ahead) -> Verdict {
@@ -87,11 +88,12 @@ impl State {
         }
         // One that holds an input goes out of turn, since those ahead may be waiting for that memory.
         let keeps_turn = self.inputs_of(ask.ticket) == 0;
+        let blocks_all = ahead.blocked.is_some();
         let is_behind = match ask.need {
             // What is being freed is for the one ahead.
-            _ if ahead.blocks_all && self.reclaims > 0 => true,
-            Need::Input(_) => keeps_turn && (ahead.blocks_all || ahead.blocks_inputs),
-            Need::Load | Need::Run { .. } => keeps_turn && ahead.blocks_all && !self.is_owed(ask),
+            _ if blocks_all && self.reclaims > 0 => true,
+            Need::Input(_) => keeps_turn && (blocks_all || ahead.blocks_inputs),
+            Need::Load | Need::Run { .. } => keeps_turn && blocks_all && !self.is_owed(ask),
             Need::Scratch(_) | Need::Prepare => false,
         };
         let missing = self.missing(&ask.parts);
@@ -186,23 +188,21 @@ impl State {
         holders.max_by_key(|ask| ask.ticket).map(|ask| ask.id)
     }
 
-    /// If all who hold memory are waiting for more, the newest of them is refused.
-    fn break_deadlock(&mut self, is_blocked: bool) {
+    /// If all who hold memory are waiting for more, the newest of them is refused. If nobody holds
+    /// any, it is the one that the queue waits behind.
+    fn break_deadlock(&mut self, blocked: Option<u64>) {
         let is_working = |ask: &Ask| ask.need.uses_weights() || !self.is_waiting(ask.ticket);
-        if !is_blocked || self.is_moving_memory() || self.granted().any(is_working) {
+        let is_stuck = !self.is_moving_memory() && !self.granted().any(is_working);
+        let Some(blocked) = blocked.filter(|_| is_stuck) else {
             self.stuck_since = None;
             return;
-        }
+        };
         let since = *self.stuck_since.get_or_insert(self.reading.now);
         // A spike of pressure passes by itself, or else the sustained ceiling follows it down.
         let has_spike = self.capacity.current.bytes < self.capacity.sustained.bytes;
         let patience = if has_spike { PATIENCE } else { SETTLING + self.config.lag };
         if self.reading.now >= since + patience {
-            let newest = || self.waiters().max_by_key(|ask| ask.ticket).map(|ask| ask.id);
-            self.newest_holder()
-                .or_else(newest)
-                .into_iter()
-                .for_each(|id| self.refuse(id, Refusal::Stuck));
+            self.refuse(self.newest_holder().unwrap_or(blocked), Refusal::Stuck);
         }
     }
 

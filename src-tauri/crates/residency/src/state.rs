@@ -226,7 +226,8 @@ impl State {
             .filter(|(part, slot)| part.component == Component::Tokenizer && !slot.is_loaded);
         let inputs =
             outside_mlx.map(|ask| ask.need.bytes()).chain(tokenizers.map(|(part, _)| part.peak));
-        let is_idle = self.granted().next().is_none()
+        // A place in the queue holds no memory.
+        let is_idle = self.granted().all(|ask| ask.need == Need::Scratch(0))
             && !self.is_moving_memory()
             && reading.reserved <= self.weight_bytes() + reading.cached;
         self.capacity = self.gauge.measure(&reading, &self.config, inputs.sum(), is_idle);
