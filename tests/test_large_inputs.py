@@ -132,10 +132,12 @@ def test_a_hang_up_in_the_queue_frees_what_the_request_held(server, folder, carr
             stream.close()
 
 
-def test_a_large_body_evicts_a_model_only_if_it_will_be_served(server):
+def test_a_large_body_evicts_a_model_only_if_it_will_be_served(server, folder):
     server.load("big").raise_for_status()
-    body = padded(server, "idefics3", 45)
+    (path,) = bitmaps(folder, 34, 1)
+    body = json.dumps(server.body("idefics3", [user(path.read_bytes())], **SMALL)).encode()
     for content, status, code in [
+        (padded(server, "idefics3", 45), 400, "prefill_memory_exceeded"),
         (padded(server, "unknown", 95), 404, "model_not_found"),
         (padded(server, "broken", 45), 409, "model_load_failed"),
         (body[:-2], 400, "invalid_request"),

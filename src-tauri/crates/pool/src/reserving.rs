@@ -5,7 +5,7 @@ use std::sync::Arc;
 use perch_catalog::Model;
 
 use crate::guard::{Parts, Purpose};
-use crate::{Hold, ImageFile, Pool, Reservation, Result, Ticket, blocking, checks};
+use crate::{Code, Hold, ImageFile, Pool, Reservation, Result, Ticket, blocking, checks};
 
 impl Pool {
     /// Memory for a request's body or image files; see [`Ticket::keep`]. `name` is checked first,
@@ -17,22 +17,26 @@ impl Pool {
         bytes: u64,
         has_images: bool,
     ) -> Result<Hold> {
-        let (ticket, parts) = match self.find_or_default(name).await {
-            Ok(model) => {
-                let settings = self.settings().model(&model.key);
-                checks::runnable(&model, &settings)?;
-                // Not refused yet, since an image from a tool becomes a placeholder.
-                let is_blind = has_images && checks::sees(&model, &settings).is_err();
-                (
-                    if is_blind { ticket.clone().sparing() } else { ticket.clone() },
-                    Parts::none_of(&model),
-                )
-            }
+        let (input, sparing) = (Purpose::Input(bytes), ticket.clone().sparing());
+        let model = match self.find_or_default(name).await {
+            Ok(model) => model,
             // Not every route takes a model.
-            Err(_) if name.is_empty() => (ticket.clone().sparing(), Parts::default()),
+            Err(_) if name.is_empty() => {
+                return self.guard.ask(&sparing, Parts::default(), input).await;
+            }
             Err(failure) => return Err(failure),
         };
-        self.guard.ask(&ticket, parts, Purpose::Input(bytes)).await
+        let (settings, parts) = (self.settings().model(&model.key), Parts::none_of(&model));
+        checks::runnable(&model, &settings)?;
+        match checks::sees(&model, &settings) {
+            // An image from a tool becomes a placeholder, so it is read if there is room as things are.
+            Err(blind) if has_images => {
+                self.guard.ask(&sparing, parts, input).await.map_err(|own| {
+                    if own.code == Code::PrefillMemoryExceeded { blind } else { own }
+                })
+            }
+            _ => self.guard.ask(ticket, parts, input).await,
+        }
     }
 
     /// Memory for short work. Whoever holds it must ask for no more. `what` starts a sentence.
