@@ -93,7 +93,7 @@ def test_a_model_in_use_is_neither_evicted_nor_unloaded(tight):
 def test_a_refusal_says_what_would_fit_and_evicts_nothing(tight):
     server = tight(1, spare=30 * MB)
     server.chat("b")
-    response = server.ask("a", words(9000))
+    response = server.ask("a", words(4000))
     message, error = refusal(response, 400, "prefill_memory_exceeded"), response.json()["error"]
     assert error["estimated_bytes"] > error["limit_bytes"] and "the memory limit" in message
     assert loaded(server) == ["b"]
