@@ -103,10 +103,14 @@ pub(crate) fn read_format(parent: &Fields, name: &str, request: &mut ChatRequest
     Ok(())
 }
 
-/// An effort of `none` turns reasoning off, and any other turns it on.
+/// An effort of `none` turns reasoning off. Any other turns it on, and reaches the chat template.
 pub(crate) fn read_effort(fields: &Fields, name: &str, request: &mut ChatRequest) -> Result<()> {
-    let thinks = fields.get::<&str>(name)?.map(|effort| effort != "none");
-    request.options.enable_thinking = request.options.enable_thinking.or(thinks);
+    let Some(effort) = fields.get::<&str>(name)? else { return Ok(()) };
+    request.options.enable_thinking.get_or_insert(effort != "none");
+    if effort != "none" {
+        let variables = request.options.chat_template_kwargs.get_or_insert_default();
+        variables.entry("reasoning_effort").or_insert(effort.into());
+    }
     Ok(())
 }
 

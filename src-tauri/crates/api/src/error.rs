@@ -26,6 +26,7 @@ impl ApiError {
         use Code::*;
         match self.0.code {
             InvalidImage
+            | InvalidAttachment
             | VisionUnavailable
             | ContextLengthExceeded
             | InvalidRequest

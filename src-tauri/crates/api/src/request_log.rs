@@ -132,18 +132,37 @@ pub(crate) async fn keep(
 }
 
 /// `Pool::chat`, with the reply's figures entered under the current request.
-pub(crate) async fn chat(pool: &Pool, request: ChatRequest, ticket: Ticket) -> Result<Reply> {
+pub(crate) fn chat(
+    pool: &Pool,
+    request: ChatRequest,
+    ticket: Ticket,
+) -> impl Future<Output = Result<Reply>> + use<> {
+    let (pool, model) = (pool.clone(), request.model.clone());
+    follow(&model, async move { pool.chat(ChatRequest { ticket, ..request }).await })
+}
+
+/// Enters the reply that `start` gives, or its failure, under the current request. The result may
+/// be awaited after the handler has returned, as a stream's body does.
+pub(crate) fn follow<F: Future<Output = Result<Reply>>>(
+    model: &str,
+    start: F,
+) -> impl Future<Output = Result<Reply>> + use<F> {
     let pending = CURRENT.get();
-    pending.progress.lock().record.model = Some(format!("{:.200}", request.model));
-    let mut reply = pool.chat(ChatRequest { ticket, ..request }).await?;
     {
         let Progress { record, open_replies } = &mut *pending.progress.lock();
-        record.model = Some(reply.model.clone());
-        record.prompt_tokens += reply.prompt_tokens;
+        record.model = Some(format!("{model:.200}"));
         *open_replies += 1;
     }
-    reply.observer = Some(pending);
-    Ok(reply)
+    async move {
+        let mut reply = start.await.inspect_err(|failure| pending.see(&Err(failure.clone())))?;
+        {
+            let record = &mut pending.progress.lock().record;
+            record.model = Some(reply.model.clone());
+            record.prompt_tokens += reply.prompt_tokens;
+        }
+        reply.observer = Some(pending);
+        Ok(reply)
+    }
 }
 
 pub(crate) async fn list(State(shared): State<Shared>) -> Json<Vec<RequestRecord>> {

@@ -3,6 +3,7 @@
 mod benchmarks;
 mod chat;
 mod client;
+mod launch;
 mod models;
 mod pull;
 mod serve;
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Args),
     /// Chat in the terminal
     Chat(chat::Args),
+    /// Start a coding agent on a local model
+    Launch(launch::Args),
     /// List the models that Perch finds
     Models(models::Args),
     /// Download a model from Hugging Face
@@ -73,6 +76,7 @@ async fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(home, args).await,
         Command::Chat(args) => chat::run(&home, args).await,
+        Command::Launch(args) => launch::run(&home, args).await,
         Command::Models(args) => models::run(&home, args).await,
         Command::Pull(args) => pull::run(&home, args).await,
         Command::Bench(args) => benchmarks::bench(&home, args).await,

@@ -63,6 +63,8 @@ pub struct ModelSettings {
     pub mtp_enabled: Option<bool>,
     pub draft_model: Option<String>,
     pub prompt_lookup: Option<bool>,
+    pub system_prompt: Option<String>,
+    pub truncate: Option<bool>,
     #[specta(type = Option<std::collections::HashMap<String, specta_typescript::Unknown>>)]
     pub chat_template_kwargs: Option<Map<String, Value>>,
 }
@@ -205,6 +207,8 @@ impl ModelSettings {
             presence_penalty: self.presence_penalty.or(lower.presence_penalty),
             max_image_side: self.max_image_side.or(lower.max_image_side),
             prompt_lookup: self.prompt_lookup.or(lower.prompt_lookup),
+            system_prompt: self.system_prompt.or_else(|| lower.system_prompt.clone()),
+            truncate: self.truncate.or(lower.truncate),
             enable_thinking: None,
             chat_template_kwargs: Some(arguments),
             ..self

@@ -1,0 +1,1 @@
+//! What each coding agent needs in order to use Perch.
