@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use perch_pool::{
-    ChatRequest, Hold, Message, ModelSettings, OutputFormat, Pool, Result, Ticket, Tool, ToolChoice,
-};
-use serde_json::{Value, json};
+use perch_pool::{ChatRequest, Hold, ModelSettings, OutputFormat, Pool, Result, Ticket};
+use serde_json::json;
 
 use crate::fields::Fields;
 
@@ -24,9 +22,6 @@ pub(crate) async fn reserve_for_answer(pool: &Pool, bytes: u64) -> Result<Option
 
 /// A request with its model and sampling options, and no messages yet.
 pub(crate) fn request(body: &Fields, max_tokens: Option<u32>) -> Result<ChatRequest> {
-    if body.get::<u32>("n")?.is_some_and(|count| count != 1) {
-        return Err(body.invalid("n", "must be 1; send a request for each reply"));
-    }
     let options = ModelSettings {
         max_tokens,
         temperature: body.get("temperature")?,
@@ -55,6 +50,21 @@ pub(crate) fn request(body: &Fields, max_tokens: Option<u32>) -> Result<ChatRequ
     request.demands.format = vllm_format(body)?;
     request.demands.is_single_call = body.get("parallel_tool_calls")? == Some(false);
     Ok(request)
+}
+
+/// Clients of llama.cpp and LM Studio send -1 for no limit.
+pub(crate) fn max_tokens(body: &Fields, name: &str) -> Result<Option<u32>> {
+    if body.raw(name) == -1 { Ok(None) } else { body.get(name) }
+}
+
+/// For protocols whose answer holds one reply.
+pub(crate) fn refuse_choices(body: &Fields) -> Result<()> {
+    match body.get::<u32>("n")? {
+        None | Some(1) => Ok(()),
+        Some(_) => {
+            Err(body.invalid("n", "must be 1 here; /v1/chat/completions gives several replies"))
+        }
+    }
 }
 
 fn logit_bias(body: &Fields) -> Result<Vec<(u32, f32)>> {
@@ -112,58 +122,4 @@ pub(crate) fn read_effort(fields: &Fields, name: &str, request: &mut ChatRequest
         variables.entry("reasoning_effort").or_insert(effort.into());
     }
     Ok(())
-}
-
-/// `schema` names the field that holds its parameters.
-pub(crate) fn tool(fields: &Fields, schema: &str) -> Result<Tool> {
-    let parameters = fields.child(schema)?.map(|_| fields.raw(schema).clone());
-    Ok(Tool {
-        name: fields.require("name")?,
-        description: fields.get("description")?.unwrap_or_default(),
-        parameters: parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
-        is_strict: fields.flag("strict")?,
-    })
-}
-
-/// OpenAI's `tools` and `tool_choice`: nested under `function` for chat, and flat for Responses.
-pub(crate) fn read_functions(body: &Fields, request: &mut ChatRequest) -> Result<()> {
-    let function = |fields: &Fields<'_>| match fields.get("type")?.unwrap_or("function") {
-        "function" => tool(fields.child("function")?.as_ref().unwrap_or(fields), "parameters"),
-        other => Err(fields.invalid(
-            "type",
-            &format!("is \"{other:.60}\"; Perch calls only functions that the client runs"),
-        )),
-    };
-    request.conversation.tools =
-        body.children("tools")?.iter().map(function).collect::<Result<_>>()?;
-    request.demands.tool_choice = match body.raw("tool_choice").as_str() {
-        Some("auto") => ToolChoice::Auto,
-        Some("none") => ToolChoice::None,
-        Some("required") => ToolChoice::Required,
-        Some(_) => {
-            return Err(body.invalid("tool_choice", "must be auto, none, required or a function"));
-        }
-        None => body
-            .child("tool_choice")?
-            .as_ref()
-            .map(function)
-            .transpose()?
-            .map_or(ToolChoice::Auto, |tool| ToolChoice::Named(tool.name)),
-    };
-    Ok(())
-}
-
-/// Templates expect the arguments as an object.
-pub(crate) fn add_call(message: &mut Message, id: &Value, name: &str, arguments: &Value) {
-    let arguments = match arguments {
-        Value::String(text) if !text.trim().is_empty() => serde_json::from_str(text)
-            .ok()
-            .filter(Value::is_object)
-            .unwrap_or_else(|| json!({"arguments": text})),
-        Value::Object(_) => arguments.clone(),
-        _ => json!({}),
-    };
-    if let Value::Array(calls) = message.fields.entry("tool_calls").or_insert(json!([])) {
-        calls.push(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}));
-    }
 }

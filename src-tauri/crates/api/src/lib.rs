@@ -13,6 +13,7 @@ mod fields;
 mod images;
 mod models;
 mod openai;
+mod replies;
 mod request_log;
 mod responses;
 mod retrieval;
@@ -20,6 +21,7 @@ mod server;
 mod spool;
 mod sse;
 mod tokenize;
+mod tools;
 
 use std::sync::Arc;
 

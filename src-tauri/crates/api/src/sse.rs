@@ -1,15 +1,18 @@
-//! Sends a reply as server-sent events.
+//! Sends replies as server-sent events.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use perch_pool::{ChatEvent, Reply, Result};
-use serde_json::{Value, json};
+use perch_pool::{ChatEvent, Result};
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
 
-/// Clients give up on a silent connection, and a long prefill is silent.
+use crate::replies::Events;
+
+/// Clients give up on a silent connection, and a queue or a long prefill is silent.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,33 +21,47 @@ pub(crate) enum Framing {
     Chunks,
     /// Each event is named by its `type`.
     Named,
-    /// The same, with `ping` events for keep-alives.
-    NamedWithPings,
 }
 
-fn named(data: Value) -> Event {
-    Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+/// Turns replies into one protocol's events.
+pub(crate) trait EventWriter: Send + 'static {
+    const FRAMING: Framing;
+
+    fn opening(&mut self) -> Vec<Value>;
+
+    /// `index` counts the replies of one request.
+    fn write(&mut self, index: usize, event: Result<ChatEvent>) -> Vec<Value>;
+
+    /// An event that says nothing new. An SSE comment would not reset Codex's idle timer.
+    fn keep_alive(&mut self) -> Value;
 }
 
-pub(crate) fn respond(
-    framing: Framing,
-    opening: Vec<Value>,
-    reply: Reply,
-    mut write: impl FnMut(Result<ChatEvent>) -> Vec<Value> + Send + 'static,
-) -> Response {
-    let is_bare = framing == Framing::Chunks;
-    let data = stream::iter(opening)
-        .chain(reply.into_stream().flat_map(move |event| stream::iter(write(event))));
-    let events =
-        data.map(
-            move |data| if is_bare { Event::default().data(data.to_string()) } else { named(data) },
-        );
-    let events = events.chain(stream::iter(is_bare.then(|| Event::default().data("[DONE]"))));
-    let keep_alive = KeepAlive::new().interval(KEEP_ALIVE);
-    let keep_alive = if framing == Framing::NamedWithPings {
-        keep_alive.event(named(json!({"type": "ping"})))
-    } else {
-        keep_alive
+/// The stream ends at the first failure.
+pub(crate) fn respond<W: EventWriter>(mut writer: W, events: Events) -> Response {
+    let opening = stream::iter(writer.opening());
+    let rest = stream::unfold(Some((writer, events)), async |state| {
+        let ((mut writer, mut events), due) = (state?, Instant::now() + KEEP_ALIVE);
+        loop {
+            let (data, goes_on) = match timeout_at(due, events.next()).await {
+                Ok(next) => {
+                    let (index, event) = next?;
+                    let goes_on = event.is_ok();
+                    (writer.write(index, event), goes_on)
+                }
+                Err(_) => (vec![writer.keep_alive()], true),
+            };
+            if !data.is_empty() {
+                return Some((stream::iter(data), goes_on.then_some((writer, events))));
+            }
+        }
+    });
+    let frame = |data: Value| match W::FRAMING {
+        Framing::Chunks => Event::default().data(data.to_string()),
+        Framing::Named => {
+            Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+        }
     };
-    Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(keep_alive).into_response()
+    let last = (W::FRAMING == Framing::Chunks).then(|| Event::default().data("[DONE]"));
+    let events = opening.chain(rest.flatten()).map(frame).chain(stream::iter(last));
+    Sse::new(events.map(Ok::<_, Infallible>)).into_response()
 }

@@ -118,6 +118,8 @@ pub enum Finish {
 pub struct Stats {
     /// Images that went through the tower for this request.
     pub images_encoded: usize,
+    /// Attachments that the model got a placeholder for. The engine's caller fills it in.
+    pub attachments_omitted: usize,
     /// Prompt tokens that did not have to be computed.
     pub cached_tokens: usize,
     /// How high its steps were estimated to take MLX's memory, above the level at admission.

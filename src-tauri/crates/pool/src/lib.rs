@@ -33,6 +33,7 @@ use tokio::task::JoinSet;
 pub use caches::{CacheKind, CacheStatus};
 pub use chat::{
     ChatEvent, ChatRequest, FinishReason, Observer, Reply, Summary, TokenChoice, TokenLogprob,
+    placeholder,
 };
 pub use configuring::Imported;
 pub use error::{Code, Failure, Result, blocking};

@@ -10,6 +10,8 @@ pub(crate) struct Escaper {
     spellings: HashSet<String>,
     /// Every proper prefix of a spelling.
     openings: HashSet<String>,
+    /// The first character of each spelling. There are few, and most text has none of them.
+    initials: Vec<char>,
 }
 
 impl Escaper {
@@ -21,14 +23,16 @@ impl Escaper {
                 spelling.char_indices().skip(1).map(|(end, _)| spelling[..end].to_owned())
             })
             .collect();
-        Self { spellings, openings }
+        let initials: HashSet<char> =
+            spellings.iter().filter_map(|own| own.chars().next()).collect();
+        Self { spellings, openings, initials: initials.into_iter().collect() }
     }
 
     pub fn escape(&self, text: &str, guard: char) -> String {
         let mut escaped = String::with_capacity(text.len());
         for (start, character) in text.char_indices() {
             escaped.push(character);
-            if self.opens_token(&text[start..]) {
+            if self.initials.contains(&character) && self.opens_token(&text[start..]) {
                 escaped.push(guard);
             }
         }

@@ -25,7 +25,7 @@ pub use prompter::{
     MAX_TEXT_BYTES, Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput,
 };
 pub use reply::Detokenizer;
-pub use splitter::{Delta, ReplyFormat, Splitter};
+pub use splitter::{Delta, Next, ReplyFormat, Splitter};
 pub use stop::StopStrings;
 pub use template::ChatTemplate;
 pub use vocabulary::Vocabulary;

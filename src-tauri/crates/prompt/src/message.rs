@@ -60,6 +60,11 @@ impl Message {
         })
     }
 
+    /// Its `tool_calls`, in OpenAI's form.
+    pub(crate) fn calls(&self) -> &[Value] {
+        self.fields.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
     pub(crate) fn images(&self) -> impl Iterator<Item = &ImageFile> {
         self.parts.iter().filter_map(|part| match part {
             Part::Image(file) => Some(file),

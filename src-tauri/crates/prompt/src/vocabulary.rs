@@ -1,6 +1,7 @@
 //! The checkpoint's tokenizer, and the bytes that each token stands for.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::path::Path;
 
 use perch_checkpoint::Error as FileError;
@@ -21,11 +22,21 @@ enum Spelling {
     SentencePiece,
 }
 
+/// A special token in a text. The tokens before it do not depend on the text after it.
+#[derive(Debug, Clone)]
+pub(crate) struct Boundary {
+    pub bytes: Range<usize>,
+    /// Its index among the text's tokens.
+    pub token: usize,
+}
+
 #[derive(Debug)]
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     spelling: Spelling,
     special: HashSet<u32>,
+    /// The special tokens that are matched in the raw text, whatever stands around them.
+    boundaries: HashSet<u32>,
     size: usize,
     longest_token: usize,
     strips_leading_space: bool,
@@ -61,6 +72,11 @@ impl Vocabulary {
         Ok(Self {
             spelling,
             special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
+            boundaries: added
+                .iter()
+                .filter(|(_, token)| token.special && !token.normalized && !token.single_word)
+                .map(|(&id, _)| id)
+                .collect(),
             size: pieces.values().max().map_or(0, |&last| last as usize + 1),
             longest_token: pieces.keys().map(String::len).max().unwrap_or(1),
             strips_leading_space: stages.iter().any(strips),
@@ -112,8 +128,21 @@ impl Vocabulary {
 
     /// `guard` is the character that keeps typed special tokens as text; see `escape.rs`.
     pub(crate) fn encode_guarded(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
-        let tokenizer = &self.tokenizer;
-        let encode = || -> tokenizers::Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.encode_from(text, 0, guard, &mut ids, drop).map(|()| ids)
+    }
+
+    /// Adds the tokens of `text` from the byte `start` on to `ids`, and reports each special one.
+    pub(crate) fn encode_from(
+        &self,
+        text: &str,
+        start: usize,
+        guard: Option<char>,
+        ids: &mut Vec<u32>,
+        mut on_boundary: impl FnMut(Boundary),
+    ) -> Result<()> {
+        let (tokenizer, text) = (&self.tokenizer, &text[start..]);
+        let mut encode = || -> tokenizers::Result<()> {
             let mut pieces = tokenizer
                 .get_added_vocabulary()
                 .extract_and_normalize(tokenizer.get_normalizer(), text);
@@ -124,18 +153,25 @@ impl Vocabulary {
                 splitter.pre_tokenize(&mut pieces)?;
             }
             // An `Encoding` would also keep each token's text and offsets, at twice the memory.
-            let mut ids = Vec::new();
-            for (piece, _, added) in
-                pieces.get_splits(OffsetReferential::Original, OffsetType::None)
+            for (piece, (from, to), added) in
+                pieces.get_splits(OffsetReferential::Original, OffsetType::Byte)
             {
                 match added {
-                    Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                    Some(tokens) => {
+                        if tokens.first().is_some_and(|token| self.boundaries.contains(&token.id)) {
+                            on_boundary(Boundary {
+                                bytes: start + from..start + to,
+                                token: ids.len(),
+                            });
+                        }
+                        ids.extend(tokens.iter().map(|token| token.id))
+                    }
                     None => ids.extend(
                         tokenizer.get_model().tokenize(piece)?.iter().map(|token| token.id),
                     ),
                 }
             }
-            Ok(ids)
+            Ok(())
         };
         encode().map_err(|error| {
             Error::InvalidRequest(format!("The text cannot be tokenized: {error}"))

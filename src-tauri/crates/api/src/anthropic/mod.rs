@@ -1,82 +1,118 @@
 //! Anthropic's `/v1/messages`.
 
+mod client_tools;
 mod request;
+mod tools;
 
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use perch_pool::{ChatEvent, ChatRequest, Failure, FinishReason, Pool, Summary};
+use perch_pool::{ChatEvent, ChatRequest, Code, Failure, FinishReason, Pool, Result, Summary};
 use serde_json::{Value, json};
 
 use crate::blocks::{Block, Blocks, Change, Content, random_id};
 use crate::body::Body;
 use crate::error::{ApiError, ApiResult};
-use crate::sse::{self, Framing};
+use crate::openai::stats;
+use crate::replies::{Head, Replies};
+use crate::sse::{self, EventWriter, Framing};
 
 /// Clients want one on each thinking block, and hand it back unread.
 const SIGNATURE: &str = "perch";
 
 pub(crate) async fn count_tokens(State(pool): State<Pool>, body: Body) -> ApiResult<Json<Value>> {
     let (request, ticket) = body.translate(request::read).await?;
-    Ok(Json(
-        json!({"input_tokens": pool.prompt_tokens(ChatRequest { ticket, ..request }).await?.len()}),
-    ))
+    Ok(Json(json!({"input_tokens": pool.count_tokens(ChatRequest { ticket, ..request }).await?})))
 }
 
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let ((request, streams), ticket) = body
-        .translate(|body, images| Ok((request::read(body, images)?, body.flag("stream")?)))
-        .await?;
-    let reply = crate::request_log::chat(&pool, request, ticket).await?;
-    let mut message = json!({
+    let read = body.translate(|body, images| {
+        Ok((request::read(body, images)?, body.flag("stream")?, body.raw("max_tokens") == 0))
+    });
+    let ((request, streams, is_prefill_only), ticket) = read.await?;
+    let replies = Replies::one(&pool, ChatRequest { ticket, ..request });
+    if streams {
+        let (head, events) = replies.stream().await?;
+        return Ok(sse::respond(
+            Stream { head, blocks: Blocks::default(), is_prefill_only },
+            events,
+        ));
+    }
+    let mut reply = replies.whole().await?.remove(0);
+    if is_prefill_only {
+        reply.deltas.clear();
+        reply.summary = without_output(reply.summary);
+    }
+    let (blocks, summary) = (Blocks::whole(reply.deltas).0, reply.summary);
+    let mut message = blank(&Head { model: reply.model, prompt_tokens: summary.prompt_tokens });
+    message["content"] =
+        blocks.iter().map(|block| content(block, &block.text, SIGNATURE)).collect();
+    (message["stop_reason"], message["stop_sequence"]) =
+        (stop_reason(&summary).into(), json!(summary.stop_string));
+    (message["usage"], message["stats"]) = (usage(&summary), stats(&summary));
+    Ok(Json(message).into_response())
+}
+
+fn blank(head: &Head) -> Value {
+    json!({
         "id": format!("msg_{}", random_id()),
         "type": "message",
         "role": "assistant",
-        "model": reply.model,
+        "model": head.model,
         "content": [],
         "stop_reason": null,
         "stop_sequence": null,
-        "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": 0},
-    });
-    if !streams {
-        let (deltas, _, summary) = reply.whole().await?;
-        message["content"] = Blocks::whole(deltas)
-            .0
-            .iter()
-            .map(|block| content(block, &block.text, SIGNATURE))
-            .collect();
-        (message["stop_reason"], message["stop_sequence"]) =
-            (stop_reason(&summary).into(), json!(summary.stop_string));
-        message["usage"] = usage(&summary);
-        return Ok(Json(message).into_response());
+        "usage": {"input_tokens": head.prompt_tokens, "output_tokens": 0},
+    })
+}
+
+/// For a `max_tokens` of 0.
+fn without_output(summary: Summary) -> Summary {
+    Summary { finish: FinishReason::Length, stop_string: None, completion_tokens: 0, ..summary }
+}
+
+struct Stream {
+    head: Head,
+    blocks: Blocks,
+    is_prefill_only: bool,
+}
+
+impl EventWriter for Stream {
+    const FRAMING: Framing = Framing::Named;
+
+    fn opening(&mut self) -> Vec<Value> {
+        vec![json!({"type": "message_start", "message": blank(&self.head)})]
     }
 
-    let (opening, mut blocks) =
-        (json!({"type": "message_start", "message": message}), Blocks::default());
-    Ok(sse::respond(Framing::NamedWithPings, vec![opening], reply, move |event| match event {
-        Ok(ChatEvent::Progress { .. }) => Vec::new(),
-        Ok(ChatEvent::Output { deltas, .. }) => {
-            let changes: Vec<Change> =
-                deltas.into_iter().flat_map(|delta| blocks.apply(delta)).collect();
-            changes.into_iter().flat_map(|change| events(&blocks, change)).collect()
+    fn write(&mut self, _: usize, event: Result<ChatEvent>) -> Vec<Value> {
+        let blocks = &mut self.blocks;
+        match event {
+            Ok(ChatEvent::Output { deltas, .. }) if !self.is_prefill_only => {
+                let changes: Vec<Change> =
+                    deltas.into_iter().flat_map(|delta| blocks.apply(delta)).collect();
+                changes.into_iter().flat_map(|change| events(blocks, change)).collect()
+            }
+            Ok(ChatEvent::Progress { .. } | ChatEvent::Output { .. }) => Vec::new(),
+            Ok(ChatEvent::Done(summary)) => {
+                let summary = if self.is_prefill_only { without_output(summary) } else { summary };
+                let delta = json!({"stop_reason": stop_reason(&summary), "stop_sequence": summary.stop_string});
+                let ending = [
+                    json!({"type": "message_delta", "delta": delta, "usage": usage(&summary), "stats": stats(&summary)}),
+                    json!({"type": "message_stop"}),
+                ];
+                // As in Anthropic's own streams, a call that was cut off is never closed, so no client runs it.
+                let last =
+                    blocks.close().filter(|_| blocks.0.last().is_some_and(|own| !own.is_broken));
+                last.into_iter().flat_map(|change| events(blocks, change)).chain(ending).collect()
+            }
+            Err(failure) => vec![envelope(failure)],
         }
-        Ok(ChatEvent::Done(summary)) => {
-            let delta =
-                json!({"stop_reason": stop_reason(&summary), "stop_sequence": summary.stop_string});
-            let ending = [
-                json!({"type": "message_delta", "delta": delta, "usage": usage(&summary)}),
-                json!({"type": "message_stop"}),
-            ];
-            blocks
-                .close()
-                .into_iter()
-                .flat_map(|change| events(&blocks, change))
-                .chain(ending)
-                .collect()
-        }
-        Err(failure) => vec![envelope(failure)],
-    }))
+    }
+
+    fn keep_alive(&mut self) -> Value {
+        json!({"type": "ping"})
+    }
 }
 
 fn content(block: &Block, text: &str, signature: &str) -> Value {
@@ -118,6 +154,7 @@ fn events(blocks: &Blocks, change: Change) -> Vec<Value> {
 fn stop_reason(summary: &Summary) -> &'static str {
     match summary.finish {
         FinishReason::ToolCalls => "tool_use",
+        FinishReason::Length if summary.filled_window => "model_context_window_exceeded",
         FinishReason::Length => "max_tokens",
         FinishReason::Stop if summary.stop_string.is_some() => "stop_sequence",
         FinishReason::Stop => "end_turn",
@@ -133,7 +170,14 @@ fn usage(summary: &Summary) -> Value {
     })
 }
 
-fn envelope(failure: Failure) -> Value {
+fn envelope(mut failure: Failure) -> Value {
+    // Claude Code compacts its history on these words, which is the remedy for both.
+    if matches!(failure.code, Code::ContextLengthExceeded | Code::PrefillMemoryExceeded) {
+        failure.message = match failure.message.strip_prefix("The prompt is too long") {
+            Some(rest) => format!("prompt is too long{rest}"),
+            None => format!("prompt is too long for the memory that is free. {}", failure.message),
+        };
+    }
     let error = ApiError(failure);
     let kind = match error.status().as_u16() {
         401 => "authentication_error",

@@ -3,12 +3,13 @@
 mod address;
 mod web;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use perch_pool::{
     Code, Failure, ImageFile, MAX_IMAGE_BYTES, Part, Pool, Result, Ticket, blocking, decode_base64,
+    placeholder,
 };
 use reqwest::Url;
 
@@ -30,7 +31,10 @@ pub(crate) struct ImagePolicy {
 pub(crate) struct ImageReader {
     /// Each with the place in the request that first names it.
     links: RefCell<BTreeMap<Url, String>>,
-    fetched: BTreeMap<Url, ImageFile>,
+    fetched: BTreeMap<Url, Result<ImageFile>>,
+    allows_placeholders: Cell<bool>,
+    /// The cause of each placeholder so far.
+    omitted: RefCell<Vec<String>>,
 }
 
 enum Source {
@@ -49,14 +53,51 @@ impl ImageReader {
         let source = source.trim();
         let part = || match link(source)? {
             None => Ok(Part::Image(ImageFile::new(decode_base64(source)?)?)),
-            Some(url) => {
-                Ok(self.fetched.get(&url).cloned().map(Part::Image).unwrap_or_else(|| {
+            Some(url) => match self.fetched.get(&url) {
+                Some(file) => file.clone().map(Part::Image),
+                None => {
                     self.links.borrow_mut().entry(url).or_insert_with(|| fields.place().to_owned());
-                    Part::Text(String::new())
-                }))
-            }
+                    Ok(Part::Text(String::new()))
+                }
+            },
         };
-        part().map_err(|failure: Failure| failure.about(fields.place()))
+        part().or_else(|failure| self.omit(failure, fields))
+    }
+
+    /// An agent cannot take a message back. So if the request `offers_tools`, what cannot be read
+    /// becomes a placeholder, and not an error.
+    pub fn allow_placeholders(&self, offers_tools: bool) {
+        self.allows_placeholders.set(offers_tools);
+    }
+
+    /// For [`perch_pool::ChatRequest::omitted`].
+    pub fn omitted(&self) -> Vec<String> {
+        self.omitted.take()
+    }
+
+    /// The placeholder for what `fields` holds, or else the failure.
+    pub fn omit(&self, failure: Failure, fields: &Fields) -> Result<Part> {
+        if !self.allows_placeholders.get() {
+            return Err(failure.about(fields.place()));
+        }
+        let part = placeholder(&failure.message);
+        self.omitted.borrow_mut().push(failure.message);
+        Ok(part)
+    }
+
+    /// For an attachment of a kind that no model here reads; `kind` is a plural.
+    pub fn unreadable(&self, kind: &str, fields: &Fields) -> Result<Part> {
+        let message = format!("Perch cannot read {kind}. Send its contents as text or as images.");
+        self.omit(Code::InvalidAttachment.because(message), fields)
+    }
+
+    /// For a `type` that is new to Perch. `known` lists what it reads.
+    pub fn unknown(&self, fields: &Fields, known: &str) -> Result<Part> {
+        let kind = format!("{:.60}", fields.raw("type").as_str().unwrap_or_default());
+        let failure =
+            Code::InvalidRequest.because(format!("Perch does not know the type \"{kind}\"."));
+        self.omit(failure, fields)
+            .map_err(|_| fields.invalid("type", &format!("is \"{kind}\"; Perch reads {known}")))
     }
 
     pub fn has_links(&self) -> bool {
@@ -71,14 +112,19 @@ impl ImageReader {
         ticket: &Ticket,
         model: &str,
     ) -> Result<Self> {
-        let links = self.links.into_inner();
+        let (links, goes_on) = (self.links.into_inner(), self.allows_placeholders.get());
         if links.keys().filter(|url| url.scheme() != "file").count() > MAX_WEB_IMAGES {
-            return Err(refused(format!(
-                "A request may name at most {MAX_WEB_IMAGES} images by their address."
-            )));
+            let limit =
+                format!("request may name at most {MAX_WEB_IMAGES} images by their address.");
+            return Err(match goes_on {
+                // An agent answers this error by compacting its history.
+                true => Code::ContextLengthExceeded
+                    .because(format!("The prompt is too long: a {limit}")),
+                false => refused(format!("A {limit}")),
+            });
         }
         let _place = pool.reserve(ticket, 0, "Fetching the images").await?;
-        let (mut sources, mut bytes) = (Vec::new(), 0);
+        let (mut sources, mut fetched, mut bytes) = (Vec::new(), BTreeMap::new(), 0);
         for (url, place) in links {
             let source = match url.scheme() {
                 "file" => policy.allowed(&url.to_file_path().unwrap_or_default()).map(Source::File),
@@ -86,28 +132,34 @@ impl ImageReader {
                     .await
                     .map(Source::Web),
             };
-            let source = source.map_err(|failure| failure.about(&place))?;
+            let source = match source {
+                Err(failure) if goes_on && failure.code == Code::InvalidImage => {
+                    fetched.insert(url, Err(failure));
+                    continue;
+                }
+                source => source.map_err(|failure| failure.about(&place))?,
+            };
             bytes += match &source {
                 Source::File(path) => {
                     path.metadata().map_or(0, |file| file.len()).min(MAX_IMAGE_BYTES as u64)
                 }
                 Source::Web(spool) => spool.size(),
             };
-            sources.push((url, place, source));
+            sources.push((url, source));
         }
         ticket.keep(pool.reserve_input(ticket, model, bytes, true).await?, bytes);
         let ticket = ticket.clone();
         let open = move || {
             // The memory stays reserved until the reading ends, even if the client leaves.
             let _ticket = ticket;
-            let open = |(url, place, source): (Url, String, Source)| {
+            for (url, source) in sources {
                 let file = match source {
                     Source::File(path) => ImageFile::read(&path),
                     Source::Web(spool) => ImageFile::new(spool.into_bytes()?),
                 };
-                Ok((url, file.map_err(|error| Failure::from(error).about(place))?))
-            };
-            sources.into_iter().map(open).collect::<Result<_>>()
+                fetched.insert(url, file.map_err(Failure::from));
+            }
+            Result::Ok(fetched)
         };
         Ok(Self { fetched: blocking(open).await??, ..Self::default() })
     }

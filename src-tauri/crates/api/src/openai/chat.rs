@@ -3,32 +3,49 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use perch_pool::{ChatEvent, Delta, Pool, Reply, TokenChoice};
+use perch_pool::{ChatRequest, Delta, Pool, TokenChoice};
 use serde_json::{Value, json};
 
+use super::chunks::{Choice, Chunks};
 use super::{Envelope, Style, logprob_entries, read_chat_request, reserve_for_logprobs};
 use crate::blocks::{Block, Blocks, Content, random_id};
 use crate::body::Body;
-use crate::error::{ApiError, ApiResult};
-use crate::sse::{self, Framing};
+use crate::error::ApiResult;
+use crate::replies::Replies;
+use crate::sse;
 
 pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
     let ((request, style), ticket) = body
         .translate(|body, images| Ok((read_chat_request(body, images)?, Style::read(body)?)))
         .await?;
-    let has_logprobs = request.logprobs.is_some();
-    let logprobs = move |choices: &[TokenChoice]| {
-        has_logprobs.then(|| json!({"content": logprob_entries(choices), "refusal": null})).into()
-    };
-    let reply = crate::request_log::chat(&pool, request, ticket).await?;
+    let (has_logprobs, request) = (request.logprobs.is_some(), ChatRequest { ticket, ..request });
+    let replies =
+        Replies::several(&pool, request, style.choices, move |index, own| style.reseed(index, own));
     if style.streams {
-        return Ok(stream(reply, style, logprobs));
+        let (head, events) = replies.stream().await?;
+        let envelope = Envelope::new("chatcmpl", "chat.completion.chunk", &head.model);
+        let chunks = Chunks::new(envelope, style, || Streamed { has_logprobs, calls: 0 });
+        return Ok(sse::respond(chunks, events));
     }
-    let envelope = Envelope::new("chatcmpl", "chat.completion", &reply.model);
-    let (deltas, choices, summary) = reply.whole().await?;
-    let _room = reserve_for_logprobs(&pool, &choices).await?;
-    let choice = json!({"index": 0, "message": message(&Blocks::whole(deltas)), "logprobs": logprobs(&choices), "finish_reason": summary.finish});
-    Ok(Json(envelope.with_totals(json!([choice]), &summary)).into_response())
+    let replies = replies.whole().await?;
+    let _room =
+        reserve_for_logprobs(&pool, Vec::from_iter(replies.iter().flat_map(|own| &own.logprobs)))
+            .await?;
+    let envelope = Envelope::new("chatcmpl", "chat.completion", &replies[0].model);
+    let total = style.total(&Vec::from_iter(replies.iter().map(|own| &own.summary)));
+    let choices = replies.into_iter().enumerate().map(|(index, reply)| {
+        json!({
+            "index": index,
+            "message": message(&Blocks::whole(reply.deltas)),
+            "logprobs": has_logprobs.then(|| logprobs(&reply.logprobs)),
+            "finish_reason": reply.summary.finish,
+        })
+    });
+    Ok(Json(envelope.with_totals(choices.collect(), &total)).into_response())
+}
+
+fn logprobs(tokens: &[TokenChoice]) -> Value {
+    json!({"content": logprob_entries(tokens), "refusal": null})
 }
 
 fn call(id: &str, name: &str, arguments: &str) -> Value {
@@ -59,35 +76,30 @@ fn message(blocks: &Blocks) -> Value {
     message
 }
 
-fn stream(
-    reply: Reply,
-    style: Style,
-    logprobs: impl Fn(&[TokenChoice]) -> Value + Send + 'static,
-) -> Response {
-    let envelope = Envelope::new("chatcmpl", "chat.completion.chunk", &reply.model);
-    let choice = |delta: Value, logprobs: Value| json!({"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": null});
-    let opening =
-        envelope.around(json!([choice(json!({"role": "assistant", "content": ""}), Value::Null)]));
-    let mut calls = 0;
-    sse::respond(Framing::Chunks, vec![opening], reply, move |event| match event {
-        Ok(ChatEvent::Progress { .. }) => Vec::new(),
-        Ok(ChatEvent::Output { deltas, logprobs: choices }) => {
-            let mut deltas: Vec<Value> =
-                deltas.into_iter().filter_map(|delta| write_delta(delta, &mut calls)).collect();
-            deltas.extend(deltas.is_empty().then(|| json!({"content": ""})));
-            let mut logprobs = logprobs(&choices);
-            deltas
-                .into_iter()
-                .map(|delta| envelope.around(json!([choice(delta, logprobs.take())])))
-                .collect()
-        }
-        Ok(ChatEvent::Done(summary)) => envelope.last_chunks(
-            json!({"index": 0, "delta": {}, "logprobs": null, "finish_reason": summary.finish}),
-            &summary,
-            style,
-        ),
-        Err(failure) => vec![ApiError(failure).envelope()],
-    })
+struct Streamed {
+    has_logprobs: bool,
+    calls: usize,
+}
+
+impl Choice for Streamed {
+    fn opening(&mut self) -> Option<Value> {
+        Some(json!({"delta": {"role": "assistant", "content": ""}, "logprobs": null}))
+    }
+
+    fn output(&mut self, deltas: Vec<Delta>, tokens: &[TokenChoice]) -> Vec<Value> {
+        let mut deltas: Vec<Value> =
+            deltas.into_iter().filter_map(|delta| write_delta(delta, &mut self.calls)).collect();
+        deltas.extend(deltas.is_empty().then(|| json!({"content": ""})));
+        let mut logprobs = self.has_logprobs.then(|| logprobs(tokens));
+        deltas
+            .into_iter()
+            .map(|delta| json!({"delta": delta, "logprobs": logprobs.take()}))
+            .collect()
+    }
+
+    fn empty() -> Value {
+        json!({"delta": {}, "logprobs": null})
+    }
 }
 
 /// `calls` counts those that have begun.

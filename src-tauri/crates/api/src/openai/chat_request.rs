@@ -1,11 +1,12 @@
 //! Reads a chat completion request.
 
-use perch_pool::{ChatRequest, Message, Result, Role};
+use perch_pool::{ChatRequest, Message, Result, Role, Tool};
 
 use super::parts;
 use crate::common;
 use crate::fields::Fields;
 use crate::images::ImageReader;
+use crate::tools::{self, add_call};
 
 pub(crate) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
     if !body.children("functions")?.is_empty() {
@@ -15,12 +16,16 @@ pub(crate) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
         return Err(body.invalid("modalities", "may hold only \"text\""));
     }
     body.refuse(&["audio", "web_search_options"])?;
+    let max_tokens = common::max_tokens(body, "max_tokens")?;
     let mut request =
-        common::request(body, body.get("max_completion_tokens")?.or(body.get("max_tokens")?))?;
+        common::request(body, common::max_tokens(body, "max_completion_tokens")?.or(max_tokens))?;
     let top_logprobs = body.get::<usize>("top_logprobs")?;
     request.logprobs =
         (body.flag("logprobs")? || top_logprobs > Some(0)).then_some(top_logprobs.unwrap_or(0));
-    common::read_functions(body, &mut request)?;
+    request.conversation.tools =
+        body.children("tools")?.iter().map(function).collect::<Result<_>>()?;
+    tools::read_choice(body, &mut request, |entry| Ok(vec![function(entry)?.name]))?;
+    images.allow_placeholders(!request.conversation.tools.is_empty());
     common::read_format(body, "response_format", &mut request)?;
     common::read_effort(body, "reasoning_effort", &mut request)?;
     request.conversation.continues_reply = body.flag("continue_final_message")?;
@@ -29,12 +34,22 @@ pub(crate) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
         .iter()
         .map(|fields| message(fields, images))
         .collect::<Result<_>>()?;
+    request.omitted = images.omitted();
     Ok(request)
+}
+
+fn function(fields: &Fields) -> Result<Tool> {
+    match fields.get("type")?.unwrap_or("function") {
+        "function" => {
+            tools::tool(fields.child("function")?.as_ref().unwrap_or(fields), "parameters")
+        }
+        _ => Err(fields.invalid("type", "must be \"function\"; /v1/responses takes other tools")),
+    }
 }
 
 fn message(fields: &Fields, images: &ImageReader) -> Result<Message> {
     let role = parts::role(fields)?;
-    let is_silent = role == Role::Assistant && fields.raw("content").is_null();
+    let is_silent = matches!(role, Role::Assistant | Role::Tool) && fields.raw("content").is_null();
     if fields.raw("images").as_array().is_some_and(|images| !images.is_empty()) {
         return Err(fields.invalid(
             "images",
@@ -48,10 +63,14 @@ fn message(fields: &Fields, images: &ImageReader) -> Result<Message> {
     for name in ["name", "tool_call_id", "reasoning_content"] {
         message.fields.extend(fields.get::<&str>(name)?.map(|text| (name.into(), text.into())));
     }
+    // vLLM's, Ollama's and OpenRouter's name for it.
+    if let Some(text) = fields.raw("reasoning").as_str() {
+        message.fields.entry("reasoning_content").or_insert(text.into());
+    }
     for call in fields.children("tool_calls")? {
         let function =
             call.child("function")?.ok_or_else(|| call.invalid("function", "is missing"))?;
-        common::add_call(
+        add_call(
             &mut message,
             call.raw("id"),
             function.require("name")?,

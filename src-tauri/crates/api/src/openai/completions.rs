@@ -3,27 +3,27 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use perch_pool::{
-    ChatEvent, ChatRequest, Delta, Pool, RawInput, Result, TokenChoice, TokenLogprob,
+    ChatRequest, Delta, MAX_TEXT_BYTES, Pool, RawInput, Result, TokenChoice, TokenLogprob,
 };
 use serde_json::{Map, Value, json};
 
-use super::{Envelope, LOWEST_LOGPROB, Style, reserve_for_logprobs};
+use super::chunks::{Choice, Chunks};
+use super::{Envelope, LOWEST_LOGPROB, MAX_CHOICES, Style, reserve_for_logprobs};
 use crate::blocks::{Blocks, Content};
 use crate::body::Body;
 use crate::common;
-use crate::error::{ApiError, ApiResult};
+use crate::error::ApiResult;
 use crate::fields::Fields;
-use crate::sse::{self, Framing};
+use crate::replies::Replies;
+use crate::sse;
 
 /// OpenAI's, for this route alone.
 const DEFAULT_MAX_TOKENS: u32 = 16;
 const MAX_PROMPTS: usize = 128;
-const PROMPTS_AT_ONCE: usize = 8;
 
 struct Completions {
-    /// What the prompts share. It is copied for each only as that one starts.
+    /// What the prompts share.
     request: ChatRequest,
     prompts: Vec<RawInput>,
     echoes: bool,
@@ -31,10 +31,9 @@ struct Completions {
 }
 
 fn read(body: &Fields) -> Result<Completions> {
-    let (mut request, style) = (
-        common::request(body, body.get("max_tokens")?.or(Some(DEFAULT_MAX_TOKENS)))?,
-        Style::read(body)?,
-    );
+    let default = body.raw("max_tokens").is_null().then_some(DEFAULT_MAX_TOKENS);
+    let mut request = common::request(body, common::max_tokens(body, "max_tokens")?.or(default))?;
+    let style = Style::read(body)?;
     common::read_format(body, "response_format", &mut request)?;
     request.logprobs = body.get("logprobs")?;
     let (prompts, echoes) = (body.inputs("prompt")?, body.flag("echo")?);
@@ -44,8 +43,12 @@ fn read(body: &Fields) -> Result<Completions> {
             "is not supported; write the model's fill-in-the-middle tokens into the prompt",
         ));
     }
-    if body.get::<u32>("best_of")? > Some(1) {
-        return Err(body.invalid("best_of", "must be 1"));
+    if body.get::<usize>("best_of")? > Some(style.choices) {
+        return Err(body.invalid("best_of", "cannot be above `n`"));
+    }
+    if prompts.len() * style.choices > MAX_CHOICES.max(prompts.len()) {
+        return Err(body
+            .invalid("n", &format!("times the number of prompts must be at most {MAX_CHOICES}")));
     }
     if !(1..=if style.streams { 1 } else { MAX_PROMPTS }).contains(&prompts.len()) {
         return Err(body.invalid(
@@ -59,6 +62,12 @@ fn read(body: &Fields) -> Result<Completions> {
     {
         return Err(body.invalid("echo", "works only with a text prompt and no `logprobs`"));
     }
+    if echoes
+        && prompts.iter().map(RawInput::size).sum::<usize>() * style.choices > MAX_TEXT_BYTES
+        && style.choices > 1
+    {
+        return Err(body.invalid("echo", "would repeat more than 8 MB of text for this `n`"));
+    }
     // There is no chat template to give them to.
     request.options.chat_template_kwargs = None;
     request.raw_prompt = Some(RawInput::Tokens(Vec::new()));
@@ -67,7 +76,7 @@ fn read(body: &Fields) -> Result<Completions> {
 }
 
 /// `offset` counts the characters of the tokens so far.
-fn choice(index: usize, text: String, tokens: &[TokenChoice], offset: &mut usize) -> Value {
+fn choice(text: String, tokens: &[TokenChoice], offset: &mut usize) -> Value {
     let spelled = |token: &TokenLogprob| {
         (
             String::from_utf8_lossy(&token.bytes).into_owned(),
@@ -83,66 +92,63 @@ fn choice(index: usize, text: String, tokens: &[TokenChoice], offset: &mut usize
         .map(|spelling| std::mem::replace(offset, *offset + spelling.chars().count()))
         .collect();
     let logprobs = (!tokens.is_empty()).then(|| json!({"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}));
-    json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": null})
+    json!({"text": text, "logprobs": logprobs})
 }
 
 fn text_of(deltas: Vec<Delta>) -> String {
     Blocks::whole(deltas).joined(&Content::Text)
 }
 
-pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
-    let (Completions { request, mut prompts, echoes, style }, ticket) =
-        body.translate(|body, _| read(body)).await?;
-    // Gives the reply, with the text that it starts with.
-    let start = |prompt: RawInput| {
-        let echo = match &prompt {
-            RawInput::Text(text) if echoes => text.clone(),
-            _ => String::new(),
-        };
-        let request = ChatRequest { raw_prompt: Some(prompt), ..request.clone() };
-        crate::request_log::chat(&pool, request, ticket.clone()).map_ok(|reply| (reply, echo))
-    };
-    if let Some(prompt) = prompts.pop_if(|_| style.streams) {
-        let (reply, echo) = start(prompt).await?;
-        let (envelope, mut offset) = (Envelope::new("cmpl", "text_completion", &reply.model), 0);
-        let opening =
-            (!echo.is_empty()).then(|| envelope.around(json!([choice(0, echo, &[], &mut 0)])));
-        return Ok(sse::respond(Framing::Chunks, Vec::from_iter(opening), reply, move |event| {
-            match event {
-            Ok(ChatEvent::Progress { .. }) => Vec::new(),
-            Ok(ChatEvent::Output { deltas, logprobs }) => vec![envelope.around(json!([choice(0, text_of(deltas), &logprobs, &mut offset)]))],
-            Ok(ChatEvent::Done(summary)) => {
-                envelope.last_chunks(json!({"index": 0, "text": "", "logprobs": null, "finish_reason": summary.finish}), &summary, style)
-            }
-            Err(failure) => vec![ApiError(failure).envelope()],
-        }
-        }));
+struct Streamed {
+    echo: String,
+    offset: usize,
+}
+
+impl Choice for Streamed {
+    fn opening(&mut self) -> Option<Value> {
+        (!self.echo.is_empty()).then(|| choice(std::mem::take(&mut self.echo), &[], &mut 0))
     }
 
-    let answers = stream::iter(prompts).map(|prompt| {
-        start(prompt).and_then(async |(reply, echo)| {
-            let (model, (deltas, tokens, summary)) = (reply.model.clone(), reply.whole().await?);
-            Ok((model, echo + &text_of(deltas), tokens, summary))
-        })
-    });
-    let answers: Vec<_> = answers.buffered(PROMPTS_AT_ONCE).try_collect().await?;
-    drop(ticket);
-    let _room =
-        reserve_for_logprobs(&pool, answers.iter().flat_map(|own| &own.2).collect::<Vec<_>>())
-            .await?;
-    let (model, mut total) = (answers[0].0.clone(), answers[0].3.clone());
-    for (.., summary) in &answers[1..] {
-        total.prompt_tokens += summary.prompt_tokens;
-        total.completion_tokens += summary.completion_tokens;
-        total.stats.cached_tokens += summary.stats.cached_tokens;
+    fn output(&mut self, deltas: Vec<Delta>, tokens: &[TokenChoice]) -> Vec<Value> {
+        vec![choice(text_of(deltas), tokens, &mut self.offset)]
     }
-    let choices = answers.into_iter().enumerate().map(|(index, (_, text, tokens, summary))| {
-        let mut choice = choice(index, text, &tokens, &mut 0);
-        choice["finish_reason"] = json!(summary.finish);
+
+    fn empty() -> Value {
+        choice(String::new(), &[], &mut 0)
+    }
+}
+
+pub(crate) async fn create(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
+    let (Completions { request, prompts, echoes, style }, ticket) =
+        body.translate(|body, _| read(body)).await?;
+    let echo = |prompt: &RawInput| match prompt {
+        RawInput::Text(text) if echoes => text.clone(),
+        _ => String::new(),
+    };
+    let (echoed, count) = (Vec::from_iter(prompts.iter().map(echo)), prompts.len() * style.choices);
+    let replies =
+        Replies::several(&pool, ChatRequest { ticket, ..request }, count, move |index, own| {
+            own.raw_prompt = Some(prompts[index / style.choices].clone());
+            style.reseed(index, own);
+        });
+    if style.streams {
+        let (head, events) = replies.stream().await?;
+        let envelope = Envelope::new("cmpl", "text_completion", &head.model);
+        let chunks =
+            Chunks::new(envelope, style, || Streamed { echo: echoed[0].clone(), offset: 0 });
+        return Ok(sse::respond(chunks, events));
+    }
+    let replies = replies.whole().await?;
+    let _room =
+        reserve_for_logprobs(&pool, Vec::from_iter(replies.iter().flat_map(|own| &own.logprobs)))
+            .await?;
+    let envelope = Envelope::new("cmpl", "text_completion", &replies[0].model);
+    let total = style.total(&Vec::from_iter(replies.iter().map(|own| &own.summary)));
+    let choices = replies.into_iter().enumerate().map(|(index, reply)| {
+        let text = echoed[index / style.choices].clone() + &text_of(reply.deltas);
+        let mut choice = choice(text, &reply.logprobs, &mut 0);
+        (choice["index"], choice["finish_reason"]) = (index.into(), json!(reply.summary.finish));
         choice
     });
-    Ok(Json(
-        Envelope::new("cmpl", "text_completion", &model).with_totals(choices.collect(), &total),
-    )
-    .into_response())
+    Ok(Json(envelope.with_totals(choices.collect(), &total)).into_response())
 }

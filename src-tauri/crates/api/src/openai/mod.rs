@@ -2,10 +2,11 @@
 
 pub(crate) mod chat;
 mod chat_request;
+mod chunks;
 pub(crate) mod completions;
 pub(crate) mod parts;
 
-use perch_pool::{Hold, Pool, Result, Summary, TokenChoice, TokenLogprob};
+use perch_pool::{ChatRequest, Hold, Pool, Result, Summary, TokenChoice, TokenLogprob};
 use serde_json::{Value, json};
 
 pub(crate) use chat_request::read as read_chat_request;
@@ -18,6 +19,7 @@ use crate::fields::Fields;
 const LOWEST_LOGPROB: f32 = -9999.0;
 /// One entry as nodes, twice over while it is put into its envelope, and as text.
 const LOGPROB_JSON_BYTES: u64 = 2560;
+const MAX_CHOICES: usize = 128;
 
 /// What every chunk of one completion starts with.
 struct Envelope(Value);
@@ -47,21 +49,14 @@ impl Envelope {
         object["stats"] = stats(summary);
         object
     }
-
-    fn last_chunks(&self, choice: Value, summary: &Summary, style: Style) -> Vec<Value> {
-        let mut last = self.around(json!([choice]));
-        last["stats"] = stats(summary);
-        [last]
-            .into_iter()
-            .chain(style.streams_usage.then(|| self.with_totals(json!([]), summary)))
-            .collect()
-    }
 }
 
 #[derive(Debug, Clone, Copy)]
 struct Style {
     streams: bool,
     streams_usage: bool,
+    /// Replies to each prompt.
+    choices: usize,
 }
 
 impl Style {
@@ -69,11 +64,33 @@ impl Style {
         let streams_usage = body
             .child("stream_options")?
             .map_or(Ok(false), |options| options.flag("include_usage"))?;
-        Ok(Self { streams: body.flag("stream")?, streams_usage })
+        let choices = body.get("n")?.unwrap_or(1);
+        if !(1..=MAX_CHOICES).contains(&choices) {
+            return Err(body.invalid("n", &format!("must be from 1 to {MAX_CHOICES}")));
+        }
+        Ok(Self { streams: body.flag("stream")?, streams_usage, choices })
+    }
+
+    /// With one seed, all the replies to a prompt would be the same.
+    fn reseed(self, index: usize, request: &mut ChatRequest) {
+        request.seed = request.seed.map(|seed| seed.wrapping_add((index % self.choices) as u64));
+    }
+
+    /// Adds up the replies, of which there is at least one. Each prompt counts once.
+    fn total(self, summaries: &[&Summary]) -> Summary {
+        let (mut total, prompts) = (summaries[0].clone(), || summaries.chunks(self.choices));
+        // Any of a prompt's replies may be the one that prefilled it.
+        let cached = |replies: &[&Summary]| replies.iter().map(|own| own.stats.cached_tokens).min();
+        total.stats.cached_tokens = prompts().filter_map(cached).sum();
+        total.prompt_tokens = prompts().map(|replies| replies[0].prompt_tokens).sum();
+        total.completion_tokens = summaries.iter().map(|own| own.completion_tokens).sum();
+        total.reasoning_tokens = summaries.iter().map(|own| own.reasoning_tokens).sum();
+        total.stats.images_encoded = summaries.iter().map(|own| own.stats.images_encoded).sum();
+        total
     }
 }
 
-fn stats(summary: &Summary) -> Value {
+pub(crate) fn stats(summary: &Summary) -> Value {
     let mut stats = json!(summary.stats);
     stats["tokens_per_second"] = summary.tokens_per_second.into();
     stats

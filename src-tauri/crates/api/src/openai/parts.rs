@@ -30,6 +30,9 @@ fn part(fields: &Fields, images: &ImageReader) -> Result<Part> {
     match fields.require("type")? {
         "text" | "input_text" | "output_text" => Ok(Part::Text(fields.require("text")?)),
         "refusal" => Ok(Part::Text(fields.require("refusal")?)),
+        "input_image" if fields.raw("image_url").is_null() && fields.raw("file_id").is_string() => {
+            images.unreadable("images by their file id", fields)
+        }
         "image_url" | "input_image" => {
             let source = fields.raw("image_url");
             let url = source.as_str().or(source["url"].as_str());
@@ -40,8 +43,9 @@ fn part(fields: &Fields, images: &ImageReader) -> Result<Part> {
                 fields,
             )
         }
-        other => {
-            Err(fields.invalid("type", &format!("is \"{other:.60}\"; Perch reads text and images")))
-        }
+        "file" | "input_file" => images.unreadable("PDFs and other files", fields),
+        "input_audio" | "audio_url" => images.unreadable("sound", fields),
+        "video_url" | "input_video" => images.unreadable("video", fields),
+        _ => images.unknown(fields, "text and images"),
     }
 }

@@ -2,24 +2,29 @@
 
 mod request;
 mod store;
+mod toolbox;
 mod writer;
 
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use perch_pool::{ChatEvent, Conversation, Message, Pool, Role};
+use futures_util::{StreamExt, stream};
+use perch_pool::{ChatEvent, ChatRequest, Code, Conversation, Message, Pool, Result, Role};
 use serde_json::{Value, json};
 
 pub(crate) use store::Store;
 
+use self::request::ItemReader;
+use self::toolbox::Toolbox;
 use self::writer::Writer;
 use crate::blocks::{Blocks, random_id, unix_time};
 use crate::body::Body;
 use crate::error::ApiResult;
 use crate::fields::Fields;
 use crate::images::ImageReader;
-use crate::sse::{self, Framing};
+use crate::replies::Replies;
+use crate::sse::{self, EventWriter, Framing};
 
 /// A response before it has any output. It repeats the request's options.
 fn blank(body: &Fields) -> Value {
@@ -54,18 +59,49 @@ fn blank(body: &Fields) -> Value {
     response
 }
 
-/// Stores it just as the next request would read it, had the client sent the output back.
-fn keep(pool: &Pool, store: &Store, response: &Value, mut conversation: Conversation) {
-    let output = response["output"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter(|item| item["status"] != "incomplete");
-    let items: Vec<Fields> = output.filter_map(Value::as_object).map(Fields::new).collect();
-    conversation
-        .messages
-        .extend(request::items(&items, &ImageReader::default()).unwrap_or_default());
-    store.put(response, conversation, pool.memory_readings().borrow().ceiling_bytes);
+/// A response that is being made, and is stored when it ends.
+struct Running {
+    writer: Writer,
+    pool: Pool,
+    store: Store,
+    /// The conversation before it, unless it is not to be stored.
+    kept: Option<Conversation>,
+}
+
+impl Running {
+    /// Stores it just as the next request would read it, had the client sent the output back.
+    fn keep(&mut self) {
+        let Some(mut conversation) = self.kept.take() else { return };
+        let (response, images) = (&self.writer.response, ImageReader::default());
+        let mut reader = ItemReader::new(&images, &self.store, Toolbox::default());
+        let mut output =
+            response["output"].as_array().into_iter().flatten().filter_map(Value::as_object);
+        if output.try_for_each(|item| reader.read(&Fields::new(item))).is_ok() {
+            conversation.messages.extend(reader.messages);
+        }
+        self.store.put(response, conversation, self.pool.memory_readings().borrow().ceiling_bytes);
+    }
+}
+
+impl EventWriter for Running {
+    const FRAMING: Framing = Framing::Named;
+
+    fn opening(&mut self) -> Vec<Value> {
+        vec![self.writer.snapshot("created"), self.keep_alive()]
+    }
+
+    fn write(&mut self, _: usize, event: Result<ChatEvent>) -> Vec<Value> {
+        let is_done = matches!(event, Ok(ChatEvent::Done(_)));
+        let events = self.writer.events(event);
+        if is_done {
+            self.keep();
+        }
+        events
+    }
+
+    fn keep_alive(&mut self) -> Value {
+        self.writer.snapshot("in_progress")
+    }
 }
 
 pub(crate) async fn create(
@@ -76,7 +112,8 @@ pub(crate) async fn create(
     let earlier = store.clone();
     let read = body.translate(move |body, images| {
         let previous = body.get("previous_response_id")?.map(|id| earlier.get(id)).transpose()?;
-        let mut request = request::read(body, images)?;
+        let mut reader = ItemReader::new(images, &earlier, Toolbox::read(body)?);
+        let mut request = request::read(body, &mut reader)?;
         let messages = &mut request.conversation.messages;
         messages.splice(
             ..0,
@@ -87,30 +124,34 @@ pub(crate) async fn create(
             ..0,
             body.get::<&str>("instructions")?.map(|text| Message::text(Role::System, text)),
         );
-        Ok((request, kept, blank(body), body.flag("stream")?))
+        Ok((request, kept, Writer::new(blank(body), reader.toolbox), body.flag("stream")?))
     });
-    let ((request, mut kept, mut response, streams), ticket) = read.await?;
-    let reply = crate::request_log::chat(&pool, request, ticket).await?;
-    response["model"] = reply.model.clone().into();
-    if !streams {
-        let (deltas, logprobs, summary) = reply.whole().await?;
-        let _room = crate::openai::reserve_for_logprobs(&pool, &logprobs).await?;
-        let mut writer = Writer { response, blocks: Blocks::whole(deltas), logprobs, sent: 0 };
-        writer.finish(&summary);
-        kept.into_iter()
-            .for_each(|conversation| keep(&pool, &store, &writer.response, conversation));
-        return Ok(Json(writer.response).into_response());
+    let ((request, kept, writer, streams), ticket) = read.await?;
+    let mut running = Running { writer, pool: pool.clone(), store, kept };
+    running.writer.response["model"] = request.model.clone().into();
+    let replies = Replies::one(&pool, ChatRequest { ticket, ..request });
+    if streams {
+        let events = match replies.stream().await {
+            Ok((head, events)) => {
+                running.writer.response["model"] = head.model.into();
+                events
+            }
+            // Codex compacts its history only if it learns of a full context in this way.
+            Err(failure) if failure.code == Code::ContextLengthExceeded => {
+                stream::iter([(0, Err(failure))]).boxed()
+            }
+            Err(failure) => return Err(failure.into()),
+        };
+        return Ok(sse::respond(running, events));
     }
-
-    let mut writer = Writer { response, blocks: Blocks::default(), logprobs: Vec::new(), sent: 0 };
-    let opening = vec![writer.snapshot("created"), writer.snapshot("in_progress")];
-    Ok(sse::respond(Framing::Named, opening, reply, move |event| {
-        let kept = kept.take_if(|_| matches!(event, Ok(ChatEvent::Done(_))));
-        let events = writer.events(event);
-        kept.into_iter()
-            .for_each(|conversation| keep(&pool, &store, &writer.response, conversation));
-        events
-    }))
+    let reply = replies.whole().await?.remove(0);
+    let _room = crate::openai::reserve_for_logprobs(&pool, &reply.logprobs).await?;
+    let writer = &mut running.writer;
+    writer.response["model"] = reply.model.into();
+    (writer.blocks, writer.logprobs) = (Blocks::whole(reply.deltas), reply.logprobs);
+    writer.finish(&reply.summary);
+    running.keep();
+    Ok(Json(running.writer.response).into_response())
 }
 
 pub(crate) async fn read(

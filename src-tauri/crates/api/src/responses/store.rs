@@ -1,11 +1,11 @@
-//! Recent responses, for `previous_response_id`. They live in memory, and end with the process.
+//! Recent responses, for `previous_response_id` and `item_reference`. They live in memory.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use perch_pool::{Code, Conversation, Result};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 const MAX_RESPONSES: usize = 256;
 const MAX_BYTES: usize = 128 << 20;
@@ -18,6 +18,8 @@ pub(super) struct Stored {
     id: String,
     /// As text, which is far smaller than its tree.
     pub response: String,
+    /// Each output item as text, with its id.
+    items: Vec<(String, String)>,
     /// All of it so far, without the instructions.
     pub conversation: Conversation,
     bytes: usize,
@@ -34,16 +36,26 @@ impl Store {
         let images: usize = conversation.images().map(|image| image.bytes().len()).sum();
         let fields = conversation.messages.iter().flat_map(|message| message.fields.values());
         let nodes = fields.map(count_values).sum::<usize>() * BYTES_PER_VALUE;
-        let (id, response) =
-            (response["id"].as_str().unwrap_or_default().to_owned(), response.to_string());
-        let bytes = images + conversation.text_bytes() + nodes + response.len();
+        let id_of = |value: &Value| value["id"].as_str().unwrap_or_default().to_owned();
+        let output = response["output"].as_array().into_iter().flatten();
+        let items: Vec<_> = output.map(|item| (id_of(item), item.to_string())).collect();
+        let (id, response) = (id_of(response), response.to_string());
+        let texts = response.len() + items.iter().map(|(_, item)| item.len()).sum::<usize>();
+        let bytes = images + conversation.text_bytes() + nodes + texts;
         let mut stored = self.0.lock();
-        stored.push_back(Arc::new(Stored { id, response, conversation, bytes }));
+        stored.push_back(Arc::new(Stored { id, response, items, conversation, bytes }));
         while stored.len() > MAX_RESPONSES
             || stored.len() > 1 && stored.iter().map(|each| each.bytes).sum::<usize>() > most
         {
             stored.pop_front();
         }
+    }
+
+    /// An output item of any stored response.
+    pub(super) fn item(&self, id: &str) -> Option<Map<String, Value>> {
+        let stored = self.0.lock();
+        let (_, item) = stored.iter().flat_map(|each| &each.items).find(|(own, _)| own == id)?;
+        serde_json::from_str(item).ok()
     }
 
     pub(super) fn remove(&self, id: &str) -> Result<Arc<Stored>> {

@@ -1,5 +1,6 @@
 //! From a request to a running reply: estimate, admit, submit.
 
+mod attachments;
 mod pixels;
 mod prepare;
 mod reply;
@@ -14,6 +15,7 @@ use perch_models::Costs;
 use perch_prompt::Constraint;
 use perch_residency::Component;
 
+pub use attachments::placeholder;
 pub use reply::{ChatEvent, FinishReason, Observer, Reply, Summary};
 pub use request::ChatRequest;
 pub use text::{TokenChoice, TokenLogprob};
@@ -29,14 +31,50 @@ impl Pool {
     /// Loads the model if need be, and answers once the request is running. Dropping the future
     /// or the reply cancels it.
     pub async fn chat(&self, request: ChatRequest) -> Result<Reply> {
-        self.start_reply(request).await.inspect_err(|failure| self.alert_if_load_failed(failure))
+        self.chat_reporting(request, |_, _| ()).await
     }
 
-    async fn start_reply(&self, mut request: ChatRequest) -> Result<Reply> {
-        let arrived = Instant::now();
-        let is_continuation = request.raw_prompt.is_some() || request.conversation.continues_reply;
-        let Prepared { tokenizer, model, prompt, constraint, options, window } =
-            self.prepare(&mut request).await?;
+    /// The same. `on_queued` is told the model's name and the prompt's length once the request is
+    /// found valid, before it waits for its turn.
+    pub async fn chat_reporting(
+        &self,
+        mut request: ChatRequest,
+        on_queued: impl FnOnce(&str, usize),
+    ) -> Result<Reply> {
+        let (arrived, mut on_queued) = (Instant::now(), Some(on_queued));
+        loop {
+            // Damage shows only as an image is decoded. An agent's request then starts again without it.
+            let conversation = &request.conversation;
+            let spare = (!conversation.tools.is_empty() && conversation.images().next().is_some())
+                .then(|| request.clone());
+            let mut damaged = Vec::new();
+            let started = async {
+                let prepared = self.prepare(&mut request, None).await?;
+                on_queued
+                    .take()
+                    .into_iter()
+                    .for_each(|own| own(&request.model, prepared.prompt.tokens.len()));
+                let damaged = spare.is_some().then_some(&mut damaged);
+                self.start_reply(request, prepared, arrived, damaged).await
+            };
+            let started = started.await.inspect_err(|failure| self.alert_if_load_failed(failure));
+            match spare.filter(|_| !damaged.is_empty()) {
+                Some(spare) => request = spare,
+                None => return started,
+            }
+            request.omit_damaged_images(damaged);
+        }
+    }
+
+    async fn start_reply(
+        &self,
+        request: ChatRequest,
+        prepared: Prepared,
+        arrived: Instant,
+        damaged: Option<&mut Vec<(usize, String)>>,
+    ) -> Result<Reply> {
+        let Prepared { tokenizer, model, prompt, constraint, options, window, is_continuation } =
+            prepared;
         let (prompter, settings) = (tokenizer.prompter()?, self.settings().model(&model.key));
         let (blueprint, ticket) = (checks::runnable(&model, &settings)?, request.ticket.clone());
         checks::embeddable(&model, &prompter, prompt.tokens.iter().copied())?;
@@ -89,12 +127,19 @@ impl Pool {
             &prompt.images,
             reservation.split_off(pixel_bytes),
             &self.guard.cache,
+            damaged,
         )
         .await?;
+        if image_keys.len() < prompt.images.len() {
+            return Err(Code::InvalidImage.because("An image is damaged."));
+        }
+        self.report_omitted(&request.model, &request.omitted);
 
         let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
         let (name, ignores_end, vocabulary) =
             (request.model.clone(), request.ignores_end, prompter.vocabulary());
+        let (omitted, room) = (request.omitted.len(), window - prompt_tokens);
+        let max_tokens = options.max_tokens.map_or(usize::MAX, |most| most as usize);
         let text =
             ReplyText::new(vocabulary.clone(), prompt.reply_format, request, is_continuation);
         let job = self.guard.engine.submit(Job {
@@ -109,10 +154,7 @@ impl Pool {
             reservation,
             sampling,
             constraint,
-            max_tokens: options
-                .max_tokens
-                .map_or(usize::MAX, |most| most as usize)
-                .min(window - prompt_tokens),
+            max_tokens: max_tokens.min(room),
             end_tokens: if ignores_end { Vec::new() } else { prompter.end_tokens().to_vec() },
             may_stop_early: text.may_stop,
             vocabulary_size: vocabulary.size(),
@@ -120,6 +162,8 @@ impl Pool {
         Ok(ReplyTask {
             pool: self.clone(),
             images,
+            omitted,
+            is_window_bound: room < max_tokens,
             model: name,
             job,
             hold,

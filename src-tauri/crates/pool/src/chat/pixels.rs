@@ -8,7 +8,7 @@ use perch_ledger::{MIB, Reservation};
 use perch_prompt::{PromptImage, RgbImage};
 
 use crate::error::blocking;
-use crate::{Failure, Result};
+use crate::{Code, Failure, Result};
 
 /// Views that may wait for the tower, beyond those of one image.
 const READY_BYTES: u64 = 32 * MIB;
@@ -36,11 +36,13 @@ impl PixelSource {
     }
 
     /// Gives the hash of each image's pixels. A file that has been seen before is not decoded; a
-    /// new one is, so that a damaged one fails the request before its reply begins.
+    /// new one is, so that damage is found before the reply begins. It is an error, unless there is
+    /// a list of `damaged` images to add it to.
     pub async fn prepare(
         images: &[PromptImage],
         reservation: Reservation,
         cache: &Cache,
+        mut damaged: Option<&mut Vec<(usize, String)>>,
     ) -> Result<(Self, Vec<Key>)> {
         let mut source = Self {
             images: images.to_vec(),
@@ -60,7 +62,13 @@ impl PixelSource {
                 keys.push(Key(known));
                 continue;
             }
-            let (key, views) = source.render(index).await?;
+            let (key, views) = match (source.render(index).await, &mut damaged) {
+                (Err(failure), Some(damaged)) if failure.code == Code::InvalidImage => {
+                    damaged.push((index, failure.message));
+                    continue;
+                }
+                (rendered, _) => rendered.map_err(|failure| about_image(failure, index))?,
+            };
             cache.put(label, key.0.len() as u64, |out| out.extend(key.0));
             keys.push(key);
             if images.len() == 1 || room >= image.layout.views_bytes() {
@@ -74,7 +82,7 @@ impl PixelSource {
     pub async fn take(&mut self, index: usize) -> Result<Vec<RgbImage>> {
         match self.ready.remove(&index) {
             Some(views) => Ok(views),
-            None => Ok(self.render(index).await?.1),
+            None => Ok(self.render(index).await.map_err(|failure| about_image(failure, index))?.1),
         }
     }
 
@@ -85,8 +93,10 @@ impl PixelSource {
             let key = Key::of(&[&picture.width().to_le_bytes(), picture.as_raw()]);
             Ok((key, image.views(picture, &reservation)?))
         });
-        rendered.await?.map_err(|error: perch_prompt::Error| {
-            Failure::from(error).about(format!("Image {}", index + 1))
-        })
+        rendered.await?.map_err(|error: perch_prompt::Error| error.into())
     }
+}
+
+fn about_image(failure: Failure, index: usize) -> Failure {
+    failure.about(format!("Image {}", index + 1))
 }

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const TOKENIZING: &str = "Reading the text";
+const MAX_COUNTED_TOKENS: usize = 1 << 21;
 
 pub(super) struct Prepared {
     pub tokenizer: Hold,
@@ -21,27 +22,34 @@ pub(super) struct Prepared {
     /// The request's own, with the rest inherited.
     pub options: ModelSettings,
     pub window: usize,
+    /// The reply goes on from text in the prompt.
+    pub is_continuation: bool,
 }
 
 impl Pool {
     /// Takes the messages out of `request`, and leaves in it the name that the model answers under.
-    pub(super) async fn prepare(&self, request: &mut ChatRequest) -> Result<Prepared> {
+    /// `window` replaces the model's own.
+    pub(super) async fn prepare(
+        &self,
+        request: &mut ChatRequest,
+        window: Option<usize>,
+    ) -> Result<Prepared> {
         request.check()?;
         let model = self.find_or_default(&request.model).await?;
         let settings = self.settings().model(&model.key);
         let blueprint = checks::runnable(&model, &settings)?;
         checks::serves(&model, &settings, &[Kind::Llm, Kind::Vlm])?;
-        request.adapt_to(model.kind(&settings));
-        if request.conversation.images().next().is_some() {
-            checks::sees(&model, &settings)?;
-        }
         let (name, profile) = self
             .catalog()
             .profile(&request.model)
             .unwrap_or_else(|| (model.id.clone(), ModelSettings::default()));
         request.model = name;
         let options = request.options.clone().over(&profile).over(&settings).over(&model.defaults);
-        let window = options.context_window(blueprint.context_window());
+        let window = window.unwrap_or_else(|| options.context_window(blueprint.context_window()));
+        request.adapt_to(model.kind(&settings), options.system_prompt.as_deref())?;
+        if request.conversation.images().next().is_some() {
+            checks::sees(&model, &settings)?;
+        }
 
         let tokenizer = self.hold_tokenizer(&request.ticket, &model).await?;
         let prompter = tokenizer.prompter()?;
@@ -56,6 +64,7 @@ impl Pool {
             request.raw_prompt.take(),
             request.demands.clone(),
         );
+        let is_continuation = raw.is_some() || conversation.continues_reply;
         conversation.template_variables.extend(options.template_arguments());
         request.conversation.tools.clone_from(&conversation.tools);
         let text_bytes = raw.as_ref().map_or_else(|| conversation.text_bytes(), RawInput::size);
@@ -80,12 +89,17 @@ impl Pool {
             },
         );
         let (constraint, prompt) = written.await??;
-        Ok(Prepared { prompt, constraint, tokenizer, model, options, window })
+        Ok(Prepared { prompt, constraint, tokenizer, model, options, window, is_continuation })
     }
 
     /// The tokens that the model would be given.
     pub async fn prompt_tokens(&self, mut request: ChatRequest) -> Result<Vec<u32>> {
-        Ok(self.prepare(&mut request).await?.prompt.tokens)
+        Ok(self.prepare(&mut request, None).await?.prompt.tokens)
+    }
+
+    /// How long the prompt is, even if that is too long for the model.
+    pub async fn count_tokens(&self, mut request: ChatRequest) -> Result<usize> {
+        Ok(self.prepare(&mut request, Some(MAX_COUNTED_TOKENS)).await?.prompt.tokens.len())
     }
 
     /// How many tokens an image adds to a prompt.

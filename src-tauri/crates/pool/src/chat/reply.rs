@@ -23,6 +23,8 @@ pub enum FinishReason {
 #[derive(Debug, Clone)]
 pub struct Summary {
     pub finish: FinishReason,
+    /// It was the context window that cut the reply off, and not `max_tokens`.
+    pub filled_window: bool,
     pub stop_string: Option<String>,
     pub prompt_tokens: usize,
     /// Without the end token.
@@ -99,6 +101,9 @@ impl Reply {
 pub(super) struct ReplyTask {
     pub pool: Pool,
     pub images: usize,
+    pub omitted: usize,
+    /// The context window leaves fewer tokens than `max_tokens`.
+    pub is_window_bound: bool,
     pub model: String,
     pub job: JobHandle,
     pub hold: Hold,
@@ -182,7 +187,7 @@ impl ReplyTask {
                 Event::Ending(receipt) => drop(receipt),
                 Event::Failed(error) => return Err(failure.unwrap_or(error.into())),
                 Event::Finished(finish, stats) => {
-                    send(self.text.flush());
+                    send(self.text.flush(finish == Finish::Length));
                     return failure.map_or(Ok(self.summary(finish, stats)), Err);
                 }
             }
@@ -203,11 +208,16 @@ impl ReplyTask {
                 0 => FinishReason::Stop,
                 _ => FinishReason::ToolCalls,
             },
+            filled_window: was_cut && self.is_window_bound,
             stop_string: self.text.stops.matched.clone(),
             reasoning_tokens: self.text.reasoning_tokens,
             prompt_tokens: self.prompt_tokens,
             completion_tokens: self.text.tokens,
-            stats: Stats { queue_seconds: self.queue_seconds, ..stats },
+            stats: Stats {
+                queue_seconds: self.queue_seconds,
+                attachments_omitted: self.omitted,
+                ..stats
+            },
         }
     }
 }

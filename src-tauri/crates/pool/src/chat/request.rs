@@ -1,7 +1,9 @@
 //! The one request type, whichever way a request arrived.
 
 use perch_engine::Sampling;
-use perch_prompt::{Conversation, Demands, OutputFormat, Part, RawInput, Role, ToolChoice};
+use perch_prompt::{
+    Conversation, Demands, Message, OutputFormat, Part, RawInput, Role, Tool, ToolChoice,
+};
 use perch_settings::check_range;
 
 use crate::{Code, Kind, ModelSettings, Result, Ticket};
@@ -14,7 +16,6 @@ const MAX_TOOLS: usize = 512;
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
 /// Claude Code opens its system prompt with this line, which changes and would defeat the cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
-const UNSEEN_IMAGE: &str = "[An image, which this model cannot see]";
 
 #[derive(Debug, Clone, Default)]
 pub struct ChatRequest {
@@ -34,6 +35,10 @@ pub struct ChatRequest {
     pub logprobs: Option<usize>,
     /// For benchmarks: the reply goes on past an end token, to its length limit.
     pub ignores_end: bool,
+    /// A call that the length limit cuts off is left out, and does not come back as text.
+    pub omits_cut_call: bool,
+    /// For each attachment that has become a [`super::placeholder`], the cause.
+    pub omitted: Vec<String>,
     pub ticket: Ticket,
 }
 
@@ -51,17 +56,13 @@ impl ChatRequest {
             OutputFormat::Json(schema) => schema.to_string().len(),
             OutputFormat::Regex(pattern) => pattern.len(),
         });
-        let is_plain = |name: &str| {
-            (1..=128).contains(&name.len())
-                && name.chars().all(|letter| letter.is_alphanumeric() || "_-./".contains(letter))
-        };
         let problem = if self.conversation.messages.is_empty() && self.raw_prompt.is_none() {
             "There are no messages.".to_owned()
         } else if tools.len() > MAX_TOOLS {
             format!("A request may offer at most {MAX_TOOLS} `tools`.")
-        } else if let Some(tool) = tools.iter().find(|tool| !is_plain(&tool.name)) {
+        } else if let Some(tool) = tools.iter().find(|tool| !Tool::is_valid_name(&tool.name)) {
             format!(
-                "A tool is named \"{:.130}\". Use 1 to 128 letters, digits and any of _-./",
+                "A tool is named \"{:.130}\". Use 1 to 128 letters, digits and any of _-./:@+#$",
                 tool.name
             )
         } else if tools
@@ -71,7 +72,7 @@ impl ChatRequest {
             .any(|bytes| bytes > MAX_SCHEMA_BYTES)
         {
             format!("A schema or pattern may take at most {} KB.", MAX_SCHEMA_BYTES >> 10)
-        } else if self.conversation.images().count() > MAX_IMAGES {
+        } else if tools.is_empty() && self.conversation.images().count() > MAX_IMAGES {
             format!("A request may hold at most {MAX_IMAGES} images.")
         } else if self.stop.len() > MAX_STOPS
             || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES)
@@ -83,30 +84,38 @@ impl ChatRequest {
         Err(Code::InvalidRequest.because(problem))
     }
 
-    /// Takes out what the model is not to be shown.
-    pub(super) fn adapt_to(&mut self, kind: Kind) {
+    /// Takes out what the model is not to be shown, and adds the `system_prompt` setting.
+    pub(super) fn adapt_to(&mut self, kind: Kind, system_prompt: Option<&str>) -> Result<()> {
+        if kind != Kind::Vlm {
+            self.omit_images(!self.conversation.tools.is_empty());
+        }
+        if self.conversation.images().count() > MAX_IMAGES {
+            // An agent answers this error by compacting its history.
+            return Err(Code::ContextLengthExceeded.because(format!(
+                "The prompt is too long: a request may hold at most {MAX_IMAGES} images."
+            )));
+        }
         if self.demands.tool_choice == ToolChoice::None {
             self.conversation.tools.clear();
+            self.demands.allowed_tools = None;
         }
-        for message in &mut self.conversation.messages {
-            match (message.role, &mut message.parts[..]) {
-                (Role::System, [Part::Text(text), ..]) if text.starts_with(BILLING_HEADER) => {
-                    *text =
-                        text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned();
-                    let is_blank =
-                        |part: &&Part| matches!(part, Part::Text(text) if text.trim().is_empty());
-                    message.parts.drain(..message.parts.iter().take_while(is_blank).count());
-                }
-                // An agent cannot know what its tool will return, so the model is told instead.
-                (Role::Tool, parts) if kind != Kind::Vlm => {
-                    parts
-                        .iter_mut()
-                        .filter(|part| matches!(part, Part::Image(_)))
-                        .for_each(|image| *image = Part::Text(UNSEEN_IMAGE.into()));
-                }
-                _ => {}
+        let messages = &mut self.conversation.messages;
+        for message in messages.iter_mut().filter(|message| message.role == Role::System) {
+            if let [Part::Text(text), ..] = &mut message.parts[..]
+                && text.starts_with(BILLING_HEADER)
+            {
+                *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned();
+                let is_blank =
+                    |part: &&Part| matches!(part, Part::Text(text) if text.trim().is_empty());
+                message.parts.drain(..message.parts.iter().take_while(is_blank).count());
             }
         }
+        if let Some(text) = system_prompt.filter(|text| !text.trim().is_empty())
+            && messages.first().is_some_and(|first| first.role != Role::System)
+        {
+            messages.insert(0, Message::text(Role::System, text));
+        }
+        Ok(())
     }
 
     /// `options` are the request's own, with the rest inherited.

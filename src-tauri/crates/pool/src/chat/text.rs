@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use perch_engine::{Logprob, Sampled};
-use perch_prompt::{Delta, Detokenizer, ReplyFormat, Splitter, StopStrings, Vocabulary};
+use perch_prompt::{Delta, Detokenizer, Next, ReplyFormat, Splitter, StopStrings, Vocabulary};
 
 use super::{ChatEvent, ChatRequest};
 
@@ -29,6 +29,7 @@ pub(super) struct ReplyText {
     pub stops: StopStrings,
     pub splitter: Splitter,
     is_single_call: bool,
+    omits_cut_call: bool,
     /// Whether [`Self::has_stopped`] can ever hold.
     pub may_stop: bool,
     wants_logprobs: bool,
@@ -45,9 +46,10 @@ impl ReplyText {
     pub fn new(
         vocabulary: Arc<Vocabulary>,
         format: ReplyFormat,
-        request: ChatRequest,
+        mut request: ChatRequest,
         is_continuation: bool,
     ) -> Self {
+        request.conversation.tools.retain(|tool| request.demands.allows(tool));
         Self {
             detokenizer: Detokenizer::new(vocabulary.clone(), &format.markers(), is_continuation),
             vocabulary,
@@ -55,6 +57,7 @@ impl ReplyText {
             stops: StopStrings::new(request.stop),
             splitter: Splitter::new(format, request.conversation.tools),
             is_single_call: request.demands.is_single_call,
+            omits_cut_call: request.omits_cut_call,
             wants_logprobs: request.logprobs.is_some(),
             held: VecDeque::new(),
             decoded_bytes: 0,
@@ -90,17 +93,18 @@ impl ReplyText {
         let text = self.stops.push(&decoded);
         self.shown_bytes += text.len();
         let shown = self.held.partition_point(|(start, _)| *start < self.shown_bytes);
-        self.release(&text, shown, false)
+        self.release(&text, shown, Next::More)
     }
 
     /// What was held back, once no more tokens will come.
-    pub fn flush(&mut self) -> Option<ChatEvent> {
+    pub fn flush(&mut self, is_at_limit: bool) -> Option<ChatEvent> {
         let text = self.stops.flush();
-        self.release(&text, if self.stops.stopped() { 0 } else { self.held.len() }, true)
+        let next = if is_at_limit && self.omits_cut_call { Next::Cut } else { Next::End };
+        self.release(&text, if self.stops.stopped() { 0 } else { self.held.len() }, next)
     }
 
-    fn release(&mut self, text: &str, tokens: usize, is_last: bool) -> Option<ChatEvent> {
-        let deltas = self.splitter.push(text, is_last);
+    fn release(&mut self, text: &str, tokens: usize, next: Next) -> Option<ChatEvent> {
+        let deltas = self.splitter.push(text, next);
         if deltas.iter().any(|delta| matches!(delta, Delta::Reasoning(_))) {
             self.reasoning_tokens = self.tokens;
         }

@@ -55,22 +55,39 @@ impl<'a> Cursor<'a> {
 
     /// A name, a number or a keyword.
     pub fn word(&mut self) -> Step<&'a str> {
+        self.up_to_any("{}[]()<>,:=\"")
+    }
+
+    /// A tool's name, which may hold a colon.
+    pub fn name(&mut self) -> Step<&'a str> {
+        self.up_to_any("{}[]()<>,=\"")
+    }
+
+    fn up_to_any(&mut self, ends: &str) -> Step<&'a str> {
         self.rest = self.rest.trim_start();
-        let end = self
-            .rest
-            .find(|letter: char| letter.is_whitespace() || "{}[]()<>,:=\"".contains(letter));
+        let end = self.rest.find(|letter: char| letter.is_whitespace() || ends.contains(letter));
         let (word, rest) = self.rest.split_at(end.ok_or(Halt::NeedsMore)?);
         self.rest = rest;
         if word.is_empty() { Err(Halt::Malformed) } else { Ok(word) }
     }
 
-    /// Writes everything up to the first of `ends` as a string.
+    /// Writes everything up to the first of `ends` as a string, and skips that end.
     pub fn raw_string(&mut self, ends: &[&str]) -> Step {
+        self.raw_string_before(ends, &[])
+    }
+
+    /// The same, but it also stops before any of the lines `next`, which is left to be read.
+    pub fn raw_string_before(&mut self, ends: &[&str], next: &[String]) -> Step {
         self.json.push('"');
         'letters: loop {
             for end in ends {
                 if self.sees(end)? {
                     self.rest = &self.rest[end.len()..];
+                    break 'letters;
+                }
+            }
+            for next in next.iter().take_while(|_| self.rest.starts_with('\n')) {
+                if self.sees(next)? {
                     break 'letters;
                 }
             }
@@ -89,7 +106,7 @@ impl<'a> Cursor<'a> {
         self.json.push_str(&quoted[1..quoted.len() - 1]);
     }
 
-    /// After its opening quote. Models often leave line breaks in it unescaped.
+    /// After its opening quote. Models often leave line breaks and backslashes in it unescaped.
     fn json_string(&mut self) -> Step {
         self.json.push('"');
         loop {
@@ -99,7 +116,8 @@ impl<'a> Cursor<'a> {
                     escape @ ('"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u') => {
                         self.json.extend(['\\', escape])
                     }
-                    _ => return Err(Halt::Malformed),
+                    '\'' => self.json.push('\''),
+                    other => ['\\', other].into_iter().for_each(|letter| self.write_letter(letter)),
                 },
                 letter => self.write_letter(letter),
             }
@@ -167,6 +185,9 @@ impl<'a> Cursor<'a> {
         while !self.eats(end)? {
             if !std::mem::take(&mut is_first) {
                 self.expect(",")?;
+                if self.eats(end)? {
+                    break;
+                }
                 self.json.push(',');
             }
             item(self)?;

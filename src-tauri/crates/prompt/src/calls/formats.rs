@@ -3,8 +3,12 @@
 use serde_json::Value;
 
 use super::cursor::{Cursor, Halt, Step};
+use super::names::candidates;
 use super::typing::Types;
 use super::{CallFormat, Tool};
+
+/// How many of a tool's parameters are looked for at each line of a value.
+const MAX_NEXT_PARAMETERS: usize = 32;
 
 #[derive(Debug, Default)]
 pub(crate) struct ParsedCall {
@@ -19,8 +23,17 @@ pub(crate) struct ParsedCall {
     pub is_malformed: bool,
 }
 
+/// How a call began.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Opening {
+    Marked,
+    /// With no marker, so only a known name tells it from other text.
+    Unmarked,
+}
+
 struct Call<'a> {
     format: CallFormat,
+    opening: Opening,
     tools: &'a [Tool],
     name: Option<String>,
     is_listed: bool,
@@ -29,9 +42,14 @@ struct Call<'a> {
 
 /// `text` follows the opening marker. With `is_all` the reply has ended, and the closing marker may
 /// be missing.
-pub(crate) fn read(text: &str, format: CallFormat, tools: &[Tool], is_all: bool) -> ParsedCall {
-    let (mut cursor, mut call) =
-        (Cursor::new(text), Call { format, tools, name: None, is_listed: false, has_next: false });
+pub(crate) fn read(
+    text: &str,
+    (format, opening): (CallFormat, Opening),
+    tools: &[Tool],
+    is_all: bool,
+) -> ParsedCall {
+    let mut cursor = Cursor::new(text);
+    let mut call = Call { format, opening, tools, name: None, is_listed: false, has_next: false };
     let outcome = call.body(&mut cursor).and_then(|()| {
         serde_json::from_str::<Value>(&cursor.json).map_err(|_| Halt::Malformed)?;
         call.ending(&mut cursor).or_else(|halt| {
@@ -54,17 +72,17 @@ impl Call<'_> {
         match self.format {
             CallFormat::Gemma => {
                 cursor.expect("call:")?;
-                self.named(cursor.word()?)?;
+                self.named(cursor.name()?)?;
                 self.arguments(cursor)
             }
             CallFormat::Tagged if cursor.eats("<function=")? => {
-                self.named(cursor.word()?)?;
+                self.named(cursor.name()?)?;
                 cursor.expect(">")?;
                 self.tagged_parameters(cursor)
             }
             CallFormat::Tagged | CallFormat::Bare => self.envelope(cursor),
             CallFormat::Keyed => {
-                self.named(cursor.word()?)?;
+                self.named(cursor.name()?)?;
                 if cursor.is_at("{")? {
                     self.arguments(cursor)
                 } else {
@@ -76,7 +94,7 @@ impl Call<'_> {
                 self.envelope(cursor)
             }
             CallFormat::Mistral => {
-                self.named(cursor.word()?)?;
+                self.named(cursor.name()?)?;
                 if cursor.eats("[CALL_ID]")? {
                     cursor.word()?;
                 }
@@ -86,7 +104,7 @@ impl Call<'_> {
             CallFormat::Python => {
                 self.is_listed = true;
                 cursor.eats("[")?;
-                self.named(cursor.word()?)?;
+                self.named(cursor.name()?)?;
                 cursor.expect("(")?;
                 if cursor.is_at("{")? {
                     self.arguments(cursor).and_then(|()| cursor.expect(")"))
@@ -104,29 +122,45 @@ impl Call<'_> {
         }
         match self.format.markers()[1] {
             close if close.is_empty() || self.has_next => Ok(()),
-            close => cursor.expect(close),
+            close if cursor.eats(close)? => Ok(()),
+            // One brace too many.
+            close if cursor.eats("}")? => cursor.expect(close),
+            _ if self.opening == Opening::Unmarked => Ok(()),
+            // The next call begins, and this one was never closed.
+            _ if cursor.sees(self.format.markers()[0])? => Ok(()),
+            _ => match self.format.unmarked_opening() {
+                Some(next) if cursor.sees(next)? => Ok(()),
+                _ => Err(Halt::Malformed),
+            },
         }
     }
 
-    /// Without markers, only a known name tells a call from any other JSON.
-    fn named(&mut self, name: &str) -> Step {
-        if self.name.is_some()
-            || self.format == CallFormat::Bare && self.tools.iter().all(|tool| tool.name != name)
-        {
-            return Err(Halt::Malformed);
-        }
+    /// A marked call of a tool that is not on offer stays a call, so that the client can tell the
+    /// model of its mistake.
+    fn named(&mut self, written: &str) -> Step {
+        let name = match candidates(written, self.tools)[..] {
+            _ if self.name.is_some() => return Err(Halt::Malformed),
+            [tool] => &tool.name,
+            [] if self.opening == Opening::Marked && !written.contains(':') => written,
+            [tool, ..] if tool.name == written => written,
+            _ => return Err(Halt::Malformed),
+        };
         self.name = Some(name.to_owned());
         Ok(())
     }
 
-    fn types(&self, parameter: &str) -> Types {
+    fn parameters(&self) -> &Value {
         let tool = self.tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
-        Types::of(tool.map_or(&Value::Null, |tool| &tool.parameters), parameter)
+        tool.map_or(&Value::Null, |tool| &tool.parameters)
+    }
+
+    fn types(&self, parameter: &str) -> Types {
+        Types::of(self.parameters(), parameter)
     }
 
     /// `{"name": …, "arguments": …}`, in either order.
     fn envelope(&mut self, cursor: &mut Cursor) -> Step {
-        let mut deferred = Value::Object(Default::default());
+        let mut deferred = None;
         cursor.expect("{")?;
         loop {
             let key = cursor.aside(|cursor| cursor.value(0))?;
@@ -138,18 +172,32 @@ impl Call<'_> {
             } else {
                 match cursor.aside(|cursor| cursor.value(0))? {
                     Value::String(name) if key == "name" => self.named(&name)?,
-                    value if is_arguments => deferred = value,
+                    value if is_arguments => deferred = Some(value),
                     _ => {}
                 }
             }
-            if cursor.eats("}")? {
+            // The last brace may be missing before the closing marker.
+            let close = self.format.markers()[1];
+            if cursor.eats("}")? || !close.is_empty() && cursor.sees(close)? {
                 break;
             }
             cursor.expect(",")?;
+            if cursor.eats("}")? {
+                break;
+            }
         }
         self.name.as_ref().ok_or(Halt::Malformed)?;
         if cursor.json.is_empty() {
-            let text = deferred.as_str().map_or_else(|| deferred.to_string(), str::to_owned);
+            let text = match deferred {
+                Some(Value::String(text)) => text,
+                Some(Value::Null) => "{}".into(),
+                Some(value) => value.to_string(),
+                // An answer in JSON may have a `name` too.
+                None if (self.format, self.opening) == (CallFormat::Tagged, Opening::Unmarked) => {
+                    return Err(Halt::Malformed);
+                }
+                None => "{}".into(),
+            };
             let mut whole = Cursor::new(&text);
             self.arguments(&mut whole).map_err(|_| Halt::Malformed)?;
             cursor.json = whole.json;
@@ -188,11 +236,20 @@ impl Call<'_> {
 
     fn tagged_parameters(&self, cursor: &mut Cursor) -> Step {
         cursor.json.push('{');
-        while !cursor.eats("</function>")? {
+        // A value whose closing tag is missing ends where another parameter or the call's end starts.
+        let names = self.parameters()["properties"].as_object().into_iter().flatten();
+        let next: Vec<String> = names
+            .take(MAX_NEXT_PARAMETERS)
+            .map(|(name, _)| format!("\n<parameter={name}>\n"))
+            .chain(["\n</function>\n</tool_call>".into()])
+            .collect();
+        while !cursor.eats("</function>")? && !cursor.sees("</tool_call>")? {
             cursor.expect("<parameter=")?;
             let key = cursor.aside(|cursor| cursor.raw_string(&[">"]))?;
             cursor.rest = &cursor.rest[usize::from(cursor.sees("\n")?)..];
-            self.unquoted_argument(cursor, &key, &["\n</parameter>", "</parameter>"])?;
+            self.unquoted_argument(cursor, &key, |cursor| {
+                cursor.raw_string_before(&["\n</parameter>", "</parameter>"], &next)
+            })?;
         }
         cursor.json.push('}');
         Ok(())
@@ -204,21 +261,26 @@ impl Call<'_> {
             cursor.expect("<arg_key>")?;
             let key = cursor.aside(|cursor| cursor.raw_string(&["</arg_key>"]))?;
             cursor.expect("<arg_value>")?;
-            self.unquoted_argument(cursor, &key, &["</arg_value>"])?;
+            self.unquoted_argument(cursor, &key, |cursor| cursor.raw_string(&["</arg_value>"]))?;
         }
         cursor.json.push('}');
         Ok(())
     }
 
-    /// Only the schema can say whether the text up to one of `ends` is a string.
-    fn unquoted_argument(&self, cursor: &mut Cursor, key: &Value, ends: &[&str]) -> Step {
+    /// Only the schema can say whether the text that `read` writes is meant as a string.
+    fn unquoted_argument(
+        &self,
+        cursor: &mut Cursor,
+        key: &Value,
+        read: impl FnOnce(&mut Cursor) -> Step,
+    ) -> Step {
         let separator = if cursor.json.len() > 1 { "," } else { "" };
         cursor.json.push_str(&format!("{separator}{key}:"));
         let types = self.types(key.as_str().unwrap_or_default());
         if types.is_only_text() {
-            return cursor.raw_string(ends);
+            return read(cursor);
         }
-        let text = cursor.aside(|cursor| cursor.raw_string(ends))?;
+        let text = cursor.aside(read)?;
         cursor.json.push_str(&types.read(text.as_str().unwrap_or_default()).to_string());
         Ok(())
     }

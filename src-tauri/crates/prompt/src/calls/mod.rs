@@ -2,14 +2,15 @@
 
 mod cursor;
 mod formats;
+mod names;
 mod typing;
 
 use serde_json::{Value, json};
 
-pub(crate) use formats::read;
+pub(crate) use formats::{Opening, read};
 pub(crate) use typing::{JSON_TYPES, json_type, type_of};
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Tool {
     pub name: String,
     pub description: String,
@@ -17,9 +18,22 @@ pub struct Tool {
     pub parameters: Value,
     /// Its arguments are held to the schema even when the model may choose not to call it.
     pub is_strict: bool,
+    /// A message defines it. The template does not list it, so the prompt's start stays as it was.
+    pub is_deferred: bool,
 }
 
 impl Tool {
+    /// Whether every call format can spell `name`.
+    pub fn is_valid_name(name: &str) -> bool {
+        let is_plain = |letter: char| letter.is_alphanumeric() || "_-./:@+#$".contains(letter);
+        (1..=128).contains(&name.len()) && name.chars().all(is_plain)
+    }
+
+    /// The text with which a message offers a deferred tool.
+    pub fn definition(&self) -> String {
+        format!("You can now call this function:\n{}", self.to_json()["function"])
+    }
+
     /// As chat templates expect it.
     pub(crate) fn to_json(&self) -> Value {
         json!({"type": "function", "function": {"name": self.name, "description": self.description, "parameters": self.parameters}})
@@ -55,6 +69,11 @@ impl CallFormat {
             Self::Gemma => ["<|tool_call>", "<tool_call|>"],
             Self::Bare => ["", ""],
         }
+    }
+
+    /// What a call starts with when the model has left its opening marker out.
+    pub(crate) fn unmarked_opening(self) -> Option<&'static str> {
+        (self == Self::Tagged).then_some("<function=")
     }
 
     /// The markers inside a call, which may be special tokens.

@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
 
+use super::cursor::Cursor;
+
 pub(crate) const JSON_TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
 
 /// The JSON type of the values that a schema's `type` names.
@@ -69,7 +71,14 @@ impl Types {
     /// Parses an unquoted argument, which stays a string unless the schema allows what it parses
     /// as.
     pub fn read(&self, text: &str) -> Value {
+        let python = || {
+            let mut cursor = Cursor::new(text.trim());
+            let is_collection = cursor.rest.starts_with(['[', '{']) && !self.allows("string");
+            let value = is_collection.then(|| cursor.aside(|cursor| cursor.value(0)))?.ok();
+            value.filter(|_| cursor.rest.is_empty())
+        };
         literal(text)
+            .or_else(python)
             .filter(|value| !value.is_string() && self.allows(type_of(value)))
             .unwrap_or_else(|| text.into())
     }

@@ -32,6 +32,8 @@ pub enum ToolChoice {
 pub struct Demands {
     pub format: Option<OutputFormat>,
     pub tool_choice: ToolChoice,
+    /// The names of the only tools that may be called. The others stay in the prompt, for its cache.
+    pub allowed_tools: Option<Vec<String>>,
     pub is_single_call: bool,
     /// The most tokens of reasoning.
     pub thinking_budget: Option<usize>,
@@ -110,6 +112,10 @@ fn call_rules(tools: &[&Tool], format: CallFormat, vocabulary: &Vocabulary) -> S
 }
 
 impl Demands {
+    pub fn allows(&self, tool: &Tool) -> bool {
+        self.allowed_tools.as_ref().is_none_or(|names| names.contains(&tool.name))
+    }
+
     fn must_call(&self) -> bool {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
@@ -120,9 +126,10 @@ impl Demands {
             ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
             _ if self.must_call()
                 || self.format.is_some()
+                || self.allowed_tools.is_some()
                 || tools.iter().any(|tool| tool.is_strict) =>
             {
-                tools.iter().collect()
+                tools.iter().filter(|tool| self.allows(tool)).collect()
             }
             _ => Vec::new(),
         }
@@ -153,7 +160,7 @@ impl Demands {
         vocabulary: &Vocabulary,
     ) -> Result<Option<Grammar>> {
         let (offered, must_call) = (self.constrained_tools(tools), self.must_call());
-        if must_call && offered.is_empty() {
+        if (must_call || self.allowed_tools.is_some()) && offered.is_empty() {
             return Err(Error::InvalidRequest(
                 "`tool_choice` asks for a tool that is not among the `tools`.".into(),
             ));

@@ -3,12 +3,14 @@
 mod estimate;
 mod grammar;
 mod matcher;
+mod relax;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub use grammar::{Demands, OutputFormat, ToolChoice};
 pub(crate) use matcher::Grammars;
+pub(crate) use relax::relaxed;
 
 use self::matcher::Matcher;
 use crate::{Error, ReplyFormat, Result, Tool, Vocabulary};

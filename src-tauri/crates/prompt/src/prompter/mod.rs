@@ -1,10 +1,14 @@
 //! Turns a conversation into one model's tokens.
 
 mod end_tokens;
+mod episodes;
+mod history;
 mod images;
 mod passages;
+mod probes;
 mod reply_rules;
 mod template_format;
+mod token_cache;
 mod tools;
 
 use std::ops::Range;
@@ -16,7 +20,8 @@ use perch_ledger::Reservation;
 
 pub use passages::{Passage, PassageLimit, RawInput};
 
-use self::template_format::TemplateFormat;
+use self::template_format::{Rendered, TemplateFormat};
+use self::token_cache::TokenCache;
 use crate::ReplyFormat;
 use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
@@ -83,6 +88,7 @@ pub struct Prompter {
     template: Option<TemplateFormat>,
     grammars: Grammars,
     escaper: Escaper,
+    token_cache: TokenCache,
     processor: Option<Arc<dyn ImageProcessor>>,
     end_tokens: Vec<u32>,
 }
@@ -104,6 +110,7 @@ impl Prompter {
             template,
             grammars: Grammars::default(),
             escaper,
+            token_cache: TokenCache::default(),
             processor,
             end_tokens,
         })
@@ -124,7 +131,7 @@ impl Prompter {
         let most_bytes = MAX_TEXT_BYTES.min(window.saturating_mul(self.vocabulary.longest_token()));
         if text_bytes > most_bytes {
             return Err(Error::TooLong(format!(
-                "The request makes a prompt of about {text_bytes} bytes, and at most {most_bytes} can fit this model's context. Shorten it."
+                "The prompt is too long: it has about {text_bytes} bytes, and at most {most_bytes} can fit this model's context. Shorten it."
             )));
         }
         Ok(self.with_template_text(text_bytes) as u64 * TEXT_EXPANSION)
@@ -145,25 +152,19 @@ impl Prompter {
             Error::InvalidRequest("The model has no chat template. Use its instruction-tuned version, or /v1/completions.".into())
         })?;
         let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
-        let render = |open_reply| {
-            let (text, calls) = template
-                .render(conversation, open_reply, &|text| self.escaper.escape(text, guard))?;
-            if text.len() > most_bytes {
-                return Err(Error::InvalidRequest(format!(
-                    "The model's chat template wrote {} bytes for this conversation, and the limit for one of its size is {most_bytes}.",
-                    text.len()
-                )));
-            }
-            Ok((self.with_margins(text), calls))
-        };
-        let (text, calls) = render(true)?;
-        let tokens = self.vocabulary.encode_guarded(&text, Some(guard))?;
+        let Rendered { text, closed, calls } =
+            template.render(conversation, &|text| self.escaper.escape(text, guard))?;
+        if text.len() > most_bytes {
+            return Err(Error::InvalidRequest(format!(
+                "The model's chat template wrote {} bytes for this conversation, and the limit for one of its size is {most_bytes}.",
+                text.len()
+            )));
+        }
+        let closed = (closed.len() <= most_bytes).then(|| self.with_margins(closed));
+        let text = self.with_margins(text);
+        let tokens = self.token_cache.encode(&self.vocabulary, &text, guard)?;
         let mut prompt = self.place_images(tokens, conversation.images().collect(), options)?;
-        let opening = self.tokens_beyond(
-            &text,
-            render(false).as_ref().map_or(&text, |closed| &closed.0),
-            guard,
-        )?;
+        let opening = self.tokens_beyond(&text, closed.as_ref().unwrap_or(&text), guard)?;
         prompt.reply_start = prompt.tokens.len().saturating_sub(opening);
         prompt.turn_ends = self.turn_ends(&prompt.tokens);
         if template.folds_system {
@@ -212,7 +213,11 @@ impl Prompter {
 }
 
 fn shared_length<T: PartialEq>(ours: &[T], theirs: &[T]) -> usize {
-    ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
+    // Whole chunks compare many times faster than their items do.
+    const CHUNK: usize = 1024;
+    let chunks = ours.chunks_exact(CHUNK).zip(theirs.chunks_exact(CHUNK));
+    let start = CHUNK * chunks.take_while(|(ours, theirs)| ours == theirs).count();
+    start + ours[start..].iter().zip(&theirs[start..]).take_while(|(a, b)| a == b).count()
 }
 
 fn guard_for<'a>(texts: impl Iterator<Item = &'a str>) -> Result<char> {
@@ -221,7 +226,9 @@ fn guard_for<'a>(texts: impl Iterator<Item = &'a str>) -> Result<char> {
 }
 
 fn too_long(tokens: usize, window: usize) -> Error {
+    // Claude Code reads the two numbers from these very words, and compacts its history.
     Error::TooLong(format!(
-        "The prompt has at least {tokens} tokens, and the context window is {window}, reply included. Shorten the conversation or send fewer images."
+        "The prompt is too long: {tokens} tokens > {} maximum. The context window is {window}, reply included. Shorten the conversation or send fewer images.",
+        window.saturating_sub(1)
     ))
 }

@@ -2,6 +2,7 @@
 
 use super::Prompter;
 use crate::calls::CallFormat;
+use crate::constraint::relaxed;
 use crate::{Constraint, Conversation, Demands, ReplyFormat, Result, Tool};
 
 /// Each entry is the text that shows a template uses these markers, then the markers that open and
@@ -40,8 +41,15 @@ impl Prompter {
     /// An upper bound on the memory that [`Self::constraint`] uses. It is 0 for a grammar that is
     /// past a limit, since that call then refuses it before compiling anything.
     pub fn constraint_bytes(&self, demands: &Demands, tools: &[Tool]) -> u64 {
-        let estimate = demands.estimate(tools).unwrap_or_default();
-        self.grammars.compile_bytes(estimate, &self.vocabulary)
+        let bytes = |estimate| self.grammars.compile_bytes(estimate, &self.vocabulary);
+        match demands.estimate(tools).map(bytes) {
+            Ok(0) => 0,
+            whole => {
+                let relaxed =
+                    with_relaxed_schemas(tools).and_then(|own| demands.estimate(&own).ok());
+                whole.unwrap_or(0).max(relaxed.map_or(0, bytes))
+            }
+        }
     }
 
     /// Compiles the request's grammar. `None` if the reply is unconstrained.
@@ -56,10 +64,27 @@ impl Prompter {
             !format.starts_thinking
                 && self.template.as_ref().is_none_or(|template| template.thinking.is_none())
         });
-        Constraint::new(
-            demands,
-            (tools, format),
-            (&self.grammars, &self.vocabulary, &self.end_tokens),
-        )
+        let compile = |tools: &[Tool]| {
+            let parts = (&self.grammars, &self.vocabulary, &self.end_tokens[..]);
+            Constraint::new(demands, (tools, format), parts)
+        };
+        compile(tools).or_else(|error| match with_relaxed_schemas(tools) {
+            Some(relaxed) => compile(&relaxed).map_err(|_| error),
+            None => Err(error),
+        })
     }
+}
+
+/// A tool that is not `strict` is held to as much of its schema as a grammar can enforce. `None` if
+/// there is no such tool.
+fn with_relaxed_schemas(tools: &[Tool]) -> Option<Vec<Tool>> {
+    let relax = |tool: &Tool| match tool.is_strict {
+        true => tool.clone(),
+        false => Tool {
+            name: tool.name.clone(),
+            parameters: relaxed(&tool.parameters, 0),
+            ..Tool::default()
+        },
+    };
+    tools.iter().any(|tool| !tool.is_strict).then(|| tools.iter().map(relax).collect())
 }

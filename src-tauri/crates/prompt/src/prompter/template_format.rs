@@ -1,18 +1,17 @@
-//! The form in which a chat template takes messages, tools and images. It is found by rendering
-//! test conversations, so no list of model names is needed.
-
-use std::borrow::Cow;
+//! Renders a conversation in the form in which a chat template takes messages, tools and images.
 
 use perch_checkpoint::Checkpoint;
 use serde_json::{Map, Value, json};
 
+use super::history::{TurnRules, with_images_moved};
+use super::probes::EFFORTS;
 use super::reply_rules::THINKING;
 use super::tools;
-use crate::{CallFormat, ChatTemplate, Conversation, Message, Part, Result, Role, Tool};
+use crate::{CallFormat, ChatTemplate, Conversation, Message, Part, Result, Role};
 
-const PROBE: &str = "Probe7Text";
-const FILLER: &str = "Hi";
 const TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+/// With one of these, the request has told the template what to do with earlier reasoning.
+const HISTORY_SWITCHES: [&str; 2] = ["preserve_thinking", "clear_thinking"];
 
 #[derive(Debug)]
 pub(super) struct TemplateFormat {
@@ -21,19 +20,29 @@ pub(super) struct TemplateFormat {
     /// `bos_token`, `eos_token` and the like.
     named_tokens: Map<String, Value>,
     /// A message's `content` may be a string. If not, even plain text is a list of parts.
-    takes_strings: bool,
-    takes_system: bool,
-    /// It keeps a system message that is not the first message.
-    takes_late_system: bool,
+    pub takes_strings: bool,
+    pub rules: TurnRules,
     /// It can write an image inside a tool's result.
-    takes_result_images: bool,
+    pub takes_result_images: bool,
     /// No token stands between the system message and the user's.
     pub folds_system: bool,
     /// It lists tools and writes results, but leaves the calls to the message's text.
-    omits_calls: bool,
+    pub omits_calls: bool,
+    /// A new turn of the user's changes how it writes the earlier ones.
+    pub rewrites_history: bool,
+    /// The levels of `reasoning_effort` that it knows, as indices into [`EFFORTS`].
+    pub efforts: Vec<usize>,
     /// `None` if it drops tools, or writes calls in a format that Perch does not read.
     pub calls: Option<CallFormat>,
     pub thinking: Option<[&'static str; 2]>,
+}
+
+pub(super) struct Rendered {
+    pub text: String,
+    /// The same without the generation prompt.
+    pub closed: String,
+    /// The format that the prompt tells the model to write calls in.
+    pub calls: CallFormat,
 }
 
 impl TemplateFormat {
@@ -45,29 +54,19 @@ impl TemplateFormat {
             source_bytes: source.len(),
             named_tokens: named_tokens(checkpoint)?,
             takes_strings: true,
-            takes_system: true,
-            takes_late_system: true,
+            rules: TurnRules::default(),
             takes_result_images: false,
             folds_system: false,
             omits_calls: false,
+            rewrites_history: false,
+            efforts: Vec::new(),
             calls: None,
             thinking: THINKING
                 .into_iter()
                 .find(|(sign, _)| source.contains(sign))
                 .map(|(_, markers)| markers),
         };
-        template.takes_strings = template.keeps(&[Role::User], 0);
-        template.takes_system = template.keeps(&[Role::System, Role::User], 0);
-        template.takes_late_system =
-            template.keeps(&[Role::User, Role::Assistant, Role::System, Role::User], 2);
-        template.folds_system = template
-            .probe(&[Role::System, Role::User], 0)
-            .and_then(|text| Some(text.split_once(PROBE)?.1.trim_start().starts_with(FILLER)))
-            .unwrap_or(false);
-        template.probe_tools();
-        if template.calls.is_none() && source.contains("<|tool_list_start|>") {
-            (template.calls, template.omits_calls) = (Some(CallFormat::Python), true);
-        }
+        template.probe(&source);
         Ok(Some(template))
     }
 
@@ -75,123 +74,90 @@ impl TemplateFormat {
         self.named_tokens.get(name)?.as_str()
     }
 
-    /// What the template writes after the text of a reply.
-    pub fn after_reply(&self) -> Option<String> {
-        Some(self.probe(&[Role::User, Role::Assistant], 1)?.rsplit_once(PROBE)?.1.to_owned())
-    }
-
-    /// Whether the text of the message at index `marked` appears in the rendered conversation.
-    fn keeps(&self, roles: &[Role], marked: usize) -> bool {
-        self.probe(roles, marked).is_some_and(|text| text.contains(PROBE))
-    }
-
-    fn probe(&self, roles: &[Role], marked: usize) -> Option<String> {
-        let message =
-            |(index, &role)| Message::text(role, if index == marked { PROBE } else { FILLER });
-        let conversation = Conversation::new(roles.iter().enumerate().map(message).collect());
-        self.render(&conversation, false, &str::to_owned).ok().map(|(text, _)| text)
-    }
-
-    /// Whether the template writes tools, calls and results, and whether it can write an image in a
-    /// result.
-    fn probe_tools(&mut self) {
-        let render = |content: Value| {
-            let mut variables = self.named_tokens.clone();
-            variables.extend(tools::probe(content));
-            self.jinja
-                .render(&variables)
-                .ok()
-                .filter(|text| tools::PROBE_TEXTS.iter().all(|probe| text.contains(probe)))
-        };
-        let result = tools::PROBE_TEXTS[2];
-        let as_part = json!({"type": "text", "text": result});
-        let plain = render(if self.takes_strings { result.into() } else { json!([as_part]) });
-        let pictured = render(json!([as_part, {"type": "image"}]))
-            .filter(|text| !text.contains("'image'") && !text.contains("\"image\""));
-        let takes_images = pictured.is_some() && pictured != render(json!([as_part]));
-        (self.calls, self.takes_result_images) =
-            (plain.and_then(|text| CallFormat::recognise(&text, tools::PROBE_NAME)), takes_images);
-    }
-
-    /// The prompt, and the tool-call format that it tells the model to use. `open_reply` is
-    /// `add_generation_prompt`.
     pub fn render(
         &self,
         conversation: &Conversation,
-        open_reply: bool,
         escape: &dyn Fn(&str) -> String,
-    ) -> Result<(String, CallFormat)> {
-        let write = |messages: &[Message], tools: &[Tool]| {
-            let mut messages = self.fold_system_messages(messages);
-            let is_begun = |last: &mut Message| {
-                conversation.continues_reply
-                    && last.role == Role::Assistant
-                    && last.images().next().is_none()
-            };
-            let begun = messages
-                .pop_if(is_begun)
-                .filter(|_| open_reply)
-                .map(|last| escape(&last.texts().collect::<String>()));
-            let offered: Option<Value> = (!tools.is_empty()).then(|| {
-                tools.iter().map(|tool| escape_strings(&tool.to_json(), escape)).collect()
-            });
-            let mut variables = self.named_tokens.clone();
-            variables.extend([("tools".into(), offered.into()), ("documents".into(), Value::Null)]);
+    ) -> Result<Rendered> {
+        let is_begun = |last: &Message| {
+            conversation.continues_reply
+                && last.role == Role::Assistant
+                && last.images().next().is_none()
+        };
+        let (begun, messages) = match conversation.messages.split_last() {
+            Some((last, earlier)) if is_begun(last) => (last.texts().collect(), earlier),
+            _ => (String::new(), &conversation.messages[..]),
+        };
+        let is_agent = !conversation.tools.is_empty();
+        let listed: Vec<_> = conversation.tools.iter().filter(|tool| !tool.is_deferred).collect();
+        let moved = |moves_results: bool| {
+            with_images_moved(
+                messages,
+                |role| if role == Role::Tool { moves_results } else { is_agent },
+            )
+        };
+        let finish = |messages, offered: Option<Value>, calls| {
+            let mut variables = Map::from_iter(offered.map(|offered| ("tools".into(), offered)));
             variables.extend(conversation.template_variables.clone());
-            variables.insert(
-                "messages".into(),
-                messages.iter().map(|message| self.message(message, escape)).collect(),
-            );
-            variables.insert("add_generation_prompt".into(), open_reply.into());
-            Ok(self.jinja.render(&variables)? + &begun.unwrap_or_default())
+            self.choose_effort(&mut variables);
+            let messages = self.rules.arrange(messages);
+            let values: Vec<_> = messages.iter().map(|own| self.message(own, escape)).collect();
+            let in_episodes = is_agent
+                && self.rewrites_history
+                && !HISTORY_SWITCHES.iter().any(|name| variables.contains_key(*name));
+            let joined = in_episodes.then(|| self.write_episodes(&messages, &values, &variables));
+            let [closed, open] = match joined.flatten() {
+                Some(texts) => texts,
+                None => {
+                    let open = self.write(values.clone(), &variables, true)?;
+                    [self.write(values, &variables, false).unwrap_or_else(|_| open.clone()), open]
+                }
+            };
+            Ok(Rendered { text: open + &escape(&begun), closed, calls })
         };
         let as_plain_text =
-            || Ok((write(&tools::as_plain_text(conversation), &[])?, CallFormat::Tagged));
+            || finish(tools::as_plain_text(moved(false), &listed), None, CallFormat::Tagged);
         let Some(format) = self.calls else { return as_plain_text() };
-        let messages = match self.takes_result_images {
-            true => Cow::from(&conversation.messages),
-            false => tools::with_images_moved(&conversation.messages).into(),
-        };
-        // Some templates refuse what clients send, such as two calls in one turn.
-        write(&messages, &conversation.tools)
-            .or_else(|_| write(&tools::with_results_answered(&messages), &conversation.tools))
-            .map(|text| (text, format))
+        let offered = (!listed.is_empty())
+            .then(|| listed.iter().map(|tool| escape_strings(&tool.to_json(), escape)).collect());
+        // Some templates fail on a schema that their authors did not foresee.
+        finish(moved(!self.takes_result_images), offered, format)
             .or_else(|_: crate::Error| as_plain_text())
     }
 
-    /// A system message that the template would refuse or drop opens the next user turn instead,
-    /// which leaves the text before it unchanged.
-    fn fold_system_messages(&self, messages: &[Message]) -> Vec<Message> {
-        let mut folded: Vec<Message> = Vec::new();
-        let mut carried: Vec<Part> = Vec::new();
-        let paragraph = || Part::Text("\n\n".into());
-        for mut message in messages.iter().cloned() {
-            let refused =
-                if folded.is_empty() { !self.takes_system } else { !self.takes_late_system };
-            match (message.role, &mut folded[..]) {
-                (Role::System, [first]) if refused && first.role == Role::System => {
-                    first.parts.extend([paragraph()].into_iter().chain(message.parts));
-                }
-                (Role::System, _) if refused => {
-                    carried.extend(message.parts.into_iter().chain([paragraph()]))
-                }
-                (Role::User, _) => {
-                    message.parts.splice(..0, carried.drain(..));
-                    folded.push(message);
-                }
-                _ => folded.push(message),
-            }
-        }
-        if carried.pop().is_some() {
-            match folded.last_mut().filter(|last| last.role == Role::User) {
-                Some(last) => last.parts.extend([paragraph()].into_iter().chain(carried)),
-                None => folded.push(Message::new(Role::User, carried)),
-            }
-        }
-        folded
+    /// Runs the template on the messages as they are.
+    pub(super) fn write(
+        &self,
+        messages: Vec<Value>,
+        variables: &Map<String, Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let mut all = self.named_tokens.clone();
+        all.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        all.extend(variables.clone());
+        all.insert("messages".into(), messages.into());
+        all.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        self.jinja.render(&all)
     }
 
-    fn message(&self, message: &Message, escape: &dyn Fn(&str) -> String) -> Value {
+    /// Replaces a level that the template does not know with the nearest one that it does, the
+    /// higher of two. Any other word gets the template's default.
+    fn choose_effort(&self, variables: &mut Map<String, Value>) {
+        let Some(asked) = variables.get("reasoning_effort").filter(|_| !self.efforts.is_empty())
+        else {
+            return;
+        };
+        let nearest = EFFORTS
+            .iter()
+            .position(|effort| asked == effort)
+            .and_then(|asked| self.efforts.iter().rev().min_by_key(|known| known.abs_diff(asked)));
+        match nearest {
+            Some(&level) => variables.insert("reasoning_effort".into(), EFFORTS[level].into()),
+            None => variables.remove("reasoning_effort"),
+        };
+    }
+
+    pub(super) fn message(&self, message: &Message, escape: &dyn Fn(&str) -> String) -> Value {
         let part = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": escape(text)}),
             Part::Image(_) => json!({"type": "image"}),

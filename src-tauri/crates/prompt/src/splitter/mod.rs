@@ -1,9 +1,11 @@
 //! Splits a reply, as it streams, into reasoning, text and tool calls.
 
-use crate::calls::{self, CallFormat, Tool};
+use crate::calls::{self, CallFormat, Opening, Tool};
 
 /// A call is held back, so that it can still become text, until this much of it has parsed.
 const COMMIT_BYTES: usize = 96;
+/// How a reply starts that is a call in JSON with no markers around it.
+const BARE_CALL: &str = "{\"name\"";
 
 /// How a model will write its reply.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -34,8 +36,17 @@ pub enum Delta {
     Call(String),
     /// More of its arguments, as JSON.
     Arguments(String),
-    /// The call that had begun does not parse. All of it follows as text.
+    /// The call that had begun does not parse. All of it follows as text, unless it was cut off.
     CallBroken,
+}
+
+/// What may follow the text so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    More,
+    End,
+    /// The reply ends at its length limit, and an unfinished call is to be left out.
+    Cut,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,7 +55,7 @@ enum State {
     Reasoning,
     Text,
     /// In a tool call. Once it has begun to stream, the bytes of its arguments sent so far.
-    Call(Option<usize>),
+    Call(Opening, Option<usize>),
 }
 
 #[derive(Debug)]
@@ -75,12 +86,11 @@ impl Splitter {
         }
     }
 
-    /// `is_last` says that no more will come.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Delta> {
+    pub fn push(&mut self, text: &str, next: Next) -> Vec<Delta> {
         self.pending.push_str(text);
         let mut deltas = Vec::new();
-        while let Some(next) = self.step(&mut deltas, is_last) {
-            self.state = next;
+        while let Some(state) = self.step(&mut deltas, next) {
+            self.state = state;
         }
         deltas.retain(|delta| !matches!(delta, Delta::Reasoning(text) | Delta::Text(text) | Delta::Arguments(text) if text.is_empty()));
         deltas
@@ -95,7 +105,7 @@ impl Splitter {
     }
 
     /// The next state, or `None` to wait for more text.
-    fn step(&mut self, deltas: &mut Vec<Delta>, is_last: bool) -> Option<State> {
+    fn step(&mut self, deltas: &mut Vec<Delta>, next: Next) -> Option<State> {
         if self.skips_space {
             self.take(self.leading_space());
             self.skips_space = self.pending.is_empty();
@@ -107,75 +117,146 @@ impl Splitter {
                 Some(State::Reasoning)
             }
             (State::Start, Some([open, _]), _)
-                if open.starts_with(self.pending.trim_start()) && !is_last =>
+                if open.starts_with(self.pending.trim_start()) && next == Next::More =>
             {
                 None
             }
-            (State::Start, ..) | (State::Reasoning, None, _) | (State::Call(_), _, None) => {
+            (State::Start, ..) | (State::Reasoning, None, _) | (State::Call(..), _, None) => {
                 Some(State::Text)
             }
-            (State::Reasoning, Some([_, close]), _) => {
-                let (text, is_closed) = self.up_to(close, is_last);
-                deltas.push(Delta::Reasoning(text));
-                is_closed.then(|| {
-                    self.take(self.leading_space() + close.len());
-                    self.skips_space = true;
-                    State::Text
-                })
+            (State::Reasoning, Some([_, close]), _) => self.reasoning(close, deltas, next),
+            (State::Text, _, format) => self.text(format, deltas, next),
+            (State::Call(opening, sent), _, Some(format)) => {
+                self.call((format, opening), sent, deltas, next)
             }
-            (State::Text, _, format) => self.text(format, deltas, is_last),
-            (State::Call(sent), _, Some(format)) => self.call(format, sent, deltas, is_last),
         }
     }
 
-    /// Takes the text before `marker` and the whitespace in front of it, and says whether it is
-    /// there.
-    fn up_to(&mut self, marker: &str, is_last: bool) -> (String, bool) {
-        let found = self.pending.find(marker);
-        let may_open = || {
-            (1..marker.len())
-                .rev()
-                .find(|&length| self.pending.ends_with(&marker[..length]))
-                .unwrap_or(0)
+    /// What a call may start with.
+    fn openers(&self) -> Vec<&'static str> {
+        let both = |format: CallFormat| [Some(format.markers()[0]), format.unmarked_opening()];
+        self.format
+            .calls
+            .into_iter()
+            .flat_map(both)
+            .flatten()
+            .filter(|own| !own.is_empty())
+            .collect()
+    }
+
+    /// Takes the text before the first of `markers` and the whitespace in front of that, and gives
+    /// the marker. Text that may yet become one is held back.
+    fn up_to(&mut self, markers: &[&'static str], next: Next) -> (String, Option<&'static str>) {
+        let found = markers.iter().filter_map(|&own| Some((self.pending.find(own)?, own))).min();
+        let starts = markers.iter().flat_map(|own| (1..own.len()).map(|length| &own[..length]));
+        let begun = || starts.filter(|own| self.pending.ends_with(own)).map(str::len).max();
+        let end = match (found, next) {
+            (Some((start, _)), _) => self.pending[..start].trim_end().len(),
+            (None, Next::More) => {
+                self.pending[..self.pending.len() - begun().unwrap_or(0)].trim_end().len()
+            }
+            // A lone bracket is more likely text.
+            (None, Next::Cut) => self.pending.len() - begun().filter(|&own| own > 1).unwrap_or(0),
+            (None, Next::End) => self.pending.len(),
         };
-        let end = match found {
-            None if is_last => self.pending.len(),
-            _ => self.pending[..found.unwrap_or_else(|| self.pending.len() - may_open())]
-                .trim_end()
-                .len(),
-        };
-        (self.take(end), found.is_some())
+        (self.take(end), found.map(|(_, marker)| marker))
+    }
+
+    /// A model may end its turn on a call without closing its reasoning, or only draft the call
+    /// there. So a call in reasoning is held back until it is clear which.
+    fn reasoning(
+        &mut self,
+        close: &'static str,
+        deltas: &mut Vec<Delta>,
+        next: Next,
+    ) -> Option<State> {
+        let (text, marker) = self.up_to(&[self.openers(), vec![close]].concat(), next);
+        deltas.push(Delta::Reasoning(text));
+        let marker = marker?;
+        let through_marker = self.leading_space() + marker.len();
+        if marker == close {
+            self.take(through_marker);
+            self.skips_space = true;
+            return Some(State::Text);
+        }
+        match (self.trailing_calls(close, next), next) {
+            (Some(_), Next::More) => None,
+            (Some(length), Next::End) => {
+                self.pending.truncate(length);
+                Some(State::Text)
+            }
+            _ => {
+                deltas.push(Delta::Reasoning(self.take(through_marker)));
+                Some(State::Reasoning)
+            }
+        }
+    }
+
+    /// The length of the calls that the pending text starts with, if nothing follows them but
+    /// `close`. While more is to come, the last may be unfinished.
+    fn trailing_calls(&self, close: &str, next: Next) -> Option<usize> {
+        let (format, openers) = (self.format.calls?, self.openers());
+        let (mut rest, mut is_listed) = (self.pending.as_str(), false);
+        loop {
+            let length = self.pending.len() - rest.len();
+            rest = rest.trim_start();
+            let (call, opening) = match rest.strip_prefix(format.markers()[0]) {
+                _ if is_listed => (rest, Opening::Marked),
+                Some(call) => (call, Opening::Marked),
+                None if openers.iter().any(|own| rest.starts_with(own)) => {
+                    (rest, Opening::Unmarked)
+                }
+                None => {
+                    let may_follow = |own: &&str| next == Next::More && own.starts_with(rest);
+                    let is_all = ["", close].contains(&rest.trim_end());
+                    return (is_all || openers.iter().chain([&close]).any(may_follow))
+                        .then_some(length);
+                }
+            };
+            let parsed = calls::read(call, (format, opening), &self.tools, next != Next::More);
+            if !parsed.is_complete {
+                return (!parsed.is_malformed).then_some(length);
+            }
+            (rest, is_listed) = (&call[parsed.consumed..], parsed.has_next);
+        }
     }
 
     fn text(
         &mut self,
         format: Option<CallFormat>,
         deltas: &mut Vec<Delta>,
-        is_last: bool,
+        next: Next,
     ) -> Option<State> {
-        let open = format.map_or("", |format| format.markers()[0]);
-        let (text, is_call) = match self.pending.trim_start().chars().next() {
-            _ if !open.is_empty() => self.up_to(open, is_last),
-            None if format.is_some() && !self.has_text && !is_last => return None,
-            Some('{') if format.is_some() && !self.has_text => (String::new(), true),
-            _ => (self.take(self.pending.len()), false),
+        let bare = match format.filter(|_| !self.has_text) {
+            Some(CallFormat::Bare) => Some("{"),
+            Some(CallFormat::Tagged) => Some(BARE_CALL),
+            _ => None,
+        };
+        let (start, openers) = (self.pending.trim_start(), self.openers());
+        let (text, opener) = match bare {
+            Some(bare) if start.starts_with(bare) => (String::new(), Some(bare)),
+            Some(bare) if bare.starts_with(start) && next == Next::More => return None,
+            _ if openers.is_empty() => (self.take(self.pending.len()), None),
+            _ => self.up_to(&openers, next),
         };
         self.has_text |= !text.is_empty();
         deltas.push(Delta::Text(text));
-        is_call.then(|| {
-            self.before_call = self.take(self.leading_space() + open.len());
-            State::Call(None)
-        })
+        let (opener, marker) = (opener?, format?.markers()[0]);
+        let (opening, skipped) =
+            if opener == marker { (Opening::Marked, marker.len()) } else { (Opening::Unmarked, 0) };
+        self.before_call = self.take(self.leading_space() + skipped);
+        Some(State::Call(opening, None))
     }
 
     fn call(
         &mut self,
-        format: CallFormat,
+        (format, opening): (CallFormat, Opening),
         mut sent: Option<usize>,
         deltas: &mut Vec<Delta>,
-        is_last: bool,
+        next: Next,
     ) -> Option<State> {
-        let parsed = calls::read(&self.pending, format, &self.tools, is_last);
+        let parsed = calls::read(&self.pending, (format, opening), &self.tools, next == Next::End);
+        let is_named = parsed.name.is_some();
         if let Some(name) =
             parsed.name.filter(|_| parsed.is_complete || parsed.arguments.len() >= COMMIT_BYTES)
         {
@@ -183,19 +264,28 @@ impl Splitter {
             deltas.push(Delta::Arguments(parsed.arguments[sent.unwrap_or(0)..].to_owned()));
             sent = Some(parsed.arguments.len());
         }
+        // Until it names a tool, JSON may be an answer.
+        let is_call = is_named || opening == Opening::Marked || !self.pending.starts_with('{');
         if parsed.is_complete {
             self.take(parsed.consumed);
             (self.complete_calls, self.skips_space) = (self.complete_calls + 1, true);
             if parsed.has_next {
                 self.before_call.clear();
-                return Some(State::Call(None));
+                return Some(State::Call(opening, None));
             }
-        } else if parsed.is_malformed {
+        } else if next == Next::Cut && is_call && !parsed.is_malformed {
             deltas.extend(sent.map(|_| Delta::CallBroken));
-            deltas.push(Delta::Text(std::mem::take(&mut self.before_call)));
+            self.pending.clear();
+        } else if parsed.is_malformed || next == Next::Cut {
+            deltas.extend(sent.map(|_| Delta::CallBroken));
+            // What opened it goes out too, so that it is not read as a call again.
+            let inner =
+                format.unmarked_opening().filter(|own| self.pending.trim_start().starts_with(own));
+            let opener = inner.map_or(0, |own| self.leading_space() + own.len());
+            deltas.push(Delta::Text(std::mem::take(&mut self.before_call) + &self.take(opener)));
             self.has_text = true;
         } else {
-            self.state = State::Call(sent);
+            self.state = State::Call(opening, sent);
             return None;
         }
         Some(State::Text)

@@ -15,13 +15,9 @@ const FORMATS: [CallFormat; 6] = [
 ];
 
 fn splitter(calls: CallFormat, starts_thinking: bool) -> Splitter {
-    let properties = json!({"s": {"type": "string"}, "n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "o": {"type": "object"}});
-    let tool = Tool {
-        name: "f".into(),
-        description: String::new(),
-        parameters: json!({"properties": properties}),
-        is_strict: false,
-    };
+    let properties = json!({"s": {"type": "string"}, "n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "o": {"type": "object"}, "l": {"type": "array"}});
+    let tool =
+        Tool { name: "f".into(), parameters: json!({"properties": properties}), ..Tool::default() };
     Splitter::new(
         ReplyFormat { calls: Some(calls), thinking: Some(THINK), starts_thinking },
         vec![tool],
@@ -29,13 +25,17 @@ fn splitter(calls: CallFormat, starts_thinking: bool) -> Splitter {
 }
 
 /// Feeds `text` in pieces of `size` characters, and joins the deltas of each kind.
-fn split(mut splitter: Splitter, text: &str, size: usize) -> Vec<Delta> {
+fn split(splitter: Splitter, text: &str, size: usize) -> Vec<Delta> {
+    split_until(splitter, text, size, Next::End)
+}
+
+fn split_until(mut splitter: Splitter, text: &str, size: usize, end: Next) -> Vec<Delta> {
     let letters: Vec<char> = text.chars().collect();
     let mut deltas: Vec<_> = letters
         .chunks(size)
-        .flat_map(|piece| splitter.push(&String::from_iter(piece), false))
+        .flat_map(|piece| splitter.push(&String::from_iter(piece), Next::More))
         .collect();
-    deltas.extend(splitter.push("", true));
+    deltas.extend(splitter.push("", end));
     deltas.dedup_by(|next, joined| match (next, joined) {
         (Reasoning(next), Reasoning(joined))
         | (Text(next), Text(joined))
@@ -147,9 +147,97 @@ fn long_arguments_stream_and_are_taken_back_if_they_break() {
         splitter(CallFormat::Tagged, false),
         format!("<tool_call><function=f><parameter=s>{}", "x".repeat(200)),
     );
-    assert_eq!(splitter.push(&opening, false)[0], Call("f".into()));
-    assert_eq!(splitter.push("\"y", false), [Arguments("\\\"y".into())]);
-    assert_eq!(splitter.push("", true)[0], CallBroken);
+    assert_eq!(splitter.push(&opening, Next::More)[0], Call("f".into()));
+    assert_eq!(splitter.push("\"y", Next::More), [Arguments("\\\"y".into())]);
+    assert_eq!(splitter.push("", Next::End)[0], CallBroken);
+}
+
+#[test]
+fn a_slip_whose_meaning_is_plain_is_a_call() {
+    let parameters =
+        "<parameter=s>\na\\d\n</parameter>\n<parameter=l>\n['red', 'blue']\n</parameter>";
+    let json = r#"{"s": "a\d", "l": ["red", "blue",],}"#;
+    let tagged = [
+        format!("<function=f>\n{parameters}\n</function>\n</tool_call>"),
+        format!("<function=f>\n{parameters}\n</function>"),
+        format!("<tool_call>\n<function=functions.f>\n{parameters}\n</tool_call>"),
+        format!(
+            "<tool_call>\n<function=F>\n{}\n</function>\n</tool_call>",
+            parameters.replace("\n</parameter>", "")
+        ),
+        format!(r#"{{"name": "f", "arguments": {json}}}</tool_call>"#),
+        format!(r#"<tool_call>{{"name": "f", "arguments": {json}</tool_call>"#),
+        format!(r#"<tool_call>{{"name": "f", "arguments": {json}}}}}</tool_call>"#),
+        r#"<tool_call>{"name": "f", "arguments": {"s": "a\\d", "l": "['red', 'blue']"}}"#.into(),
+    ];
+    let gemma = (CallFormat::Gemma, format!("<|tool_call>call:default_api:f{json}<tool_call|>"));
+    for (format, text) in tagged.map(|text| (CallFormat::Tagged, text)).into_iter().chain([gemma]) {
+        let expected = [Call("f".into()), Arguments(r#"{"s":"a\\d","l":["red","blue"]}"#.into())];
+        assert_eq!(split(splitter(format, false), &text, 1), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_slip_that_is_ambiguous_is_text() {
+    let tools = ["a__find", "b__find", "files:find-all", "find-all"];
+    let tools = tools.map(|name| Tool { name: name.into(), ..Tool::default() }).to_vec();
+    let read = |calls, text: &str| {
+        split(
+            Splitter::new(ReplyFormat { calls: Some(calls), ..Default::default() }, tools.clone()),
+            text,
+            2,
+        )
+    };
+    for (format, text) in [
+        (CallFormat::Gemma, "<|tool_call>call:find{}<tool_call|>"),
+        (CallFormat::Gemma, "<|tool_call>call:api:files:find-all{}<tool_call|>"),
+        (CallFormat::Tagged, "Write <function=other></function> there"),
+        (CallFormat::Tagged, r#"{"name": "find-all", "age": 3}"#),
+    ] {
+        assert_eq!(read(format, text), [Text(text.into())]);
+    }
+    for (written, name) in [("files:find-all", "files:find-all"), ("b.find", "b__find")] {
+        let text = format!("<|tool_call>call:{written}{{}}<tool_call|>");
+        assert_eq!(read(CallFormat::Gemma, &text)[0], Call(name.into()));
+    }
+}
+
+#[test]
+fn a_call_in_reasoning_counts_only_if_the_turn_ends_on_it() {
+    let call = "<tool_call>\n<function=f>\n</function>\n</tool_call>";
+    let read = |text: &str| split(splitter(CallFormat::Tagged, true), text, 3);
+    let made = [Reasoning("Hm.".into()), Call("f".into()), Arguments("{}".into())];
+    assert_eq!(read(&format!("Hm.\n\n{call}")), made);
+    assert_eq!(read(&format!("Hm.\n\n{call}\n</think>\n")), made);
+    for draft in [format!("Hm. {call}"), format!("{call} No."), "A <tool_call> tag".into()] {
+        assert_eq!(read(&format!("{draft}</think>So")), [Reasoning(draft), Text("So".into())]);
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_off_leaves_neither_a_call_nor_markup() {
+    let long = "x".repeat(120);
+    for (format, call) in [
+        (
+            CallFormat::Tagged,
+            format!(
+                "<tool_call>\n<function=f>\n<parameter=s>\n{long}\n</parameter>\n</function>\n</tool_call>"
+            ),
+        ),
+        (CallFormat::Gemma, format!("<|tool_call>call:f{{s:<|\"|>{long}<|\"|>}}<tool_call|>")),
+        (CallFormat::Mistral, format!("[TOOL_CALLS]f[ARGS]{{\"s\": \"{long}\"}}")),
+    ] {
+        for length in 2..call.len() {
+            let deltas = split_until(
+                splitter(format, false),
+                &format!("See:{}", &call[..length]),
+                5,
+                Next::Cut,
+            );
+            assert_eq!(deltas[0], Text("See:".into()));
+            assert!(matches!(deltas[1..], [] | [Call(_), Arguments(_), CallBroken]), "{deltas:?}");
+        }
+    }
 }
 
 fn fragments() -> impl Strategy<Value = String> {
@@ -199,8 +287,10 @@ proptest! {
         format in prop::sample::select(&FORMATS[..]),
         starts_thinking in prop::bool::weighted(0.2),
         size in 1..9usize,
+        end in prop::sample::select(&[Next::End, Next::Cut][..]),
     ) {
-        prop_assert_eq!(split(splitter(format, starts_thinking), &text, size), split(splitter(format, starts_thinking), &text, usize::MAX));
+        let in_pieces = |size| split_until(splitter(format, starts_thinking), &text, size, end);
+        prop_assert_eq!(in_pieces(size), in_pieces(usize::MAX));
     }
 
     #[test]

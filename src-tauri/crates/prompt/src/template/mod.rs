@@ -17,7 +17,7 @@ const NAME: &str = "chat template";
 const BASE_FUEL: u64 = 1_000_000;
 const FUEL_PER_ITEM: u64 = 50_000;
 const MAX_FUEL: u64 = 200_000_000;
-const MAX_OUTPUT_BYTES: usize = 16 << 20;
+pub(crate) const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
 #[derive(Debug)]
 pub struct ChatTemplate(Environment<'static>);

@@ -170,6 +170,7 @@ fn the_schemas_that_libraries_write_are_compiled() {
         description: String::new(),
         parameters: object(named(4, |_| json!({"type": "string", "description": "A path"}))),
         is_strict: true,
+        is_deferred: false,
     };
     let demands = Demands { tool_choice: ToolChoice::Required, ..Demands::default() };
     assert_eq!(follow(&prompter, &demands, &Vec::from_iter((0..512).map(tool)), 40), Ok(()));

@@ -64,7 +64,7 @@ fn wide_and_deep_conversations_stay_within_their_estimate() {
     proptest!(ProptestConfig::with_cases(36), |((place, width, depth, text, is_list) in shapes)| {
         let wrap = |inner, _| if is_list { json!([inner]) } else { json!({"a": inner}) };
         let value = (0..depth).fold(json!(vec![&text; width / (1 + depth / 10)]), wrap);
-        let tool = |parameters| Tool { name: "f".into(), description: text.clone(), parameters, is_strict: false };
+        let tool = |parameters| Tool { name: "f".into(), description: text.clone(), parameters, ..Tool::default() };
         let mut conversation = Conversation::new(vec![Message::text(Role::User, &text)]);
         match place {
             0 => conversation.messages = vec![Message::text(Role::User, &text); width],
