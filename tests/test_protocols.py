@@ -249,7 +249,7 @@ def test_tools_never_vanish_and_an_llm_gets_a_placeholder(tiny):
         ("mistral3", "Ministral-3-Reasoning", "[TOOL_CALLS]capture[ARGS]"),
         ("lfm2_vl", "LFM2.5", "[capture(screen='upper'), capture("),
         ("lfm2_vl", "LFM2", '[capture(screen="upper"), capture('),
-        ("llama", "Llama-3.2", '"arguments": {"screen":"upper"}'),
+        ("llama", "Llama-3.2", '"parameters": {"screen": "upper"}'),
     ],
 )
 def test_published_templates_carry_tools_in_their_own_format(

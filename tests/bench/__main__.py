@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import mac, overhead, race, screenshots, speculative_decoding, window, work
+from bench import agent, mac, overhead, race, screenshots, speculative_decoding, window, work
 from bench.contenders import NAMES
 from bench.setting import ON_CPU, Setting
 from support.gpu_checkpoints import REAL_DEPTH, SMALL
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "packed": overhead.packed,
     "drafting": speculative_decoding.measure,
     "screenshots": screenshots.measure,
+    "agent": agent.measure,
     "window": window.measure,
 }
 DEFAULT = [name for name in BENCHMARKS if name != ("mac" if ON_CPU else "work")]

@@ -83,21 +83,25 @@ fn is_empty_reply(message: &Message) -> bool {
 
 fn alternate(messages: Vec<Message>) -> Vec<Message> {
     let (mut turns, mut due) = (Vec::<Message>::new(), Role::User);
-    for message in messages {
+    for mut message in messages {
         let role = message.role;
-        if matches!(role, Role::User | Role::Assistant) && message.calls().is_empty() {
-            match turns.last_mut() {
-                _ if role == due => {}
-                Some(last) if last.role == role && last.calls().is_empty() => {
-                    append(last, message);
-                    continue;
-                }
-                _ if due == Role::User => turns.push(Message::text(due, USER_FILLER)),
-                _ => turns.push(Message::text(due, REPLY_FILLER)),
-            }
-            due = if role == Role::User { Role::Assistant } else { Role::User };
+        if !matches!(role, Role::User | Role::Assistant) {
+            turns.push(message);
+            continue;
         }
-        turns.push(message);
+        let is_answer = role == Role::Assistant && message.calls().is_empty();
+        match turns.last_mut() {
+            _ if role == due => turns.push(message),
+            Some(last) if last.role == role && last.calls().is_empty() => {
+                last.fields.append(&mut message.fields);
+                append(last, message);
+            }
+            _ => {
+                let filler = if due == Role::User { USER_FILLER } else { REPLY_FILLER };
+                turns.extend([Message::text(due, filler), message]);
+            }
+        }
+        due = if is_answer { Role::User } else { Role::Assistant };
     }
     turns
 }

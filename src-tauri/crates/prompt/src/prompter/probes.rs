@@ -68,7 +68,7 @@ impl TemplateFormat {
         let rules = TurnRules {
             needs_user: self.rules.needs_user || !keeps(&[&system, &marked_call, &done]),
             no_parallel_calls: !keeps(&[&user, &two_calls, &done, &done]),
-            no_stray_results: !keeps(&[&user, &stray]),
+            no_stray_results: self.rules.alternates || !keeps(&[&user, &stray]),
             ..self.rules
         };
         let earlier = with_tools(&[&user, &reasoned, &done]);
