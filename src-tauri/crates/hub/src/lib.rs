@@ -19,6 +19,7 @@ use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
 pub use browse::{HubHit, RepoPreview};
+pub use repo_id::without_hub_host;
 pub use starter::{Starter, starters};
 
 use self::repo_id::repo_id;

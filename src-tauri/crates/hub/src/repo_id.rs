@@ -9,6 +9,12 @@ const HUB_HOSTS: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"
 /// Pages of the Hub that are not models.
 const OTHER_SECTIONS: [&str; 4] = ["datasets", "spaces", "collections", "papers"];
 
+/// `org/repo` for `hf.co/org/repo`, and any other name as it is.
+pub fn without_hub_host(name: &str) -> &str {
+    let address = name.strip_prefix("https://").unwrap_or(name);
+    HUB_HOSTS.iter().find_map(|host| address.strip_prefix(host)).unwrap_or(name)
+}
+
 /// `org/repo`, from that or from the address of any page or file of it, on the Hub or a mirror.
 pub(crate) fn repo_id(text: &str) -> Result<String> {
     let text = text.trim();

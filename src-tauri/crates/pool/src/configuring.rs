@@ -85,6 +85,17 @@ impl Pool {
         Ok(profile.unwrap_or_else(|| self.settings().model(&model.key)))
     }
 
+    /// What applies to a request for `name` that sets nothing itself.
+    pub async fn settings_in_force(&self, name: &str) -> Result<ModelSettings> {
+        let model = self.find(name).await?;
+        Ok(self.merged_settings(&model, name))
+    }
+
+    pub(crate) fn merged_settings(&self, model: &Model, name: &str) -> ModelSettings {
+        let profile = self.catalog().profile(name).map(|(_, own)| own).unwrap_or_default();
+        profile.over(&self.settings().model(&model.key)).over(&model.defaults)
+    }
+
     /// A change of kind or of drafter loads or frees that part alone. If that fails, nothing changes.
     pub async fn patch_model_settings(&self, name: &str, patch: Patch) -> Result<ModelSettings> {
         if let Some(Named { model, profile: Some(profile) }) = self.catalog().split(name) {
@@ -180,6 +191,10 @@ impl Pool {
             return Err(Code::InvalidRequest
                 .because("Only a profile can be deleted: name it as `model:profile`."));
         };
+        // `model:latest` is found even where there is no such profile.
+        if self.catalog().profile(name).is_none() {
+            return Err(Code::ModelNotFound.because(self.catalog().explain_unknown(name)));
+        }
         self.edit_settings(move |stored| {
             stored.models.entry(model.key.clone()).or_default().profiles.remove(&profile);
         })

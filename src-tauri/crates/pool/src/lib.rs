@@ -7,8 +7,10 @@ mod chat;
 mod checks;
 mod configuring;
 mod error;
+mod facts;
 mod fit;
 mod guard;
+mod keep_alive;
 mod library;
 mod logging;
 mod notifier;
@@ -36,25 +38,29 @@ pub use chat::{
 };
 pub use configuring::Imported;
 pub use error::{Code, Failure, Result, blocking};
+pub use facts::ModelFacts;
 pub use fit::{Fit, Preview, Room};
 pub use guard::{Hold, Sample, Ticket};
+pub use keep_alive::KeepAliveGuard;
+pub use library::LATEST_TAG;
 pub use logging::start_logging;
 pub use notifier::{Alert, Decision, Notice, Notifier};
 pub use overview::{ModelInfo, ModelState};
 pub use perch_catalog::{Folder, Origin, OtherApps};
 pub use perch_engine::{EngineOptions, Stats};
-pub use perch_hub::{Download, HubHit, Starter};
+pub use perch_hub::{Download, HubHit, Starter, without_hub_host};
 pub use perch_ledger::{Bytes, Reservation};
 pub use perch_models::{DeviceKind, KernelCheck, Precision};
 pub use perch_prompt::{
     Conversation, Delta, Demands, ImageFile, MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Message,
     OutputFormat, Part, RawInput, Role, Tool, ToolChoice, decode_base64,
 };
+pub use perch_residency::KeepAlive;
 pub use perch_settings::{
     Announcement, CacheSettings, Home, HubSettings, Instance, Kind, MemorySettings, ModelSettings,
     ResourceSettings, ServerSettings, Tier,
 };
-pub use retrieval::{EmbedRequest, RerankRequest, Retrieved};
+pub use retrieval::{EmbedRequest, RerankRequest, Retrieved, normalise};
 pub use status::{Activity, MemoryReading, Status};
 
 use self::guard::Guard;

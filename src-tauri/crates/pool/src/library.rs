@@ -3,9 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use perch_catalog::Model;
+use perch_catalog::{Model, Named};
 
 use crate::{Code, Pool, Result, Starter, blocking};
+
+/// What Ollama's clients add to a name that has no tag.
+pub const LATEST_TAG: &str = ":latest";
 
 impl Pool {
     /// Brings the list up to date. A model that was on, and whose files changed, is loaded again.
@@ -25,15 +28,24 @@ impl Pool {
         .await
     }
 
+    /// As of the last scan. `model:latest` is the model itself, unless it has a profile of that name.
+    pub(crate) fn look_up(&self, name: &str) -> Option<Arc<Model>> {
+        self.catalog().look_up(name).or_else(|| {
+            let untagged = name.strip_suffix(LATEST_TAG).filter(|rest| !rest.is_empty())?;
+            let Named { model, profile } = self.catalog().split(untagged)?;
+            profile.is_none().then_some(model)
+        })
+    }
+
     /// By id, alias or `org/repo`, as the files are now.
     pub(crate) async fn find(&self, name: &str) -> Result<Arc<Model>> {
-        if let Some(model) = self.catalog().look_up(name)
+        if let Some(model) = self.look_up(name)
             && let Some(model) = blocking(move || model.looks_unchanged().then_some(model)).await?
         {
             return Ok(model);
         }
         self.rescan().await?;
-        self.catalog().look_up(name).ok_or_else(|| match self.missing_named(name) {
+        self.look_up(name).ok_or_else(|| match self.missing_named(name) {
             Some(model) => Code::ModelNotFound.because(model.missing_notice()),
             None if name.is_empty() => Code::InvalidRequest
                 .because("Name a `model`, or make one the default with `is_default`."),
@@ -58,6 +70,7 @@ impl Pool {
     }
 
     pub(crate) fn missing_named(&self, name: &str) -> Option<Arc<Model>> {
+        let name = name.strip_suffix(LATEST_TAG).unwrap_or(name);
         let alias = |model: &Model| self.settings().model(&model.key).model_alias;
         self.missing()
             .into_iter()

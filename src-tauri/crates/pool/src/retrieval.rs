@@ -46,8 +46,16 @@ struct Inputs<F> {
     /// In bytes.
     sizes: Vec<usize>,
     truncates: bool,
+    /// The request's own limit on an input's tokens.
+    window: Option<u32>,
     /// Makes the passage of one input; told whether the model is a language model.
     write: F,
+}
+
+/// Scales a vector to a length of 1.
+pub fn normalise(vector: &mut [f32]) {
+    let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
+    vector.iter_mut().for_each(|value| *value /= length);
 }
 
 impl Pool {
@@ -56,21 +64,33 @@ impl Pool {
         ticket: &Ticket,
         request: EmbedRequest,
     ) -> Result<Retrieved<Vec<f32>>> {
+        self.embed_within(ticket, request, None).await
+    }
+
+    /// `window` takes the place of the model's `max_context_window` setting.
+    pub async fn embed_within(
+        &self,
+        ticket: &Ticket,
+        request: EmbedRequest,
+        window: Option<u32>,
+    ) -> Result<Retrieved<Vec<f32>>> {
         let EmbedRequest { model, inputs, dimensions, truncates } = request;
         let sizes = inputs.iter().map(RawInput::size).collect();
         let write = move |prompter: &Prompter, _, index: usize, limit| {
             prompter.passage(&inputs[index], limit)
         };
         let (mut encoded, settings) = self
-            .encode(ticket, &model, Inputs { kind: Kind::Embedding, sizes, truncates, write })
+            .encode(
+                ticket,
+                &model,
+                Inputs { kind: Kind::Embedding, sizes, truncates, window, write },
+            )
             .await?;
         for vector in &mut encoded.results {
             check_range("dimensions", dimensions, 1..=vector.len())?;
             vector.truncate(dimensions.unwrap_or(usize::MAX));
             if settings.normalises || dimensions.is_some() {
-                let length =
-                    vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
-                vector.iter_mut().for_each(|value| *value /= length);
+                normalise(vector);
             }
         }
         Ok(encoded)
@@ -85,7 +105,11 @@ impl Pool {
             false => prompter.pair(&query, &documents[index], limit),
         };
         let (encoded, settings) = self
-            .encode(ticket, &model, Inputs { kind: Kind::Reranker, sizes, truncates, write })
+            .encode(
+                ticket,
+                &model,
+                Inputs { kind: Kind::Reranker, sizes, truncates, window: None, write },
+            )
             .await?;
         let sigmoid = |logit: f32| (1.0 + (-logit).exp()).recip();
         let score = |logits: &Vec<f32>| match logits[..] {
@@ -111,7 +135,7 @@ impl Pool {
             + Send
             + 'static,
     {
-        let Inputs { kind, sizes, truncates, write } = inputs;
+        let Inputs { kind, sizes, truncates, window, write } = inputs;
         if !(1..=MAX_INPUTS).contains(&sizes.len()) {
             return Err(Code::InvalidRequest.because(format!(
                 "A request needs from 1 to {MAX_INPUTS} inputs, and this has {}.",
@@ -133,7 +157,8 @@ impl Pool {
                 "A language model can be pooled by its last token only.",
             ));
         }
-        let limits = [settings.max_tokens, stored.max_context_window.map(|window| window as usize)];
+        let window = window.or(self.merged_settings(&model, name).max_context_window);
+        let limits = [settings.max_tokens, window.map(|window| window as usize)];
         let limit = PassageLimit {
             tokens: limits.into_iter().flatten().fold(blueprint.context_window(), usize::min),
             truncates,

@@ -66,7 +66,7 @@ impl Pool {
 
     /// Cancels a load, or waits for the model's requests to end. Answers once the memory is back.
     pub async fn unload(&self, name: &str) -> Result<()> {
-        let model = match self.catalog().look_up(name).or_else(|| self.missing_named(name)) {
+        let model = match self.look_up(name).or_else(|| self.missing_named(name)) {
             Some(model) => model,
             None => self.find(name).await?,
         };

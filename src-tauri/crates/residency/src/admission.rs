@@ -223,7 +223,9 @@ impl State {
         }
         if ask.need.uses_weights() && !matches!(self.phase(&ask.model), Some(Phase::Leaving { .. }))
         {
-            let resident = Resident { phase: Phase::Loading, last_used: self.reading.now };
+            let keep_alive = self.models.get(&ask.model).and_then(|own| own.keep_alive);
+            let resident =
+                Resident { phase: Phase::Loading, last_used: self.reading.now, keep_alive };
             self.models.insert(ask.model.clone(), resident);
         }
         self.raise_claim(ask.id, Claim::StartedLoad);

@@ -13,8 +13,8 @@ pub use admission::{DEADLINE, MAX_WAITING};
 pub use ceiling::{Limits, SystemReading};
 pub use gauge::Capacity;
 pub use messages::{
-    Action, Ask, Cause, Component, Config, Event, ModelConfig, Need, Part, Reading, Refusal,
-    Shortage,
+    Action, Ask, Cause, Component, Config, Event, KeepAlive, ModelConfig, Need, Part, Reading,
+    Refusal, Shortage,
 };
 pub use reclaim::Forecast;
 pub use state::{Phase, State};
@@ -28,6 +28,7 @@ pub fn step(state: &mut State, event: Event) -> Vec<Action> {
         Event::Loaded(part) => state.finish_load(part),
         Event::LoadFailed(part) => state.fail_load(part),
         Event::TurnedOff(model) => state.turn_off(&model),
+        Event::KeptAlive(model, keep_alive) => state.keep_alive(model, keep_alive),
         Event::Freed => state.reclaims = state.reclaims.saturating_sub(1),
         Event::Configured(config) => state.config = config,
         Event::ReplyStalled(bytes) => state.relieve_reply(bytes),

@@ -75,6 +75,13 @@ pub struct ModelConfig {
     pub ttl: Option<Duration>,
 }
 
+/// How long a client wants a model to stay in memory after its last request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KeepAlive {
+    For(Duration),
+    Forever,
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Reading {
     /// Since any fixed moment.
@@ -103,6 +110,8 @@ pub enum Event {
     Loaded(Part),
     LoadFailed(Part),
     TurnedOff(String),
+    /// Replaces the model's `ttl` until it is unloaded. Nothing happens if it is not in memory.
+    KeptAlive(String, KeepAlive),
     /// One [`Action::Unload`] or [`Action::ShrinkCaches`] is complete.
     Freed,
     /// The settings or the catalog changed.

@@ -1,6 +1,8 @@
 //! The one order in which memory is won back: caches, then idle models, least recently used first.
 //! Admission, pressure, a stalled reply and the window's "will it fit" all plan with it.
 
+use std::time::Duration;
+
 use crate::messages::{Action, Ask, Cause, Component, Need, Part, Shortage};
 use crate::state::{Phase, State};
 
@@ -165,7 +167,7 @@ impl State {
     }
 
     fn reason_to_unload(&self, model: &str) -> Option<Cause> {
-        let (resident, config) = (&self.models[model], self.config.models.get(model));
+        let resident = &self.models[model];
         let mut asks =
             self.entries.values().map(|entry| &entry.ask).filter(|ask| ask.model == model);
         let is_outdated = |part: &Part| {
@@ -181,10 +183,10 @@ impl State {
                     .then_some(Cause::Unwanted)
             }
             _ if self.parts_of(model).iter().any(is_outdated) => Some(Cause::Outdated),
-            Phase::Loaded { .. } if !self.is_pinned(model) && asks.next().is_none() => {
-                let ttl = config?.ttl?;
-                (self.reading.now >= resident.last_used + ttl).then_some(Cause::Expired(ttl))
-            }
+            Phase::Loaded { .. } if asks.next().is_none() => self
+                .ttl(model)
+                .filter(|_| self.time_left(model) == Some(Duration::ZERO))
+                .map(Cause::Expired),
             Phase::Loading | Phase::Loaded { .. } => None,
         }
     }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::gauge::{Capacity, Gauge};
-use crate::messages::{Action, Ask, Cause, Component, Config, Need, Part, Reading, Refusal};
+use crate::messages::{
+    Action, Ask, Cause, Component, Config, KeepAlive, Need, Part, Reading, Refusal,
+};
 
 /// The state of a model that is in memory. Requests up to `last_ticket` were there when it entered
 /// that state, and are served before it is unloaded.
@@ -23,6 +25,7 @@ pub enum Phase {
 pub(crate) struct Resident {
     pub phase: Phase,
     pub last_used: Duration,
+    pub keep_alive: Option<KeepAlive>,
 }
 
 pub(crate) struct Slot {
@@ -154,6 +157,26 @@ impl State {
         self.parts.iter().filter(|(_, slot)| slot.model == model).map(|(part, _)| *part).collect()
     }
 
+    /// How much longer it stays if no request comes. `None` if it does not expire.
+    pub fn time_left(&self, model: &str) -> Option<Duration> {
+        let idle = self.reading.now.saturating_sub(self.models.get(model)?.last_used);
+        Some(self.ttl(model)?.saturating_sub(if self.is_busy(model) {
+            Duration::ZERO
+        } else {
+            idle
+        }))
+    }
+
+    /// A pin beats a client's keep-alive, which beats the model's setting.
+    pub(crate) fn ttl(&self, model: &str) -> Option<Duration> {
+        match self.models.get(model)?.keep_alive {
+            _ if self.is_pinned(model) => None,
+            Some(KeepAlive::For(ttl)) => Some(ttl),
+            Some(KeepAlive::Forever) => None,
+            None => self.config.models.get(model)?.ttl,
+        }
+    }
+
     pub(crate) fn bytes_of(&self, model: &str) -> u64 {
         Part::resident_of(&self.parts_of(model))
     }
@@ -279,6 +302,10 @@ impl State {
         if self.is_on(model) {
             self.set_phase(model, Phase::Leaving { last_ticket: self.newest_ticket });
         }
+    }
+
+    pub(crate) fn keep_alive(&mut self, model: String, keep_alive: KeepAlive) {
+        self.models.entry(model).and_modify(|resident| resident.keep_alive = Some(keep_alive));
     }
 
     pub(crate) fn set_phase(&mut self, model: &str, phase: Phase) {

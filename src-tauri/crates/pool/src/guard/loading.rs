@@ -167,6 +167,7 @@ impl Guard {
             }
             Cause::Pressure => "because memory was short".into(),
             Cause::StalledReply => "to let a reply go on".into(),
+            Cause::Expired(ttl) if ttl.is_zero() => "because a request's `keep_alive` was 0".into(),
             Cause::Expired(ttl) => format!("after {} s without a request", ttl.as_secs()),
             Cause::Outdated if self.catalog.is_searched(&model.dir) => {
                 return self.want_back(core, &model.key);
