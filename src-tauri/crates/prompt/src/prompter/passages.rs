@@ -84,8 +84,29 @@ impl Prompter {
     }
 
     pub fn passage(&self, input: &RawInput, limit: PassageLimit) -> Result<Passage> {
-        let passage = self.raw_tokens(input, limit.cut_to())?;
+        let passage = match input {
+            RawInput::Tokens(tokens) if !tokens.is_empty() => self.own_tokens(tokens, limit)?,
+            _ => self.raw_tokens(input, limit.cut_to())?,
+        };
         limit.check(passage.tokens.len()).map(|()| passage)
+    }
+
+    /// Another tokenizer's ids would give a wrong vector and no sign of it. They show in that they
+    /// lack the special tokens that this one puts around a text. A cut keeps those.
+    fn own_tokens(&self, tokens: &[u32], limit: PassageLimit) -> Result<Passage> {
+        let framed = |text| self.vocabulary.encode_framed(text, None, usize::MAX);
+        let (frame, sample) = (framed("")?.tokens, framed("a")?.tokens);
+        let (opening, closing) = frame.split_at(super::shared_length(&frame, &sample));
+        let is_known = tokens.iter().all(|&token| (token as usize) < self.vocabulary.size());
+        let text = tokens.strip_prefix(opening).and_then(|rest| rest.strip_suffix(closing));
+        let text = text.filter(|_| is_known).ok_or_else(|| {
+            Error::InvalidRequest(format!(
+                "The token ids are not this model's, since they {}. Send text, or ids from /tokenize. In LangChain, set `check_embedding_ctx_length` to false.",
+                if is_known { "lack its special tokens" } else { "go beyond its vocabulary" }
+            ))
+        })?;
+        let kept = &text[..text.len().min(limit.cut_to().saturating_sub(frame.len()))];
+        Ok(Passage { tokens: [opening, kept, closing].concat(), segments: Vec::new() })
     }
 
     /// A query and a document as one input, for a cross-encoder.
