@@ -1,5 +1,6 @@
 """What the server may read, and who may call it."""
 
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -111,3 +112,36 @@ def test_limits_refuse_at_once(tiny):
 def test_a_busy_port_is_named(tiny, tmp_path):
     port = str(tiny.http.base_url.port)
     assert port in run(tmp_path, "serve", "--port", port).stderr
+
+
+@pytest.mark.parametrize("origin", ["http://localhost:5173", "http://127.0.0.1:3000"])
+def test_a_page_on_localhost_can_call_and_read(shared_server, origin):
+    server, page = shared_server("--api-key", "k"), {"Origin": origin}
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    for route in ("/v1/chat/completions", "/api/chat"):
+        preflight = server.http.options(route, headers=page | asks)
+        assert preflight.status_code == 204
+        assert "POST" in preflight.headers["Access-Control-Allow-Methods"]
+        assert preflight.headers["Access-Control-Allow-Headers"] == "x-api-key"
+        for response in (preflight, server.http.post(route, headers=page)):
+            assert response.headers["Access-Control-Allow-Origin"] == origin
+    answer = server.http.get("/v1/models", headers=page | {"x-api-key": "k"}).raise_for_status()
+    assert answer.headers["Access-Control-Allow-Origin"] == origin
+
+
+def test_half_of_a_surrogate_pair_is_a_replacement_character(tiny):
+    def prompt_tokens(route, text):
+        messages = [{"role": "user", "content": text}]
+        body = {"model": "llama", "messages": messages, "input": text}
+        body |= {"max_tokens": 1, "max_output_tokens": 1, "options": {"num_predict": 1}}
+        response = tiny.http.post(route, content=json.dumps(body | {"stream": False, text: text}))
+        assert response.status_code == 200, response.text
+        return tiny.http.get("/v1/requests").json()[0]["prompt_tokens"]
+
+    for route in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/api/chat"):
+        assert prompt_tokens(route, "cut \ud83d") == prompt_tokens(route, "cut \ufffd") > 0
+    body = json.dumps(
+        {"model": "llama", "prompt": "\ude00 😀 \\ud83d", "add_special_tokens": False}
+    )
+    tokens = tiny.http.post("/tokenize", content=body).json()["tokens"]
+    assert tokens == tiny.encode("llama", "\ufffd 😀 \\ud83d")

@@ -3,6 +3,10 @@
 import json
 import shutil
 
+import anthropic
+import openai
+import pytest
+
 from support.chats import assert_equal, endless, ids_of, picture, user
 from support.checkpoints import copy, editing, editing_tensors
 from support.perch import refusal, run, wait_for
@@ -97,3 +101,33 @@ def test_a_damaged_settings_file_is_set_aside_and_reported(tmp_path):
     listed = run(tmp_path, "models", "--model-dir", TINY)
     assert "llama" in listed.stdout and "damaged" in listed.stderr
     assert (tmp_path / "settings.json.damaged-1").read_text() == '{"version": 1, "mod'
+
+
+def test_the_list_has_each_protocols_fields_and_the_aliases(serve, models):
+    copy("llama", models)
+    server = serve(models=models)
+    server.patch("llama", model_alias="bird", max_context_window=900)
+    server.patch("llama:short", max_context_window=90)
+    page = anthropic.Anthropic(base_url=server.url, api_key="unused").models.list()
+    assert (page.has_more, page.first_id, page.last_id) == (False, "llama", "bird")
+    assert [(m.type, m.display_name, m.max_model_len, m.context_length) for m in page] == [
+        ("model", "llama", 900, 900),
+        ("model", "llama:short", 90, 90),
+        ("model", "bird", 900, 900),
+    ]
+    assert page.data[0].created_at.tzinfo and page.data[2].alias_of == "llama"
+
+
+def test_the_sdks_do_not_retry_a_model_that_is_broken_or_too_large(serve, models):
+    (copy("llama", models, "broken") / "model.safetensors").write_bytes(b"broken")
+    copy("llama", models)
+    server = serve("--memory-limit", "64MB", models=models)
+    clients = [
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").chat.completions,
+        anthropic.Anthropic(base_url=server.url, api_key="unused").messages,
+    ]
+    for client in clients:
+        for model in ("broken", "llama"):
+            with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)):
+                client.create(model=model, messages=[user("Hello")], max_tokens=1)
+    assert [each["status"] for each in server.http.get("/v1/requests").json()] == [507, 409] * 2

@@ -7,12 +7,18 @@ import openai
 import pytest
 
 from support.chats import words
-from support.perch import refusal
+from support.perch import Server, refusal
 from support.places import FIXTURES, REAL_EMBEDDER, REAL_RERANKER
 
 MODELS = FIXTURES / "retrieval"
 EXPECTED = json.loads((MODELS / "expected.json").read_text())
 TEXTS = EXPECTED["texts"]
+
+
+@pytest.fixture(scope="module")
+def shared_models(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("home"), "--model-dir", MODELS) as server:
+        yield server
 
 
 def embed(server, model, texts=TEXTS, **options):
@@ -89,3 +95,37 @@ def test_refusals(serve):
     assert "reranker" in refusal(rerank(server, "xlmr-embedder"), 400, "invalid_request")
     assert refusal(server.patch("xlmr-embedder", model_type_override="llm"), 400, "invalid_request")
     assert len(rerank(server, "xlmr-reranker", top_n=2).json()["results"]) == 2
+
+
+def test_another_tokenizers_ids_are_refused_and_the_models_own_are_read(shared_models):
+    def post(tokens, **options):
+        body = {"model": "xlmr-embedder", "input": [tokens]} | options
+        return shared_models.http.post("/v1/embeddings", json=body)
+
+    def tokenize(text):
+        body = {"model": "xlmr-embedder", "prompt": text}
+        return shared_models.http.post("/tokenize", json=body).json()["tokens"]
+
+    own = tokenize("a wren")
+    for foreign in ([64, 289, 17], [15339, 1917], own[1:], own[:-1]):
+        assert "check_embedding_ctx_length" in refusal(post(foreign), 400, "invalid_request")
+    for text in ("a wren", words(900)):
+        vector = post(tokenize(text), truncate=True).json()["data"][0]["embedding"]
+        expected = embed(shared_models, "xlmr-embedder", text, extra_body={"truncate": True})
+        assert np.allclose(vector, expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("route", "model"), [("embeddings", "xlmr-embedder"), ("rerank", "xlmr-reranker")]
+)
+def test_the_truncate_setting_yields_to_a_profile_and_a_request(shared_models, route, model):
+    def passes(name, **options):
+        body = {"model": name, "input": words(900), "query": "a", "documents": [words(900)]}
+        response = shared_models.http.post(f"/v1/{route}", json=body | options)
+        return response.is_success or not refusal(response, 400, "context_length_exceeded")
+
+    assert not passes(model)
+    shared_models.patch(model, truncate=True).raise_for_status()
+    shared_models.patch(f"{model}:whole", truncate=False).raise_for_status()
+    assert passes(model) and not passes(model, truncate=False)
+    assert not passes(f"{model}:whole") and passes(f"{model}:whole", truncate=True)

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, AsHeaderName, HOST, ORIGIN};
+use axum::http::header::{AUTHORIZATION, AsHeaderName, HOST, ORIGIN, RETRY_AFTER};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
@@ -13,7 +13,10 @@ use perch_pool::{Code, Failure};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::Shared;
-use crate::error::ApiResult;
+use crate::error::{ApiResult, SHOULD_RETRY};
+
+/// They say only that Perch runs.
+const KEYLESS_PATHS: [&str; 2] = ["/", "/health"];
 
 #[derive(Default)]
 pub(crate) struct Access {
@@ -47,10 +50,9 @@ fn is_local(address: &str) -> bool {
 }
 
 impl Access {
-    fn lists_origin(&self, origin: &[u8]) -> bool {
-        self.origins
-            .iter()
-            .any(|allowed| allowed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin))
+    fn admits_origin(&self, origin: &str) -> bool {
+        let is_same = |allowed: &String| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin);
+        is_local(origin) || self.origins.iter().any(is_same)
     }
 
     fn admits_host(&self, address: &str) -> bool {
@@ -61,8 +63,7 @@ impl Access {
     }
 
     fn check_site(&self, headers: &HeaderMap) -> Result<(), Failure> {
-        let is_allowed = |origin: &str| is_local(origin) || self.lists_origin(origin.as_bytes());
-        if !header(headers, ORIGIN).is_none_or(is_allowed) {
+        if !header(headers, ORIGIN).is_none_or(|origin| self.admits_origin(origin)) {
             return Err(Code::Forbidden.because(
                 "Web pages from other sites may not call Perch, unless Settings or --allow-origin names them.",
             ));
@@ -94,15 +95,16 @@ impl Access {
 }
 
 /// A request passes the `Origin` and `Host` check, then CORS, then the key check. So a foreign
-/// page's preflight gets 403, a listed page's needs no key, and a listed page can read a 401.
+/// page's preflight gets 403, a local or listed page's needs no key, and it can read a 401.
 pub(crate) fn protect(routes: Router, shared: &Shared) -> Router {
     let policy = shared.policy.clone();
     let cors = CorsLayer::new()
         .allow_origin(AllowOrigin::predicate(move |origin, _| {
-            policy.lock().access.lists_origin(origin.as_bytes())
+            origin.to_str().is_ok_and(|origin| policy.lock().access.admits_origin(origin))
         }))
         .allow_methods([Method::GET, Method::POST, Method::PATCH, Method::DELETE])
-        .allow_headers(AllowHeaders::mirror_request());
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([RETRY_AFTER, SHOULD_RETRY]);
     routes
         .layer(from_fn_with_state(shared.clone(), require_key))
         .layer(cors)
@@ -129,7 +131,7 @@ async fn require_key(
     request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    if request.uri().path() != "/health" {
+    if !KEYLESS_PATHS.contains(&request.uri().path()) {
         shared.policy.lock().access.check_key(request.headers())?;
     }
     Ok(next.run(request).await)

@@ -2,10 +2,13 @@
 
 use axum::Json;
 use axum::http::header::RETRY_AFTER;
-use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use perch_pool::{Code, Failure};
 use serde_json::{Value, json};
+
+/// OpenAI's and Anthropic's SDKs retry a 409 or a 5xx unless this header says not to.
+pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 pub(crate) struct ApiError(pub Failure);
 
@@ -19,6 +22,11 @@ impl From<Failure> for ApiError {
 
 pub(crate) fn invalid(message: impl Into<String>) -> Failure {
     Code::InvalidRequest.because(message)
+}
+
+/// As clients see it, such as `model_not_found`.
+pub(crate) fn code_name(code: Code) -> String {
+    json!(code).as_str().unwrap_or_default().to_owned()
 }
 
 impl ApiError {
@@ -59,6 +67,9 @@ impl IntoResponse for ApiError {
         let mut response = (self.status(), Json(self.envelope())).into_response();
         if self.status() == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("2"));
+        }
+        if matches!(self.status(), StatusCode::CONFLICT | StatusCode::INSUFFICIENT_STORAGE) {
+            response.headers_mut().insert(SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         response.extensions_mut().insert(self.0);
         response

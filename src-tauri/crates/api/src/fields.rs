@@ -13,6 +13,15 @@ pub(crate) struct Fields<'a> {
     path: String,
 }
 
+/// serde quotes a string of the wrong type whole, which would crowd out what it expected.
+fn without_string(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    match text.split_once(" \"").zip(text.rsplit_once('"')) {
+        Some(((before, _), (_, after))) => format!("{before}{after}"),
+        None => text,
+    }
+}
+
 impl<'a> Fields<'a> {
     pub fn new(map: &'a Map<String, Value>) -> Self {
         Self { map, path: String::new() }
@@ -29,7 +38,7 @@ impl<'a> Fields<'a> {
 
     pub fn get<T: Deserialize<'a>>(&self, name: &str) -> Result<Option<T>> {
         Option::deserialize(self.raw(name)).map_err(|error| {
-            self.invalid(name, &format!("is not valid: {:.200}", error.to_string()))
+            self.invalid(name, &format!("is not valid: {:.200}", without_string(&error)))
         })
     }
 
@@ -101,6 +110,11 @@ impl<'a> Fields<'a> {
     fn nested(&self, name: &str, value: &'a Value) -> Result<Fields<'a>> {
         let map = value.as_object().ok_or_else(|| self.invalid(name, "must be an object"))?;
         Ok(Fields { map, path: format!("{}{name}.", self.path) })
+    }
+
+    /// The same fields, with errors placed at `name`: for a value that is not an object.
+    pub fn at(&self, name: &str) -> Fields<'a> {
+        Fields { map: self.map, path: format!("{}{name}.", self.path) }
     }
 
     pub fn place(&self) -> &str {

@@ -11,7 +11,9 @@ mod common;
 mod error;
 mod fields;
 mod images;
+mod metrics;
 mod models;
+mod ollama;
 mod openai;
 mod request_log;
 mod responses;
@@ -64,6 +66,7 @@ impl FromRef<Shared> for responses::Store {
 fn routes(shared: Shared) -> Router {
     let routes = Router::new()
         .route("/health", get(health))
+        .route("/metrics", get(metrics::scrape))
         .route("/v1/status", get(status))
         .route("/v1/requests", get(request_log::list))
         .route("/v1/trials", post(benchmarks::run))
@@ -83,11 +86,13 @@ fn routes(shared: Shared) -> Router {
         .route("/v1/rerank", post(retrieval::rerank))
         .route("/tokenize", post(tokenize::encode))
         .route("/detokenize", post(tokenize::decode))
+        .merge(ollama::routes())
         .fallback(error::no_route)
         .method_not_allowed_fallback(error::wrong_method)
         .with_state(shared.clone());
     access::protect(routes, &shared)
-        .layer(from_fn_with_state(shared.request_log, request_log::keep))
+        .layer(from_fn_with_state(shared, request_log::keep))
+        .layer(from_fn(ollama::rewrap_errors))
         .layer(from_fn(anthropic::rewrap_errors))
 }
 

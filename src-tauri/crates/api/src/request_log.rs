@@ -1,11 +1,13 @@
 //! The most recent requests: timings, cache hits and errors. No prompt or reply gets in.
 
+mod redaction;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
@@ -14,6 +16,8 @@ use perch_pool::{ChatEvent, ChatRequest, Code, Failure, Observer, Pool, Reply, R
 use serde::Serialize;
 
 use crate::Shared;
+use crate::error::code_name;
+use crate::metrics::{Metrics, Route};
 
 const KEPT: usize = 200;
 
@@ -42,18 +46,22 @@ pub struct RequestRecord {
 }
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct RequestLog(Arc<Mutex<VecDeque<RequestRecord>>>);
+pub(crate) struct RequestLog {
+    records: Arc<Mutex<VecDeque<RequestRecord>>>,
+    pub metrics: Metrics,
+}
 
 impl RequestLog {
     pub fn list(&self) -> Vec<RequestRecord> {
-        self.0.lock().iter().cloned().collect()
+        self.records.lock().iter().cloned().collect()
     }
 }
 
 /// Enters the log when both its handler and its reply have let go of it.
-#[derive(Debug)]
 struct Pending {
+    pool: Pool,
     request_log: RequestLog,
+    route: Route,
     since: Instant,
     /// Polling would crowd out all else, so successful GET requests are not logged.
     is_read: bool,
@@ -64,20 +72,50 @@ struct Pending {
 struct Progress {
     record: RequestRecord,
     open_replies: usize,
+    /// The record names a model that answered, and not whatever the client sent.
+    is_served: bool,
 }
 
 impl RequestRecord {
-    fn fail(&mut self, failure: &Failure) {
-        let may_quote =
-            matches!(failure.code, Code::InvalidRequest | Code::InvalidImage | Code::DeviceError);
+    /// `template` is the source of the model's chat template, or empty.
+    fn fail(&mut self, failure: &Failure, template: &str) {
         self.error = Some(failure.code);
-        self.error_message = (!may_quote).then(|| failure.message.clone());
+        self.error_message = Some(redaction::redact(failure, template));
+    }
+
+    fn log_failure(&self) {
+        let Some((code, message)) = self.error.zip(self.error_message.as_ref()) else { return };
+        let model = self.model.as_ref().map(|name| format!(" for {name:?}")).unwrap_or_default();
+        tracing::warn!("{}{model} failed with {}: {message}", self.route, code_name(code));
+    }
+}
+
+impl Pending {
+    async fn fail(&self, failure: &Failure) {
+        let mut template = None;
+        if redaction::is_from_template(failure) {
+            let model = self.progress.lock().record.model.clone().unwrap_or_default();
+            template = self.pool.chat_template(&model).await.ok().flatten();
+        }
+        self.progress.lock().record.fail(failure, &template.unwrap_or_default());
+    }
+
+    fn serve(&self, model: &str, prompt_tokens: usize) {
+        let Progress { record, is_served, .. } = &mut *self.progress.lock();
+        (record.model, *is_served) = (Some(model.to_owned()), true);
+        record.prompt_tokens += prompt_tokens;
+    }
+}
+
+impl std::fmt::Debug for Pending {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.progress.fmt(formatter)
     }
 }
 
 impl Observer for Pending {
     fn see(&self, event: &Result<ChatEvent>) {
-        let Progress { record, open_replies } = &mut *self.progress.lock();
+        let Progress { record, open_replies, .. } = &mut *self.progress.lock();
         match event {
             Ok(ChatEvent::Progress { .. } | ChatEvent::Output { .. }) => return,
             Ok(ChatEvent::Done(summary)) => {
@@ -87,7 +125,7 @@ impl Observer for Pending {
                 record.cached_tokens += summary.stats.cached_tokens;
                 record.completion_tokens += summary.completion_tokens;
             }
-            Err(failure) => record.fail(failure),
+            Err(failure) => record.fail(failure, ""),
         }
         *open_replies = open_replies.saturating_sub(1);
     }
@@ -95,40 +133,53 @@ impl Observer for Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        let Progress { record, open_replies } = self.progress.get_mut();
+        let Progress { record, open_replies, is_served } = self.progress.get_mut();
+        record.log_failure();
         if record.error.is_none() && (*open_replies > 0 || record.status.is_none()) {
-            record.fail(&Code::Cancelled.because("The client left."));
+            record.fail(&Code::Cancelled.because("The client left."), "");
         }
+        self.request_log.metrics.count(&self.route, record, *is_served, self.since.elapsed());
         if !self.is_read || record.error.is_some() {
             record.milliseconds = self.since.elapsed().as_millis() as u64;
-            let mut records = self.request_log.0.lock();
+            let mut records = self.request_log.records.lock();
             records.push_front(std::mem::take(record));
             records.truncate(KEPT);
         }
     }
 }
 
-pub(crate) async fn keep(
-    State(request_log): State<RequestLog>,
-    request: Request,
-    next: Next,
-) -> Response {
+pub(crate) async fn keep(State(shared): State<Shared>, request: Request, next: Next) -> Response {
     let record = RequestRecord {
         time: UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs()),
         route: format!("{:.10} {:.120}", request.method().as_str(), request.uri().path()),
         ..RequestRecord::default()
     };
     let pending = Arc::new(Pending {
-        request_log,
+        pool: shared.pool,
+        request_log: shared.request_log,
+        route: Route::new(request.method(), request.extensions().get::<MatchedPath>()),
         since: Instant::now(),
         is_read: [Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()),
-        progress: Mutex::new(Progress { record, open_replies: 0 }),
+        progress: Mutex::new(Progress { record, open_replies: 0, is_served: false }),
     });
     let response = CURRENT.scope(pending.clone(), next.run(request)).await;
-    let mut progress = pending.progress.lock();
-    progress.record.status = Some(response.status().as_u16());
-    response.extensions().get::<Failure>().inspect(|failure| progress.record.fail(failure));
+    pending.progress.lock().record.status = Some(response.status().as_u16());
+    if let Some(failure) = response.extensions().get::<Failure>() {
+        pending.fail(failure).await;
+    }
     response
+}
+
+/// Enters the model that the current request asks for, so that any refusal can name it.
+pub(crate) fn name_model(name: &str) {
+    if !name.is_empty() {
+        CURRENT.with(|pending| pending.progress.lock().record.model = Some(format!("{name:.200}")));
+    }
+}
+
+/// Enters an answer that is not a reply, such as embeddings.
+pub(crate) fn served(model: &str, prompt_tokens: usize) {
+    CURRENT.with(|pending| pending.serve(model, prompt_tokens));
 }
 
 /// `Pool::chat`, with the reply's figures entered under the current request.
@@ -147,21 +198,32 @@ pub(crate) fn follow<F: Future<Output = Result<Reply>>>(
     model: &str,
     start: F,
 ) -> impl Future<Output = Result<Reply>> + use<F> {
-    let pending = CURRENT.get();
-    {
-        let Progress { record, open_replies } = &mut *pending.progress.lock();
-        record.model = Some(format!("{model:.200}"));
-        *open_replies += 1;
-    }
+    name_model(model);
+    let (pending, start) = (CURRENT.get(), watch(start));
     async move {
-        let mut reply = start.await.inspect_err(|failure| pending.see(&Err(failure.clone())))?;
-        {
-            let record = &mut pending.progress.lock().record;
-            record.model = Some(reply.model.clone());
-            record.prompt_tokens += reply.prompt_tokens;
-        }
+        let mut reply = start.await?;
+        pending.serve(&reply.model, reply.prompt_tokens);
+        pending.progress.lock().open_replies += 1;
         reply.observer = Some(pending);
         Ok(reply)
+    }
+}
+
+/// Keeps the current request open until `work` ends, and enters its failure.
+pub(crate) fn watch<T, F: Future<Output = Result<T>>>(
+    work: F,
+) -> impl Future<Output = Result<T>> + use<T, F> {
+    let pending = CURRENT.get();
+    pending.progress.lock().open_replies += 1;
+    async move {
+        let outcome = work.await;
+        pending.progress.lock().open_replies -= 1;
+        let failure = match outcome {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        };
+        pending.fail(&failure).await;
+        Err(failure)
     }
 }
 

@@ -5,15 +5,21 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use perch_pool::{EmbedRequest, Pool, RerankRequest};
+use perch_pool::{EmbedRequest, Pool, RerankRequest, Result};
 use serde_json::{Value, json};
 
 use crate::blocks::random_id;
 use crate::body::Body;
 use crate::common::{NUMBER_JSON_BYTES, reserve_for_answer};
 use crate::error::ApiResult;
+use crate::request_log;
 
 const BASE64_NUMBER_BYTES: u64 = 24;
+
+/// The request's own `truncate`, or else its profile's or its model's.
+pub(crate) async fn truncates(pool: &Pool, model: &str, own: Option<bool>) -> Result<Option<bool>> {
+    Ok(own.or(pool.settings_in_force(model).await?.truncate))
+}
 
 pub(crate) async fn embed(State(pool): State<Pool>, body: Body) -> ApiResult<Response> {
     let read = body.translate(|body, _| {
@@ -23,18 +29,14 @@ pub(crate) async fn embed(State(pool): State<Pool>, body: Body) -> ApiResult<Res
             _ => return Err(body.invalid("encoding_format", "must be float or base64")),
         };
         let (model, inputs) = (body.get("model")?.unwrap_or_default(), body.inputs("input")?);
-        Ok((
-            EmbedRequest {
-                model,
-                inputs,
-                dimensions: body.get("dimensions")?,
-                truncates: body.flag("truncate")?,
-            },
-            is_base64,
-        ))
+        let request =
+            EmbedRequest { model, inputs, dimensions: body.get("dimensions")?, truncates: false };
+        Ok((request, body.get("truncate")?, is_base64))
     });
-    let ((request, is_base64), ticket) = read.await?;
+    let ((mut request, truncate, is_base64), ticket) = read.await?;
+    request.truncates = truncates(&pool, &request.model, truncate).await?.unwrap_or(false);
     let embedded = pool.embed(&ticket, request).await?;
+    request_log::served(&embedded.model, embedded.tokens);
     drop(ticket);
     let numbers: usize = embedded.results.iter().map(Vec::len).sum();
     let bytes_each = if is_base64 { BASE64_NUMBER_BYTES } else { NUMBER_JSON_BYTES };
@@ -71,12 +73,19 @@ pub(crate) async fn rerank(State(pool): State<Pool>, body: Body) -> ApiResult<Js
             query,
             documents,
             instruction: body.get("instruction")?,
-            truncates: body.flag("truncate")?,
+            truncates: false,
         };
-        Ok((request, returned, body.get::<std::num::NonZero<usize>>("top_n")?))
+        Ok((
+            request,
+            body.get("truncate")?,
+            returned,
+            body.get::<std::num::NonZero<usize>>("top_n")?,
+        ))
     });
-    let ((request, returned, top_n), ticket) = read.await?;
+    let ((mut request, truncate, returned, top_n), ticket) = read.await?;
+    request.truncates = truncates(&pool, &request.model, truncate).await?.unwrap_or(false);
     let scored = pool.rerank(&ticket, request).await?;
+    request_log::served(&scored.model, scored.tokens);
     let mut ranked: Vec<(usize, f32)> = scored.results.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let results =

@@ -4,6 +4,7 @@
 //! waits with nothing in hand, and one that is cut short or names no model unloads nothing.
 
 mod outline;
+mod surrogates;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,16 +13,16 @@ use axum::body::BodyDataStream;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_LENGTH;
 use futures_util::StreamExt;
-use perch_pool::{Bytes, Code, Hold, Pool, Result, Ticket, blocking};
+use perch_pool::{Bytes, Code, Hold, Pool, Result, Ticket, blocking, without_hub_host};
 use serde_json::{Map, Value};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::outline::Outline;
-use crate::Shared;
 use crate::error::{ApiError, invalid};
 use crate::fields::Fields;
 use crate::images::{ImagePolicy, ImageReader};
 use crate::spool::Spool;
+use crate::{Shared, ollama, request_log};
 
 const MAX_BODY_BYTES: u64 = 256 << 20;
 /// Smaller bodies pass as the process's overhead.
@@ -84,9 +85,12 @@ impl FromRequest<Shared> for Body {
             .headers()
             .get(CONTENT_LENGTH)
             .and_then(|value| value.to_str().ok()?.parse().ok());
+        let is_ollama = ollama::serves(request.uri());
         let mut chunks = request.into_body().into_data_stream();
         let received = receive(&mut chunks, declared, &pool, &ticket).await;
         let (spool, outline, place) = received.inspect_err(|_| discard(chunks))?;
+
+        request_log::name_model(&outline.model().unwrap_or_default());
 
         let (size, nodes) = (spool.size(), outline.values * BYTES_PER_VALUE);
         let mut memory = None;
@@ -94,16 +98,21 @@ impl FromRequest<Shared> for Body {
             let model = outline
                 .model()
                 .map_err(|cause| invalid(format!("The body is not valid JSON: {cause}.")))?;
+            let model = if is_ollama { without_hub_host(&model) } else { &model };
             // No model is unloaded to read what will be refused.
             let ticket =
                 if outline.looks_oversized() { ticket.clone().sparing() } else { ticket.clone() };
             let hold = pool
-                .reserve_input(&ticket, &model, size * COPIES + nodes, outline.longest_image > 0)
+                .reserve_input(&ticket, model, size * COPIES + nodes, outline.longest_image > 0)
                 .await?;
             memory = Some((hold, size + nodes));
         }
         drop(place);
-        let parse = move || Result::Ok((serde_json::from_slice(&spool.into_bytes()?), memory));
+        let parse = move || {
+            let mut bytes = spool.into_bytes()?;
+            surrogates::replace_unpaired(&mut bytes);
+            Result::Ok((serde_json::from_slice(&bytes), memory))
+        };
         let (parsed, memory) = blocking(parse).await??;
         match parsed.map_err(|error| invalid(format!("The body is not valid JSON: {error}.")))? {
             Value::Object(fields) => Ok(Self {

@@ -9,6 +9,8 @@ use perch_pool::{MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
 const MAX_STRING_BYTES: usize = 1024;
 /// The keys under which the protocols put an image's base64.
 const IMAGE_KEYS: [&[u8]; 3] = [b"url", b"image_url", b"data"];
+/// Ollama's key for a list of them.
+const IMAGE_LIST_KEY: &[u8] = b"images";
 
 #[derive(Default)]
 pub(super) struct Outline {
@@ -22,6 +24,8 @@ pub(super) struct Outline {
     string_bytes: usize,
     /// Of the value that is being read. Empty in a list.
     key: Vec<u8>,
+    /// The depth of the list of images that is being read.
+    image_list: Option<i64>,
     model: Vec<u8>,
     text_bytes: usize,
     pub longest_image: usize,
@@ -54,8 +58,16 @@ impl Outline {
     fn read_syntax(&mut self, byte: u8) -> usize {
         self.values += u64::from(matches!(byte, b',' | b':' | b'[' | b'{'));
         match byte {
-            b'{' | b'[' => self.depth += 1,
-            b'}' | b']' => self.depth -= 1,
+            b'{' | b'[' => {
+                self.depth += 1;
+                if byte == b'[' && self.key == IMAGE_LIST_KEY {
+                    self.image_list = Some(self.depth);
+                }
+            }
+            b'}' | b']' => {
+                self.image_list.take_if(|depth| *depth == self.depth);
+                self.depth -= 1;
+            }
             b':' => self.key.clone_from(&self.string),
             b',' => self.key.clear(),
             b'"' => {
@@ -94,7 +106,7 @@ impl Outline {
         self.is_in_string = false;
         match &self.key[..] {
             b"model" if self.depth == 1 => self.model.clone_from(&self.string),
-            key if IMAGE_KEYS.contains(&key) => {
+            key if IMAGE_KEYS.contains(&key) || self.image_list == Some(self.depth) => {
                 self.longest_image = self.longest_image.max(self.string_bytes)
             }
             _ => self.text_bytes += self.string_bytes,
@@ -120,6 +132,20 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn each_string_in_a_list_of_images_is_an_image_and_none_after_it(
+            images in prop::collection::vec("[a-z]{0,40}", 0..4),
+            text in "[a-z]{50}",
+        ) {
+            let outline = |images: &[String]| {
+                let mut outline = Outline::default();
+                outline.extend(json!({"images": images, "stop": [text, text]}).to_string().as_bytes());
+                outline
+            };
+            prop_assert_eq!(outline(&images).longest_image, images.iter().map(String::len).max().unwrap_or(0));
+            prop_assert_eq!(outline(&images).text_bytes, outline(&[]).text_bytes);
+        }
+
         #[test]
         fn it_finds_the_model_in_any_chunks_and_sees_a_body_that_is_cut_short(
             (model, text) in (r#"[a-z"\\é/]{0,9}"#, r#"(model|["\\:,\[\]{} ])*"#),
