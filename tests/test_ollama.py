@@ -209,7 +209,6 @@ def test_format(client):
         ("chat", {"format": "yaml"}, "format"),
         ("chat", {"think": 3}, "think"),
         ("chat", {"keep_alive": "soon"}, "keep_alive"),
-        ("chat", {"truncate": True}, "truncate"),
         ("chat", {"options": {"mirostat": 2}}, "options.mirostat"),
         ("chat", {"options": {"repeat_last_n": 8}}, "options.repeat_last_n"),
         ("chat", {"options": {"repeat_penalty": -1}}, "options.repeat_penalty"),

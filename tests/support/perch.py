@@ -121,7 +121,8 @@ class Api:
         return self.http.post("/detokenize", json=body).json()["prompt"]
 
     def models(self):
-        return {model["id"]: model for model in self.http.get("/v1/models").json()["data"]}
+        listed = self.http.get("/v1/models").json()["data"]
+        return {model["id"]: model for model in listed if "alias_of" not in model}
 
     def state(self, model):
         return self.models().get(model, {}).get("state")

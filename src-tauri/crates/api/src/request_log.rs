@@ -41,7 +41,7 @@ pub struct RequestRecord {
     pub cached_tokens: usize,
     pub completion_tokens: usize,
     pub error: Option<Code>,
-    /// Left out where it could quote the request.
+    /// Without any part that could quote the request.
     pub error_message: Option<String>,
 }
 

@@ -4,9 +4,9 @@ use perch_pool::{ChatRequest, Message, OutputFormat, Part, RawInput, Result, Rol
 use serde_json::{Value, json};
 
 use super::{model_name, options};
-use crate::common;
 use crate::fields::Fields;
 use crate::images::ImageReader;
+use crate::{common, tools};
 
 /// A call that no result has answered yet.
 struct OpenCall {
@@ -24,8 +24,9 @@ pub(super) fn chat(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
         if !matches!(tool.get("type")?, None | Some("" | "function")) {
             return Err(tool.invalid("type", "must be function"));
         }
-        conversation.tools.push(common::tool(&function(&tool)?, "parameters")?);
+        conversation.tools.push(tools::tool(&function(&tool)?, "parameters")?);
     }
+    images.allow_placeholders(!conversation.tools.is_empty());
     let mut open_calls = Vec::new();
     for (index, fields) in body.children("messages")?.iter().enumerate() {
         conversation.messages.push(message(fields, index, images, &mut open_calls)?);
@@ -33,6 +34,7 @@ pub(super) fn chat(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
     let ends_in_reply =
         conversation.messages.last().is_some_and(|last| last.role == Role::Assistant);
     conversation.continues_reply = ends_in_reply && open_calls.is_empty();
+    request.omitted = images.omitted();
     Ok(request)
 }
 
@@ -65,12 +67,6 @@ pub(super) fn generate(body: &Fields, images: &ImageReader) -> Result<ChatReques
 }
 
 fn shared_fields(body: &Fields) -> Result<ChatRequest> {
-    for name in ["truncate", "shift"] {
-        if body.flag(name)? {
-            return Err(body
-                .invalid(name, "must be false, because Perch drops nothing from a conversation"));
-        }
-    }
     let mut request = ChatRequest { model: model_name(body)?, ..Default::default() };
     options::read(body, &mut request)?;
     request.options.max_image_side = body.get("max_image_side")?;
@@ -144,7 +140,7 @@ fn message(
         let id = text(call, "id")?.map_or_else(|| format!("call_{index}_{number}"), String::from);
         let function = function(call)?;
         let name: &str = function.require("name")?;
-        common::add_call(&mut message, &json!(id), name, function.raw("arguments"));
+        tools::add_call(&mut message, &json!(id), name, function.raw("arguments"));
         open_calls.push(OpenCall { id, name: name.into() });
     }
     Ok(message)

@@ -44,6 +44,8 @@ impl Pool {
     /// One notice stands for each model, however many steps send the same history again.
     pub(super) fn report_omitted(&self, model: &str, causes: &[String]) {
         let Some(cause) = causes.last() else { return };
+        // What follows a colon may quote an address from the request, and notices are logged.
+        let cause = cause.split_once(": ").map_or(cause.clone(), |(start, _)| format!("{start}."));
         let subject = format!("A request to {model} had ");
         let text = match causes.len() {
             1 => format!("{subject}an attachment that the model was not shown. {cause}"),
