@@ -113,6 +113,7 @@ def test_episodes_leave_a_history_without_reasoning_as_the_template_writes_it(se
         ("Qwen3.8-27B", "minimal", "set to low"),
         ("Qwen3.8-27B", "high", "set to xhigh"),
         ("Qwen3.8-27B", "unheard-of", "set to xhigh"),
+        ("Qwen3.8-2.4T-A95B", "none", "set to low"),
         ("GLM-5.2", "low", "Effort: High"),
         ("gpt-oss", "low", "Reasoning: low"),
     ],

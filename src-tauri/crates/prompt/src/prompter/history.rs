@@ -83,7 +83,7 @@ fn is_empty_reply(message: &Message) -> bool {
 
 fn alternate(messages: Vec<Message>) -> Vec<Message> {
     let (mut turns, mut due) = (Vec::<Message>::new(), Role::User);
-    for mut message in messages {
+    for message in messages {
         let role = message.role;
         if !matches!(role, Role::User | Role::Assistant) {
             turns.push(message);
@@ -92,8 +92,9 @@ fn alternate(messages: Vec<Message>) -> Vec<Message> {
         let is_answer = role == Role::Assistant && message.calls().is_empty();
         match turns.last_mut() {
             _ if role == due => turns.push(message),
-            Some(last) if last.role == role && last.calls().is_empty() => {
-                last.fields.append(&mut message.fields);
+            Some(last)
+                if last.role == role && last.calls().is_empty() && message.calls().is_empty() =>
+            {
                 append(last, message);
             }
             _ => {

@@ -53,6 +53,8 @@ impl TemplateFormat {
             no_empty_reply: !self.keeps(&[&user, &say(Role::Assistant, ""), &marked(Role::User)]),
             ..TurnRules::default()
         };
+        let off = Map::from_iter([("enable_thinking".into(), false.into())]);
+        self.always_thinks = self.sample(&[&user], off).is_none();
         self.probe_efforts(source, &user);
         self.probe_calls(source, &user);
         if self.calls.is_none() {

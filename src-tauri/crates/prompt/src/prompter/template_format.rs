@@ -30,6 +30,8 @@ pub(super) struct TemplateFormat {
     pub omits_calls: bool,
     /// A new turn of the user's changes how it writes the earlier ones.
     pub rewrites_history: bool,
+    /// It refuses to have reasoning turned off.
+    pub always_thinks: bool,
     /// The levels of `reasoning_effort` that it knows, as indices into [`EFFORTS`].
     pub efforts: Vec<usize>,
     /// `None` if it drops tools, or writes calls in a format that Perch does not read.
@@ -59,6 +61,7 @@ impl TemplateFormat {
             folds_system: false,
             omits_calls: false,
             rewrites_history: false,
+            always_thinks: false,
             efforts: Vec::new(),
             calls: None,
             thinking: THINKING
@@ -141,8 +144,13 @@ impl TemplateFormat {
     }
 
     /// Replaces a level that the template does not know with the nearest one that it does, the
-    /// higher of two. Any other word gets the template's default.
+    /// higher of two. Any other word gets the template's default. Reasoning that cannot be
+    /// turned off gets the lowest level.
     fn choose_effort(&self, variables: &mut Map<String, Value>) {
+        if self.always_thinks && variables.get("enable_thinking") == Some(&false.into()) {
+            variables.remove("enable_thinking");
+            variables.insert("reasoning_effort".into(), EFFORTS[0].into());
+        }
         let Some(asked) = variables.get("reasoning_effort").filter(|_| !self.efforts.is_empty())
         else {
             return;
