@@ -92,7 +92,8 @@ pub async fn reveal_model(pool: State<'_, Pool>, id: String) -> Result<(), Failu
 pub async fn trash_model(pool: State<'_, Pool>, id: String) -> Result<(), Failure> {
     let files = pool.model_files(&id).await?;
     pool.unload(&id).await?;
-    blocking(move || desktop::move_to_trash(&files)).await??;
+    let moved = blocking(move || perch_catalog::move_to_trash(&files)).await?;
+    moved.map_err(desktop::failed("It was not moved to the Trash"))?;
     pool.rescan().await
 }
 

@@ -7,7 +7,6 @@ mod post;
 pub mod shortcut;
 
 use std::fmt::Display;
-use std::path::PathBuf;
 
 use arboard::Clipboard;
 use parking_lot::Mutex;
@@ -35,17 +34,4 @@ pub fn copy(text: String) -> Result<(), Failure> {
     let copied =
         Clipboard::new().and_then(|clipboard| OWNER.lock().insert(clipboard).set_text(text));
     copied.map_err(failed("Nothing was copied"))
-}
-
-pub fn move_to_trash(paths: &[PathBuf]) -> Result<(), Failure> {
-    let context = trash::TrashContext::default();
-    // The default scripts the Finder, which would need the user's permission.
-    #[cfg(target_os = "macos")]
-    let context = {
-        use trash::macos::{DeleteMethod, TrashContextExtMacos};
-        let mut context = context;
-        context.set_delete_method(DeleteMethod::NsFileManager);
-        context
-    };
-    context.delete_all(paths).map_err(failed("It was not moved to the Trash"))
 }

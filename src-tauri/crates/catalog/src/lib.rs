@@ -19,9 +19,10 @@ use perch_settings::{Home, Notify, Settings, Store};
 
 pub use drafter::Drafter;
 pub use folders::{Folder, Origin, watch};
-pub use model::{Fault, Model};
+pub use model::{Fault, Model, generation_defaults, quantization_of};
 pub use names::Named;
 pub use other_apps::{OtherAppFolder, OtherApps, omlx_model_settings};
+pub use trash::{move_to_trash, own_files};
 
 use self::discover::{Found, discover};
 use self::registry::{Identity, Registry};

@@ -73,6 +73,24 @@ pub(crate) fn new_version() -> u64 {
     LAST.fetch_add(1, Ordering::Relaxed)
 }
 
+/// Such as `4-bit`, for the model in `dir`.
+pub fn quantization_of(dir: &Path) -> Option<String> {
+    quantization(&read_config(dir).ok()?)
+}
+
+fn quantization(config: &Value) -> Option<String> {
+    config["quantization"]["bits"].as_u64().map(|bits| format!("{bits}-bit"))
+}
+
+/// What applies to the model in `dir` where no setting does, apart from its context window.
+pub fn generation_defaults(dir: &Path) -> ModelSettings {
+    defaults(&generation_config(dir), None)
+}
+
+fn generation_config(dir: &Path) -> Value {
+    read_json(&dir.join("generation_config.json")).ok().flatten().unwrap_or_default()
+}
+
 impl Model {
     pub(crate) fn missing(Identity { key, id }: Identity, dir: PathBuf) -> Self {
         let reason =
@@ -111,7 +129,6 @@ impl Model {
                 reason: "Judged by the config alone, because the weights cannot be read.".into(),
             });
         let blueprint = checkpoint.and_then(|checkpoint| Blueprint::new(checkpoint, precision));
-        let generation = read_json(&dir.join("generation_config.json")).ok().flatten();
         let window = blueprint.as_ref().ok().map(|blueprint| blueprint.context_window());
         let is_encoder =
             blueprint.as_ref().is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
@@ -126,8 +143,8 @@ impl Model {
                 .metadata()
                 .map_or(0, |file| file.len()),
             family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
-            quantization: config["quantization"]["bits"].as_u64().map(|bits| format!("{bits}-bit")),
-            defaults: defaults(&generation.unwrap_or_default(), window),
+            quantization: quantization(&config),
+            defaults: defaults(&generation_config(&dir), window),
             blueprint: blueprint.map(Arc::new).map_err(sentence),
             stamp: Mutex::new(Some(stamp)),
             name,

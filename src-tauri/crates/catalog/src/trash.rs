@@ -1,4 +1,4 @@
-//! Which files are a model's own, and so may go to the Trash with it.
+//! Which files are a model's own, and moving them to the Trash.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -29,8 +29,21 @@ const COMPANIONS: [&str; 16] = [
     "vocab.txt",
 ];
 
+pub fn move_to_trash(paths: &[PathBuf]) -> Result<(), trash::Error> {
+    let context = trash::TrashContext::default();
+    // The default scripts the Finder, which would need the user's permission.
+    #[cfg(target_os = "macos")]
+    let context = {
+        use trash::macos::{DeleteMethod, TrashContextExtMacos};
+        let mut context = context;
+        context.set_delete_method(DeleteMethod::NsFileManager);
+        context
+    };
+    context.delete_all(paths)
+}
+
 /// The whole folder if it holds nothing else and the user did not add it, or else single files.
-pub(crate) fn own_files(dir: &Path, searched: &[PathBuf]) -> Vec<PathBuf> {
+pub fn own_files(dir: &Path, searched: &[PathBuf]) -> Vec<PathBuf> {
     let holds_searched = |path: &Path| {
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         searched.iter().any(|folder| real(folder).starts_with(real(path)))
