@@ -1,6 +1,6 @@
 //! `perch bench`, `perch eval` and `perch doctor`.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,12 +12,13 @@ use perch_pool::Home;
 use serde_json::json;
 
 use crate::client::Client;
+use crate::output::{print, print_json};
 use crate::session::with_model;
 use crate::{Folders, printable};
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// An id, an alias or a model's folder; a repo id that is not on disk is downloaded
+    /// A name, part of one, or a model's folder; a repo id that is not on disk is downloaded
     model: String,
     /// Print the report as JSON
     #[arg(long)]
@@ -107,12 +108,10 @@ async fn run(home: &Home, target: Target, benchmark: Benchmark) -> Result<()> {
         let mut body = json!(benchmark);
         body["model"] = model.into();
         let outcome = follow(client, &body).await?;
-        let text = if target.json {
-            serde_json::to_string_pretty(&outcome)?
-        } else {
-            printable(&outcome.text)
-        };
-        writeln!(std::io::stdout(), "{}", text.trim_end())?;
+        match target.json {
+            true => print_json(&serde_json::to_value(&outcome)?)?,
+            false => print(outcome.text.trim_end())?,
+        }
         ensure!(outcome.report.is_healthy(), "some checks failed");
         Ok(())
     };

@@ -1,6 +1,6 @@
 //! Talks to a Perch over its HTTP API, so that there is one ledger however many terminals chat.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use perch_pool::{Home, Instance};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde_json::Value;
@@ -34,6 +34,31 @@ impl Client {
 
     pub async fn get(&self, path: &[&str]) -> Result<Value> {
         Ok(send(self.request(Method::GET, path)).await?.json().await?)
+    }
+
+    pub async fn post(&self, path: &[&str]) -> Result<Value> {
+        Ok(send(self.request(Method::POST, path)).await?.json().await?)
+    }
+
+    pub async fn patch(&self, path: &[&str], body: &Value) -> Result<Value> {
+        Ok(send(self.request(Method::PATCH, path).json(body)).await?.json().await?)
+    }
+
+    pub async fn delete(&self, path: &[&str]) -> Result<Value> {
+        Ok(send(self.request(Method::DELETE, path)).await?.json().await?)
+    }
+
+    /// The entries of `/v1/models`.
+    pub async fn models(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.get(&["v1", "models"]).await?["data"].take())?)
+    }
+
+    /// The entry of the model or profile that has this whole name.
+    pub async fn model(&self, name: &str) -> Result<Value> {
+        let entry = self.get(&["v1", "models", name]).await?;
+        // A name such as `..` leads to another route.
+        ensure!(entry["id"].is_string(), "There is no model named {name:?}.");
+        Ok(entry)
     }
 
     /// Calls `on_chunk` with each event of the stream that answers a POST.

@@ -3,18 +3,29 @@
 mod benchmarks;
 mod chat;
 mod client;
+mod config;
 mod launch;
+mod loaded;
+mod logs;
 mod models;
+mod names;
+mod output;
 mod pull;
+mod remove;
 mod serve;
 mod session;
+mod show;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use perch_pool::{CacheSettings, Home, Pool, PoolOptions, ResourceSettings, start_logging};
+
+use crate::output::{note, printable};
 
 /// Runs language and vision models on this machine
 #[derive(Parser)]
@@ -33,15 +44,32 @@ enum Command {
     /// Start a coding agent on a local model
     Launch(launch::Args),
     /// List the models that Perch finds
+    #[command(visible_alias = "list")]
     Models(models::Args),
+    /// List the models that are loaded
+    Ps(loaded::PsArgs),
+    /// Load a model in the running Perch
+    Load(loaded::Args),
+    /// Unload a model, and free its memory
+    Unload(loaded::Args),
+    /// Describe a model
+    Show(show::Args),
+    /// Print or change a model's settings
+    Config(config::Args),
     /// Download a model from Hugging Face
     Pull(pull::Args),
+    /// Move a model to the Trash, or delete a profile
+    Rm(remove::Args),
     /// Measure a model's speed
     Bench(benchmarks::BenchArgs),
     /// Measure a model's accuracy, on generated questions or on your own
     Eval(benchmarks::EvalArgs),
     /// Check that this machine computes correctly, and print a report
     Doctor(benchmarks::Target),
+    /// Print the end of the log
+    Logs(logs::Args),
+    /// Print a shell's script for tab completion
+    Completions { shell: Shell },
 }
 
 #[derive(Clone, Args)]
@@ -65,7 +93,9 @@ impl Folders {
             ..PoolOptions::default()
         };
         let pool = Pool::open(home.clone(), options).await?;
-        pool.notifier().notices().iter().for_each(|notice| eprintln!("warning: {}", notice.text));
+        for notice in pool.notifier().notices() {
+            note(&format!("warning: {}", notice.text));
+        }
         Ok(pool)
     }
 }
@@ -78,16 +108,31 @@ async fn run(command: Command) -> Result<()> {
         Command::Chat(args) => chat::run(&home, args).await,
         Command::Launch(args) => launch::run(&home, args).await,
         Command::Models(args) => models::run(&home, args).await,
+        Command::Ps(args) => loaded::list(&home, args).await,
+        Command::Load(args) => loaded::load(&home, args).await,
+        Command::Unload(args) => loaded::unload(&home, args).await,
+        Command::Show(args) => show::run(&home, args).await,
+        Command::Config(args) => config::run(&home, args).await,
         Command::Pull(args) => pull::run(&home, args).await,
+        Command::Rm(args) => remove::run(&home, args).await,
         Command::Bench(args) => benchmarks::bench(&home, args).await,
         Command::Eval(args) => benchmarks::eval(&home, args).await,
         Command::Doctor(target) => benchmarks::doctor(&home, target).await,
+        Command::Logs(args) => logs::run(&home, args).await,
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // `generate` panics if a write fails, as it does when a pipe's reader leaves.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "perch", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 fn main() -> Result<ExitCode> {
     perch_benchmarks::self_check_if_asked();
-    let command = Cli::parse().command;
+    let command = Cli::parse_from(chat::repeat_image_flag(std::env::args_os())).command;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(run(command));
     // A read from the terminal may never return.
@@ -99,14 +144,9 @@ fn main() -> Result<ExitCode> {
     };
     match outcome {
         Err(error) if !reader_left(&error) => {
-            eprintln!("error: {error:#}");
+            note(&format!("error: {error:#}"));
             Ok(ExitCode::FAILURE)
         }
         _ => Ok(ExitCode::SUCCESS),
     }
-}
-
-/// Text from a model or its files must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "")
 }

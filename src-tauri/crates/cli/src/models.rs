@@ -1,13 +1,12 @@
 //! `perch models`.
 
-use std::io::Write;
-
 use anyhow::Result;
-use perch_pool::{Bytes, Home};
+use perch_pool::Home;
 use serde_json::Value;
 
+use crate::Folders;
 use crate::client::Client;
-use crate::{Folders, printable};
+use crate::output::{print, print_json, size, table, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,9 +25,9 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
     pool.shut_down().await;
     // Only the running Perch knows what is loaded.
     if let Some(client) = Client::of_running(home)?
-        && let Ok(running) = client.get(&["v1", "models"]).await
+        && let Ok(running) = client.models().await
     {
-        for theirs in running["data"].as_array().into_iter().flatten() {
+        for theirs in &running {
             let is_same =
                 |ours: &&mut Value| ours["id"] == theirs["id"] && ours["path"] == theirs["path"];
             for ours in models.iter_mut().filter(is_same) {
@@ -38,39 +37,30 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
         }
     }
 
-    let text = if args.json {
-        serde_json::to_string_pretty(&models)?
+    if args.json {
+        print_json(&models.into())
     } else if models.is_empty() {
         let searched: Vec<_> =
             folders.iter().map(|folder| folder.path.display().to_string()).collect();
-        format!(
+        print(&format!(
             "No models in {}.\nGet one with `perch pull {}`.",
             searched.join(", "),
             pool.starters()[0].repo
-        )
+        ))
     } else {
-        printable(&table(&models))
-    };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+        let heading = ["MODEL", "KIND", "SIZE", "STATE", "WHY"].map(String::from);
+        print(&table([heading].into_iter().chain(models.iter().map(row))))
+    }
 }
 
-fn table(models: &[Value]) -> String {
-    let text = |model: &Value, field: &str| model[field].as_str().unwrap_or_default().to_owned();
-    let width = models.iter().map(|model| text(model, "id").chars().count()).fold(5, usize::max);
-    let row = |[id, kind, size, state, why]: [String; 5]| {
-        format!("{id:width$}  {kind:9}  {size:>8}  {state:8}  {why}")
+fn row(model: &Value) -> [String; 5] {
+    let why = match () {
+        _ if model["reason"].is_string() => text(&model["reason"]),
+        _ if model["kind"] != model["detected_kind"] => {
+            "Treated so by `model_type_override`.".into()
+        }
+        _ => text(&model["detection"]),
     };
-    let rows = models.iter().map(|model| {
-        let size = Bytes(model["size_bytes"].as_u64().unwrap_or(0)).to_string();
-        let why = match () {
-            _ if model["reason"].is_string() => text(model, "reason"),
-            _ if model["kind"] != model["detected_kind"] => {
-                "Treated so by `model_type_override`.".into()
-            }
-            _ => text(model, "detection"),
-        };
-        [text(model, "id"), text(model, "kind"), size, text(model, "state"), why]
-    });
-    let heading = ["MODEL", "KIND", "SIZE", "STATE", "WHY"].map(String::from);
-    [heading].into_iter().chain(rows).map(row).collect::<Vec<_>>().join("\n")
+    let [id, kind, state] = ["id", "kind", "state"].map(|field| text(&model[field]));
+    [id, kind, size(&model["size_bytes"]), state, why]
 }

@@ -1,12 +1,11 @@
 //! `perch pull`.
 
-use std::io::Write;
-
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use perch_pool::{Home, Pool};
 
 use crate::Folders;
+use crate::output::{note, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,12 +19,12 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
     let pool = args.folders.open(home).await?;
     let id = download(&pool, &args.repo).await;
     pool.shut_down().await;
-    Ok(writeln!(std::io::stdout(), "{}", id?)?)
+    print(&id?)
 }
 
 /// Gives the model's id.
 pub async fn download(pool: &Pool, repo: &str) -> Result<String> {
-    eprintln!("Downloading {repo}");
+    note(&format!("Downloading {repo}"));
     let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::new(0).with_style(style);
     let (mut changes, mut download) =
