@@ -37,7 +37,7 @@ async fn remove(pool: &Pool, args: &Args) -> Result<()> {
     let running = Client::of_running(pool.home())?;
     let listed = candidates(pool, running.as_ref(), &args.folders).await;
     let Some(found) = names::find(&args.model, &listed)? else {
-        return Err(unknown_model(pool, running.as_ref(), &args.model).await);
+        return Err(unknown_model(pool, running.as_ref(), &args.folders, &args.model).await);
     };
     if !found.is_exact && !args.yes {
         confirm(&args.model, &found.name())?;

@@ -100,8 +100,13 @@ pub async fn candidates(pool: &Pool, running: Option<&Client>, folders: &Folders
 }
 
 /// Says that there is no such model, and gives the nearest names.
-pub async fn unknown_model(pool: &Pool, running: Option<&Client>, model: &str) -> anyhow::Error {
-    if let Some(client) = running.filter(|_| pool.models().is_empty())
+pub async fn unknown_model(
+    pool: &Pool,
+    running: Option<&Client>,
+    folders: &Folders,
+    model: &str,
+) -> anyhow::Error {
+    if let Some(client) = running.filter(|_| folders.model_dirs.is_empty())
         && let Err(with_their_names) = client.model(model).await
     {
         return with_their_names;
@@ -135,7 +140,7 @@ async fn locate(
             let id = crate::pull::download(pool, &model).await?;
             (id.clone(), id)
         }
-        None => return Err(unknown_model(pool, running.as_ref(), &model).await),
+        None => return Err(unknown_model(pool, running.as_ref(), folders, &model).await),
     };
     // A download takes long enough for Perch to have started or quit.
     match Client::of_running(pool.home())? {

@@ -59,8 +59,10 @@ fn describe(model: &Value) -> String {
     ];
     let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
     let mut description = table(known.map(|(label, value)| [label.to_owned(), value]));
-    for (heading, name) in [("Settings", "settings"), ("Defaults", "defaults")] {
-        let lines = config::lines(&model[name]);
+    let mut defaults = model["defaults"].as_object().cloned().unwrap_or_default();
+    defaults.retain(|key, _| model["settings"][key].is_null());
+    for (heading, values) in [("Settings", &model["settings"]), ("Defaults", &defaults.into())] {
+        let lines = config::lines(values);
         if !lines.is_empty() {
             description += &format!("\n\n{heading}\n  {}", lines.join("\n  "));
         }
