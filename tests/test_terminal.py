@@ -152,6 +152,8 @@ def test_rm_keeps_to_the_folder_that_it_is_given(serve, models, tmp_path):
     served, other = copy("llama", models), copy("qwen3", tmp_path / "other", "llama")
     server = serve(models=models)
     env = {"XDG_DATA_HOME": str(tmp_path / "data")}
+    (listed,) = json.loads(output(server.home, "list", "--json"))
+    assert listed["path"] == str(served)
     output(server.home, "rm", "llama", "--yes", "--model-dir", other.parent, env=env)
     assert (served / "config.json").exists() and not (other / "config.json").exists()
 

@@ -80,6 +80,16 @@ struct Folders {
 }
 
 impl Folders {
+    /// With none named, those that the running Perch was started with.
+    async fn or_running(&self, home: &Home) -> Result<Self> {
+        let running = client::Client::of_running(home)?.filter(|_| self.model_dirs.is_empty());
+        let Some(client) = running else { return Ok(self.clone()) };
+        let mut status = client.get(&["v1", "status"]).await.unwrap_or_default();
+        let theirs: Vec<PathBuf> =
+            serde_json::from_value(status["model_dirs"].take()).unwrap_or_default();
+        Ok(Self { model_dirs: theirs.into_iter().filter(|dir| dir.is_dir()).collect() })
+    }
+
     /// For work that runs no model, and so leaves the caches alone.
     async fn open(&self, home: &Home) -> Result<Pool> {
         self.open_with(home, CacheSettings::OFF).await

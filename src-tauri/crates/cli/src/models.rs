@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use perch_pool::Home;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Folders;
 use crate::client::Client;
@@ -23,6 +23,14 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
         pool.models().iter().map(serde_json::to_value).collect::<Result<_, _>>()?;
     let folders = pool.catalog().folders();
     pool.shut_down().await;
+    let served = args.folders.or_running(home).await?;
+    if served.model_dirs != args.folders.model_dirs {
+        let pool = served.open(home).await?;
+        let mut theirs = pool.models();
+        theirs.retain(|model| models.iter().all(|ours| ours["path"] != model.path));
+        models.extend(theirs.iter().map(|model| json!(model)));
+        pool.shut_down().await;
+    }
     // Only the running Perch knows what is loaded.
     if let Some(client) = Client::of_running(home)?
         && let Ok(running) = client.models().await

@@ -83,7 +83,8 @@ async fn trash(pool: &Pool, running: Option<&Client>, model: &Match<'_>) -> Resu
         "The folder of {id}, {}, is missing. `perch unload` takes it off the list.",
         dir.display()
     );
-    let searched: Vec<_> = pool.catalog().folders().into_iter().map(|folder| folder.path).collect();
+    let mut searched = Folders { model_dirs: Vec::new() }.or_running(pool.home()).await?.model_dirs;
+    searched.extend(pool.catalog().folders().into_iter().map(|folder| folder.path));
     let files = own_files(dir, &searched);
     ensure!(!files.is_empty(), "No file in {} is known to belong to {id}.", dir.display());
     if let Some(client) = running {

@@ -41,6 +41,8 @@ pub struct Status {
     pub request_bytes: u64,
     pub decisions: Vec<Decision>,
     pub notices: Vec<Notice>,
+    /// Those of `--model-dir`.
+    pub model_dirs: Vec<String>,
 }
 
 /// The most pressing thing that the pool is doing.
@@ -104,6 +106,13 @@ impl Pool {
             request_bytes: memory.request_bytes,
             decisions: self.notifier().decisions(),
             notices: self.notifier().notices(),
+            model_dirs: self
+                .shared
+                .options
+                .model_dirs
+                .iter()
+                .map(|dir| dir.display().to_string())
+                .collect(),
             memory,
         }
     }
