@@ -2,7 +2,7 @@
 
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
-use crate::commands::{self, models, settings};
+use crate::commands::{self, connect, models, settings};
 use crate::{attachments, benchmarks, chat, events, history};
 
 pub fn builder() -> Builder<tauri::Wry> {
@@ -15,6 +15,7 @@ pub fn builder() -> Builder<tauri::Wry> {
             commands::dismiss_notice,
             commands::open_link,
             commands::copy_text,
+            connect::connection,
             models::fits,
             models::set_model_on,
             models::treat_as,

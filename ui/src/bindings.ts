@@ -14,6 +14,7 @@ export const commands = {
 	/**  In the user's browser. A model may have written it, so it must be a web address. */
 	openLink: (address: string) => __TAURI_INVOKE<null>("open_link", { address }),
 	copyText: (text: string) => __TAURI_INVOKE<null>("copy_text", { text }),
+	connection: (agent: Agent, model: string) => __TAURI_INVOKE<Connection>("connection", { agent, model }),
 	fits: () => __TAURI_INVOKE<{ [key in string]: Fit }>("fits"),
 	setModelOn: (id: string, on: boolean) => __TAURI_INVOKE<null>("set_model_on", { id, on }),
 	treatAs: (id: string, kind: Kind | null) => __TAURI_INVOKE<null>("treat_as", { id, kind }),
@@ -79,6 +80,8 @@ export type AccuracyOptions = {
 	max_tokens: number | null,
 	thinks: boolean | null,
 };
+
+export type Agent = "claude" | "codex" | "opencode";
 
 export type Attachment = {
 	id: number,
@@ -146,7 +149,20 @@ export type Check = {
 
 export type CheckStatus = "pass" | "fail" | "skip";
 
-export type Code = "invalid_image" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "response_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
+export type Code = "invalid_image" | "invalid_attachment" | "vision_unavailable" | "context_length_exceeded" | "invalid_request" | "prefill_memory_exceeded" | "invalid_api_key" | "forbidden" | "model_not_found" | "response_not_found" | "model_load_failed" | "request_too_large" | "overloaded" | "device_error" | "insufficient_memory" | "cancelled" | "download_failed" | "storage_error";
+
+/**  The ways to start one agent on one model. */
+export type Connection = {
+	launch: string,
+	install: string,
+	/**  What `perch launch --print` prints. */
+	manual: string,
+	/**  The same with the key hidden, for the screen. */
+	manual_shown: string,
+	context_window: number | null,
+	sees_images: boolean,
+	warning: string | null,
+};
 
 /**  What the memory guard did, and why. */
 export type Decision = {
@@ -311,6 +327,8 @@ export type ModelSettings = {
 	mtp_enabled: boolean | null,
 	draft_model: string | null,
 	prompt_lookup: boolean | null,
+	system_prompt: string | null,
+	truncate: boolean | null,
 	chat_template_kwargs: { [key in string]: unknown } | null,
 };
 

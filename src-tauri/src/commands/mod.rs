@@ -1,5 +1,6 @@
 //! The window's commands, each a call on the pool, the server or the desktop.
 
+pub mod connect;
 pub mod models;
 pub mod settings;
 

@@ -4,6 +4,7 @@
   import ChatScreen from "../chat/ChatScreen.svelte";
   import DropTarget from "../chat/DropTarget.svelte";
   import { chat } from "../chat/chat.svelte";
+  import ConnectScreen from "../connect/ConnectScreen.svelte";
   import Pending from "../controls/Pending.svelte";
   import DiscoverScreen from "../discover/DiscoverScreen.svelte";
   import MemoryScreen from "../memory/MemoryScreen.svelte";
@@ -20,6 +21,7 @@
     discover: DiscoverScreen,
     memory: MemoryScreen,
     benchmarks: BenchmarksScreen,
+    connect: ConnectScreen,
     settings: SettingsScreen,
   };
   const Current = $derived(SCREENS[shell.screen]);

@@ -3,6 +3,7 @@
   import Download from "@lucide/svelte/icons/download";
   import Gauge from "@lucide/svelte/icons/gauge";
   import MessageCircle from "@lucide/svelte/icons/message-circle";
+  import Plug from "@lucide/svelte/icons/plug";
   import Settings from "@lucide/svelte/icons/settings";
   import Timer from "@lucide/svelte/icons/timer";
   import ChatList from "../chat/ChatList.svelte";
@@ -18,6 +19,7 @@
     { screen: "discover", label: "Get Models", Icon: Download },
     { screen: "memory", label: "Memory", Icon: Gauge },
     { screen: "benchmarks", label: "Benchmarks", Icon: Timer },
+    { screen: "connect", label: "Connect", Icon: Plug },
     { screen: "settings", label: "Settings", Icon: Settings },
   ] as const;
   const reading = $derived(memory.value);

@@ -1,6 +1,7 @@
 import { toFailure } from "../failure";
 
-export type Screen = "chat" | "models" | "discover" | "memory" | "benchmarks" | "settings";
+export type Screen =
+  "chat" | "models" | "discover" | "memory" | "benchmarks" | "connect" | "settings";
 
 /** What belongs to the window as a whole, and so outlives a change of screen. */
 class Shell {

@@ -14,7 +14,9 @@
   const groups = $derived(
     FIELD_GROUPS.map((group) => ({
       ...group,
-      fields: group.fields.filter((field) => !profile || !field.modelOnly),
+      fields: group.fields.filter(
+        ({ modelOnly, kinds }) => !(profile && modelOnly) && (kinds?.includes(model.kind) ?? true),
+      ),
     })).filter(({ fields }) => fields.length > 0),
   );
   let edits = $state<Edits>({});

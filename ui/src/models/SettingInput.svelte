@@ -40,6 +40,8 @@
   </select>
 {:else if field.type === "json"}
   <textarea class="field code" rows="3" {...shared} {value} {placeholder} oninput={edit}></textarea>
+{:else if field.type === "lines"}
+  <textarea class="field" rows="3" {...shared} {value} {placeholder} oninput={edit}></textarea>
 {:else}
   <input class="field" {...shared} {value} {placeholder} oninput={edit} />
 {/if}

@@ -34,6 +34,11 @@ test("a blank field inherits, and an untouched one keeps its value", () => {
   expect(applyEdits(saved, { top_p: "  " }).settings).toEqual({ ...saved, top_p: null });
 });
 
+test("a system prompt keeps its lines", () => {
+  const { settings } = applyEdits(INHERIT_ALL, { system_prompt: "Be brief.\n\n  - Be kind.\n" });
+  expect(settings.system_prompt).toBe("Be brief.\n\n  - Be kind.");
+});
+
 test.each([
   ["top_k", "1.5"],
   ["top_k", "-1"],

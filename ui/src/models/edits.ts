@@ -41,6 +41,7 @@ function parseField(type: Field["type"], text: string): Parsed {
     case "flag":
       return { value: text === "true" };
     case "text":
+    case "lines":
     case "model":
       return { value: text };
     case "json":

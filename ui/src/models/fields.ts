@@ -1,10 +1,10 @@
-import type { ModelSettings } from "../bindings";
+import type { Kind, ModelSettings } from "../bindings";
 
 export type FieldKey = Exclude<keyof ModelSettings, "model_type_override">;
 
 export type Field = {
   key: FieldKey;
-  type: "text" | "json" | "whole" | "decimal" | "flag" | "model";
+  type: "text" | "lines" | "json" | "whole" | "decimal" | "flag" | "model";
   label: string;
   hint?: string;
   /** What it means that neither the model nor its defaults give a value. */
@@ -13,11 +13,26 @@ export type Field = {
   range?: [number, number];
   /** It decides what is loaded or what it is called, so a profile cannot set it. */
   modelOnly?: true;
+  /** The kinds of model that it is shown for, if not all. */
+  kinds?: Kind[];
 };
 
 export const LARGEST_WHOLE = 2 ** 32 - 1;
 
 export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] = [
+  {
+    title: "Instructions",
+    fields: [
+      {
+        key: "system_prompt",
+        kinds: ["llm", "vlm"],
+        type: "lines",
+        label: "System prompt",
+        hint: "For a chat that has none of its own",
+        unset: "None",
+      },
+    ],
+  },
   {
     title: "Limits",
     note: "An empty field inherits the value shown in grey.",
@@ -45,6 +60,14 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
         label: "Longest image side",
         hint: "In pixels",
         unset: "No limit",
+      },
+      {
+        key: "truncate",
+        kinds: ["embedding", "reranker"],
+        type: "flag",
+        label: "Truncate long inputs",
+        hint: "Cuts them to fit, instead of refusing them",
+        unset: "Default",
       },
     ],
   },

@@ -19,6 +19,8 @@ export const INHERIT_ALL: ModelSettings = {
   mtp_enabled: null,
   draft_model: null,
   prompt_lookup: null,
+  system_prompt: null,
+  truncate: null,
   chat_template_kwargs: null,
 };
 
