@@ -121,7 +121,7 @@ def test_each_agent_is_told_the_address_key_model_window_and_image_support(launc
     assert opencode_provider(launch("opencode"))["models"][ODD_NAME]["modalities"]["input"] == [
         "text"
     ]
-    assert "3000 tokens" in launch.attempt("claude").stderr and not launch.servers
+    assert "3,000 tokens" in launch.attempt("claude").stderr and not launch.servers
 
 
 @pytest.mark.parametrize("agent", AGENTS)

@@ -19,6 +19,7 @@
   /** Its `models` are those that an agent can use. */
   let { overview }: { overview: Overview } = $props();
   const query = new Query<Connection>();
+  const connection = $derived(query.value);
 
   function ask() {
     const { agent, model } = picked;
@@ -44,24 +45,31 @@
       {/each}
     </select>
   </Row>
-  <Row label="Model" hint={query.value ? describe(query.value) : undefined}>
+  <Row label="Model" hint={connection ? describe(connection) : undefined}>
     <ModelSelect models={overview.models} testid="connect-model" bind:value={picked.model} />
   </Row>
   <div class="stack steps">
-    {#if query.value}
-      {const { launch, install, manual, manual_shown, warning } = $derived(query.value)}
-      {#if warning}<Banner tone="warning" testid="connect-warning" text={warning} />{/if}
+    {#if connection}
+      {#if connection.warning}<Banner
+          tone="warning"
+          testid="connect-warning"
+          text={connection.warning}
+        />{/if}
       <p>Run this in Terminal, in your project’s folder</p>
-      <Command text={launch} label="Copy the launch command" testid="launch-command" />
+      <Command text={connection.launch} label="Copy the launch command" testid="launch-command" />
       <details>
         <summary data-testid="show-install">Install {AGENTS[picked.agent]}</summary>
-        <Command text={install} label="Copy the install command" testid="install-command" />
+        <Command
+          text={connection.install}
+          label="Copy the install command"
+          testid="install-command"
+        />
       </details>
       <details>
         <summary data-testid="show-manual">Start it without the perch command</summary>
         <Command
-          text={manual}
-          shown={manual_shown}
+          text={connection.manual}
+          shown={connection.manual_shown}
           label="Copy the full command"
           testid="manual-command"
         />

@@ -111,6 +111,10 @@ impl Target {
     /// Why an agent would do badly on this model, if there is a reason.
     pub fn warning(&self) -> Option<String> {
         let window = self.context_window.filter(|&window| window < SMALLEST_USEFUL_WINDOW)?;
+        let window = match window / 1000 {
+            0 => window.to_string(),
+            thousands => format!("{thousands},{:03}", window % 1000),
+        };
         Some(format!(
             "This model's context window is {window} tokens. A coding agent's own instructions \
              take about 10,000, so choose a model with 32,000 or more."
@@ -164,7 +168,7 @@ mod tests {
     #[test]
     fn only_a_small_window_gets_a_warning() {
         let warning = |context_window| Target { context_window, ..target("qwen") }.warning();
-        assert!(warning(Some(8192)).unwrap().contains("8192"));
+        assert!(warning(Some(8192)).unwrap().contains("8,192"));
         assert_eq!((warning(Some(32_768)), warning(None)), (None, None));
     }
 
