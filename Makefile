@@ -28,7 +28,7 @@ HAS_DISPLAY := $(DISPLAY)$(WAYLAND_DISPLAY)
 TEST_AS_A_MAC := PERCH_DEVICE=metal PERCH_PRECISION=float32 cargo test --locked --workspace -- $(ON_METAL_TOO)
 endif
 
-.PHONY: run build install package bench test lint check-macos bindings setup setup-test
+.PHONY: run build install package bench test test-agents lint check-macos bindings setup setup-test
 .NOTPARALLEL:
 
 ifneq ($(HAS_DISPLAY),)
@@ -60,6 +60,11 @@ test: setup-test ui/dist/index.html
 	$(TEST_AS_A_MAC)
 	cargo build --locked --workspace --bins --examples
 	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests
+
+test-agents: setup-test ui/dist/index.html
+	@bash $(SCRIPTS)/setup.sh agents
+	cargo build --locked --workspace --bins --examples
+	PERCH_BIN_DIR="$(TARGET)/debug" bash $(SCRIPTS)/test-agents.sh $(ARGS)
 
 lint: setup-test ui/dist/index.html
 	cargo fmt --all --check

@@ -134,6 +134,18 @@ def test_the_tests_get_a_python_that_their_packages_support_and_run_once(mac):
     assert commands.count("cargo test") == 1 and "pytest" in commands
 
 
+def test_the_agents_are_installed_once_and_tested_without_a_namespace(mac):
+    mac.python("python3", "3.13.1")
+    mac.tool("cargo", "")
+    packages = "node_modules/@anthropic-ai/claude-code node_modules/opencode-ai"
+    mac.tool("npm", f"case $1 in install) mkdir -p {packages};; run) mkdir -p dist;; esac")
+    (mac.checkout / "tests/agents").mkdir()
+    (mac.checkout / "tests/agents/package.json").write_text("{}")
+    first, second = (mac.make("test-agents").stderr for _ in range(2))
+    assert "Installing Claude Code" in first and "Installing Claude Code" not in second
+    assert "No network namespace" in second
+
+
 def test_bsdtar_unpacks_the_benchmarks_converter(mac):
     mac.python("python3.11", "3.11.9")
     mac.tool("cargo", "")

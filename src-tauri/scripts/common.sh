@@ -10,6 +10,7 @@ VENV=$CACHE/test-venv
 # Filled only where the system has no Node.js that is new enough.
 NODE_BIN=$CACHE/node/node_modules/.bin
 PEERS=$CACHE/peers
+AGENTS=$CACHE/agents
 MLX_VERSION=0.32.2
 MLX_SYS_VERSION=0.7.0
 MLX_HOME=$CACHE/mlx-$MLX_VERSION-sys-$MLX_SYS_VERSION

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what a target needs and is missing: `setup.sh build`, `test` or `bench`.
+# Installs what a target needs and is missing: `setup.sh build`, `test`, `agents` or `bench`.
 # shellcheck source=common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -118,6 +118,24 @@ python_packages() {
   cp "$ROOT/$2" "$1/installed.txt"
 }
 
+# Some versions of npm skip install scripts, so the two that put a program in place are run by name.
+install_agents() {
+  on_macos || apt_install iproute2
+  # It needs no lock file: each package pins its native programs, and depends on nothing else.
+  local pinned=$ROOT/tests/agents/package.json
+  cmp -s "$pinned" "$AGENTS/installed.json" && return
+  say "Installing Claude Code, Codex and OpenCode into $AGENTS"
+  mkdir -p "$AGENTS"
+  cp "$pinned" "$AGENTS"
+  (
+    cd "$AGENTS"
+    npm install --loglevel=error --no-audit --no-fund --no-package-lock --ignore-scripts
+    (cd node_modules/@anthropic-ai/claude-code && npm run --silent postinstall)
+    (cd node_modules/opencode-ai && npm run --silent postinstall)
+  )
+  cp "$pinned" "$AGENTS/installed.json"
+}
+
 # vllm-mlx pins an older mlx-lm, so it has an environment of its own.
 install_peers() {
   python_packages "$PEERS/mlx" tests/bench/requirements.txt
@@ -153,5 +171,6 @@ case $(uname) in
 esac
 case ${1:-build} in
   test) install_test_tools ;;
+  agents) install_agents ;;
   bench) install_peers ;;
 esac
