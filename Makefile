@@ -61,6 +61,7 @@ test: setup-test ui/dist/index.html
 	cargo build --locked --workspace --bins --examples
 	OPENBLAS_NUM_THREADS=1 PERCH_BIN_DIR="$(TARGET)/debug" "$(VENV)/bin/pytest" -n 2 --dist worksteal tests
 
+# It builds what `test` builds, so that Cargo has nothing to do after that.
 test-agents: setup-test ui/dist/index.html
 	@bash $(SCRIPTS)/setup.sh agents
 	cargo build --locked --workspace --bins --examples

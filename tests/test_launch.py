@@ -109,7 +109,7 @@ def test_each_agent_is_told_the_address_key_model_window_and_image_support(launc
         ODD_KEY,
     )
     assert (config["model"], config["model_context_window"]) == (ODD_NAME, 3000)
-    assert "features" not in config
+    assert config["model_auto_compact_token_limit"] == 2250 and "features" not in config
 
     provider = opencode_provider(opencode)
     assert provider["options"] == {"baseURL": f"{server.url}/v1", "apiKey": ODD_KEY}

@@ -13,7 +13,7 @@ import numpy as np
 
 from support.checkpoints import copy, editing, editing_tensors
 
-WINDOW = 1 << 17
+WINDOW = 1 << 18
 # A rule's condition is Jinja, and may read `new` (the text since the assistant last spoke), `all`,
 # `offered` (the tools' names) and `turns` (how often the assistant has spoken).
 TEMPLATE = r"""

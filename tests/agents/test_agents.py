@@ -8,6 +8,8 @@ from agents import script
 SLACK = 64
 # About twice an agent's first prompt, with room for Claude Code's own reserve.
 SMALL_WINDOW = 60_000
+# A few steps fill it. Codex recovers only while all its steps together are under the told window.
+SHRUNK_WINDOW = 40_000
 OVERFLOW = "context_length_exceeded"
 
 
@@ -52,11 +54,11 @@ def test_the_agent_knows_the_window_and_compacts_before_it_is_full(agent):
 def test_recovery_from_a_full_context(agent):
     """The window shrinks after the agent's command was printed, so only Perch's error tells it."""
     printed = agent.launch("--print").stdout.rstrip() + ' "$@"'
-    agent.set_window(SMALL_WINDOW)
+    agent.set_window(SHRUNK_WINDOW)
     done = agent.run("sh", "-c", printed, "sh", *agent.client.first, script.SURVEY)
     if agent.client.name == "codex":
         # It ends the turn, and compacts at the start of the next.
         assert "context window" in done.stderr
-        done = agent.run("sh", "-c", printed, "sh", *agent.client.again, "Go on.")
+        done = agent.launch("--", *agent.client.again, "Go on.")
     assert script.RECOVERED in done.stdout, (done.stderr, agent.requests())
     assert {request["error"] for request in agent.requests(3)} == {None, OVERFLOW}

@@ -23,7 +23,13 @@ pub fn recipe(target: &Target) -> Recipe {
     ];
     // Codex assumes that a model which it does not know can see.
     overrides.extend((!target.sees_images).then(|| "features.view_image=false".into()));
-    overrides.extend(target.context_window.map(|window| format!("model_context_window={window}")));
+    if let Some(window) = target.context_window {
+        overrides.push(format!("model_context_window={window}"));
+        // Its own margin, a tenth, is thin in a small window, and a long thread that overflows
+        // does not recover by itself.
+        let limit = window.saturating_sub(target.longest_reply());
+        overrides.push(format!("model_auto_compact_token_limit={limit}"));
+    }
     Recipe {
         program: Agent::Codex.program(),
         set: target.api_key.iter().map(|key| (KEY_VARIABLE, key.clone())).collect(),
