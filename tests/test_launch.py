@@ -198,7 +198,8 @@ def test_the_model_is_the_named_the_default_or_the_only_loaded_one(launch, serve
     server.patch("llama", is_default=True).raise_for_status()
     assert launch.model() == "llama"
     assert launch.model("--model", "qwen3") == "qwen3"
-    assert launch.model("--model", "woolly") in ("llama", "woolly")
+    assert launch.model("--model", "woolly") == "llama"
+    assert launch.model("--model", "QWE") == "qwen3"
     config = codex_config(launch("codex", "--model", "llama:short"))
     assert (config["model"], config["model_context_window"]) == ("llama:short", 1000)
     assert "cannot chat" in launch.refusal("claude", "--model", "embedder")

@@ -5,13 +5,16 @@ use perch_connect::{Candidate, Target, choose};
 use serde_json::Value;
 
 use crate::client::Client;
-use crate::printable;
+use crate::{names, printable};
 
 pub async fn target(url: String, api_key: Option<String>, name: Option<&str>) -> Result<Target> {
     let client = Client::new(&url, api_key.clone())?;
+    let listed = client.get(&["v1", "models"]).await?;
+    let entries = listed["data"].as_array().map_or(&[][..], Vec::as_slice);
     let name = match name {
-        Some(name) => name.to_owned(),
-        None => unnamed(&client).await?,
+        // Perch answers an unknown name with the nearest ones.
+        Some(name) => names::resolve(name, entries)?.unwrap_or_else(|| name.to_owned()),
+        None => unnamed(&client, entries).await?,
     };
     let model = client.get(&["v1", "models", &name]).await?;
     let text = |field: &str| model[field].as_str().unwrap_or_default();
@@ -40,12 +43,10 @@ pub async fn target(url: String, api_key: Option<String>, name: Option<&str>) ->
     })
 }
 
-async fn unnamed(client: &Client) -> Result<String> {
-    let listed = client.get(&["v1", "models"]).await?;
+async fn unnamed(client: &Client, entries: &[Value]) -> Result<String> {
     let mut candidates = Vec::new();
-    for model in listed["data"].as_array().into_iter().flatten() {
-        let is_another_name = model["profile_of"].is_string() || model["alias_of"].is_string();
-        if is_another_name || !can_chat(model) || model["state"] == "missing" {
+    for model in names::distinct_models(entries) {
+        if !can_chat(model) || model["state"] == "missing" {
             continue;
         }
         let id = model["id"].as_str().unwrap_or_default();
