@@ -467,7 +467,7 @@ export type RequestRecord = {
 	cached_tokens: number,
 	completion_tokens: number,
 	error: Code | null,
-	/**  Left out where it could quote the request. */
+	/**  Without any part that could quote the request. */
 	error_message: string | null,
 };
 
