@@ -3,7 +3,7 @@
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
 use crate::commands::{self, connect, models, settings};
-use crate::{attachments, benchmarks, chat, events, history};
+use crate::{attachments, benchmarks, chat, events, history, mcp};
 
 pub fn builder() -> Builder<tauri::Wry> {
     Builder::new()
@@ -28,6 +28,8 @@ pub fn builder() -> Builder<tauri::Wry> {
             models::preview_model,
             models::download,
             models::cancel_download,
+            models::discard_download,
+            models::download_again,
             models::other_apps,
             models::import_omlx_settings,
             settings::add_folder,
@@ -39,6 +41,9 @@ pub fn builder() -> Builder<tauri::Wry> {
             settings::recent_requests,
             settings::set_launch_at_login,
             settings::set_chat_shortcut,
+            mcp::mcp_servers,
+            mcp::add_mcp_servers,
+            mcp::change_mcp_server,
             history::list_chats,
             history::open_chat,
             history::put_message,
@@ -60,6 +65,7 @@ pub fn builder() -> Builder<tauri::Wry> {
             events::ScreenRequested,
             events::FilesHovering,
             events::FilesDropped,
+            mcp::McpChanged,
         ])
         .error_handling(ErrorHandlingMode::Throw)
         .disable_serde_phases()

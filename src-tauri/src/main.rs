@@ -8,6 +8,7 @@ mod commands;
 mod desktop;
 mod events;
 mod history;
+mod mcp;
 mod overview;
 mod publisher;
 mod tray;
@@ -70,7 +71,9 @@ fn main() -> Result<()> {
     #[cfg(target_os = "macos")]
     app.set_activation_policy(tauri::ActivationPolicy::Accessory);
     app.run(|app, event| match event {
-        RunEvent::Exit => block_on(app.state::<Pool>().shut_down()),
+        RunEvent::Exit => block_on(async {
+            tokio::join!(mcp::stop(app), app.state::<Pool>().inner().shut_down());
+        }),
         #[cfg(target_os = "macos")]
         RunEvent::Reopen { .. } => window::show(app),
         _ => {}
@@ -89,6 +92,7 @@ fn start(app: &AppHandle, home: Home, Cli { server: args, hidden }: &Cli) -> Res
     spawn(desktop::notifications::relay(pool.notifier().alerts()));
     pool.resume();
     app.manage(server);
+    mcp::start(app, &pool);
     app.manage(history::Chats::open(&pool)?);
     app.manage(pool);
     window::create(app, *hidden)?;

@@ -138,3 +138,11 @@ pub async fn other_apps(pool: State<'_, Pool>) -> Result<OtherApps, Failure> {
 pub async fn import_omlx_settings(pool: State<'_, Pool>) -> Result<Imported, Failure> {
     pool.import_omlx_settings().await
 }
+
+#[tauri::command]
+#[specta::specta]
+pub fn discard_download() {}
+
+#[tauri::command]
+#[specta::specta]
+pub fn download_again() {}

@@ -4,6 +4,7 @@
   import { commands, type Folder, type Overview } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
+  import McpServers from "../mcp/McpServers.svelte";
   import AddFolder from "../models/AddFolder.svelte";
   import GeneralForm from "./GeneralForm.svelte";
   import HubForm from "./HubForm.svelte";
@@ -39,6 +40,7 @@
         {/each}
         <Row label="Keep models somewhere else?"><AddFolder /></Row>
       </Group>
+      <McpServers />
       <ServerForm {overview} />
       <ResourceForm {overview} />
       <HubForm hub={overview.hub} />
