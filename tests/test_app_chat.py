@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -74,18 +75,14 @@ def test_history_outlives_a_kill_in_the_middle_of_a_reply(models, tmp_path):
         app.click("send")
         (first,) = app.wait("reply", DONE)
 
-        # The chat moves to a model that comes on, so the window must know of this one first.
-        app.click("nav-models")
-        app.wait("model-row", '[data-state="loaded"]')
-        app.click("nav-chat")
-        app.click("new-chat")
+        app.new_chat()
         app.fill("chat-model", "parrot")
         app.send("Sing")
         app.tray_item("Generating…")
         with closing(sqlite3.connect(tmp_path / "chats.sqlite")) as stored:
             wait_for(
                 lambda: stored.execute(
-                    "SELECT 1 FROM exchanges WHERE reply LIKE 'la la%'"
+                    "SELECT 1 FROM replies WHERE steps LIKE '%la la%'"
                 ).fetchall()
             )
         os.kill(app.pid, signal.SIGKILL)
@@ -95,6 +92,7 @@ def test_history_outlives_a_kill_in_the_middle_of_a_reply(models, tmp_path):
         app.click("chat-entry")
         assert app.wait("reply")[0].startswith("la la")
         assert "before this reply was complete" in app.wait("chat-error")[0]
+        assert app.texts("copy-reply") and app.texts("continue")
         app.click("delete-chat")
         app.review("delete")
         app.click("confirm")
@@ -102,7 +100,7 @@ def test_history_outlives_a_kill_in_the_middle_of_a_reply(models, tmp_path):
 
         app.click("chat-entry")
         assert app.wait("reply", DONE) == [first]
-        assert app.script("return document.querySelectorAll('[role=log] img').length") == 2
+        wait_for(lambda: len(app.texts("exchange", " img")) == 2)
         app.click("regenerate")
         wait_for(lambda: app.api.http.get("/v1/cache").json()["images"] == 2)
         assert app.wait("reply", DONE) == [first]
@@ -114,7 +112,7 @@ def test_system_prompt_edit_rename_search_and_export(models, tmp_path):
 
         def context():
             app.wait("reply", DONE)
-            return int(app.texts("context-meter")[0].split()[0])
+            return int(re.search(r"prompt of (\d+)", app.texts("reply-stats")[0])[1])
 
         app.send("One")
         plain = context()
@@ -134,7 +132,7 @@ def test_system_prompt_edit_rename_search_and_export(models, tmp_path):
         app.fill("sheet-text", "Größe")
         app.click("confirm")
         app.wait_text("chat-entry", "Größe")
-        app.fill("chat-search", "two")
+        app.fill("chat-search", "three")
         wait_for(lambda: not app.texts("chat-entry"))
         app.fill("chat-search", "GRÖ tweet")
         app.wait("chat-entry")

@@ -1,63 +1,71 @@
-//! The chat's images. Their bytes go into the history, and the window holds ids and thumbnails.
+//! The window's commands on images.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
+use parking_lot::Mutex;
+use perch_chat::Chats;
 use perch_history::Attachment;
-use perch_pool::{Failure, ImageFile, Pool, blocking, decode_base64};
+use perch_pool::{Code, Failure, ImageFile, Pool, decode_base64};
 use tauri::{AppHandle, Manager, State};
 
-use crate::events::{FilesDropped, emit};
-use crate::history::Chats;
+use crate::events::{DroppedFile, FilesDropped, emit};
 
-/// Sharp on a Retina screen at the size that the chat shows.
-const THUMBNAIL_SIDE: u32 = 480;
+/// Dropped files that the window has not asked for yet, with the last number given out. The window
+/// names them by number, so it can have no other file read.
+#[derive(Default)]
+pub struct Dropped(Mutex<(u32, HashMap<u32, PathBuf>)>);
 
-pub async fn image(chats: &Chats, id: u32) -> Result<ImageFile, Failure> {
-    let bytes = chats.with(move |history| history.image(id)).await?;
-    Ok(ImageFile::new(bytes)?)
+pub fn announce_dropped(app: &AppHandle, paths: &[PathBuf]) {
+    let dropped = app.state::<Dropped>();
+    let file = |path: &PathBuf| {
+        let (last, waiting) = &mut *dropped.0.lock();
+        *last += 1;
+        waiting.insert(*last, path.clone());
+        DroppedFile { number: *last, name: name_of(path) }
+    };
+    emit(app, FilesDropped(paths.iter().map(file).collect()));
 }
 
-async fn attach(
-    app: &AppHandle,
-    name: String,
-    read: impl FnOnce() -> Result<ImageFile, Failure> + Send + 'static,
+fn name_of(path: &std::path::Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn attach_dropped(
+    chats: State<'_, Chats>,
+    dropped: State<'_, Dropped>,
+    chat: u32,
+    number: u32,
 ) -> Result<Attachment, Failure> {
-    let named = |failure: Failure| failure.about(&name);
-    let file = blocking(read).await?.map_err(named)?;
-    let thumbnail =
-        app.state::<Pool>().thumbnail(file.clone(), THUMBNAIL_SIDE).await.map_err(named)?;
-    let size = file.size();
-    let attachment = Attachment { id: 0, name, width: size.width, height: size.height, thumbnail };
-    app.state::<Chats>().with(move |history| history.add_image(attachment, file.bytes())).await
-}
-
-/// Every path ends as an attachment or as a problem.
-pub async fn attach_dropped(app: AppHandle, paths: Vec<PathBuf>) {
-    let mut dropped = FilesDropped::default();
-    for path in paths {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        match attach(&app, name, move || Ok(ImageFile::read(&path)?)).await {
-            Ok(attachment) => dropped.attachments.push(attachment),
-            Err(failure) => dropped.problems.push(failure.message),
-        }
-    }
-    emit(&app, dropped);
+    let path = dropped.0.lock().1.remove(&number);
+    let path = path.ok_or_else(|| Code::InvalidRequest.because("Drop the file again."))?;
+    chats.attach(chat, name_of(&path), move || Ok(ImageFile::read(&path)?)).await
 }
 
 #[tauri::command]
 #[specta::specta]
 pub async fn attach_image(
-    app: AppHandle,
+    chats: State<'_, Chats>,
+    chat: u32,
     name: String,
     base64: String,
 ) -> Result<Attachment, Failure> {
-    attach(&app, name, move || Ok(ImageFile::new(decode_base64(&base64)?)?)).await
+    chats.attach(chat, name, move || Ok(ImageFile::new(decode_base64(&base64)?)?)).await
 }
 
 #[tauri::command]
 #[specta::specta]
-pub async fn release_attachments(chats: State<'_, Chats>, ids: Vec<u32>) -> Result<(), Failure> {
-    chats.with(move |history| ids.into_iter().try_for_each(|id| history.discard_image(id))).await
+pub async fn attachment(chats: State<'_, Chats>, id: u32) -> Result<Attachment, Failure> {
+    chats.stored(move |history| history.attachment(id)).await
+}
+
+/// Deletes an image that was attached and not sent.
+#[tauri::command]
+#[specta::specta]
+pub async fn release_attachment(chats: State<'_, Chats>, id: u32) -> Result<(), Failure> {
+    chats.stored(move |history| history.discard_image(id)).await
 }
 
 #[tauri::command]
@@ -68,5 +76,5 @@ pub async fn image_tokens(
     model: String,
     id: u32,
 ) -> Result<usize, Failure> {
-    pool.image_tokens(&model, image(&chats, id).await?).await
+    pool.image_tokens(&model, chats.image(id).await?).await
 }

@@ -3,7 +3,7 @@
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
 use crate::commands::{self, connect, models, settings};
-use crate::{attachments, benchmarks, chat, events, history, mcp};
+use crate::{attachments, benchmarks, chat, events, mcp};
 
 pub fn builder() -> Builder<tauri::Wry> {
     Builder::new()
@@ -44,25 +44,29 @@ pub fn builder() -> Builder<tauri::Wry> {
             mcp::mcp_servers,
             mcp::add_mcp_servers,
             mcp::change_mcp_server,
-            history::list_chats,
-            history::open_chat,
-            history::put_message,
-            history::rename_chat,
-            history::set_system_prompt,
-            history::delete_chat,
-            history::export_chat,
+            chat::list_chats,
+            chat::open_chat,
+            chat::live_replies,
+            chat::watch_chat,
+            chat::act_on_chat,
+            chat::save_draft,
+            chat::context_tokens,
+            chat::text_tokens,
+            chat::thinks_by_default,
+            chat::export_chat,
             benchmarks::run_benchmark,
             benchmarks::cancel_benchmark,
             attachments::image_tokens,
             attachments::attach_image,
-            attachments::release_attachments,
-            chat::chat,
-            chat::stop_chat,
+            attachments::attach_dropped,
+            attachments::attachment,
+            attachments::release_attachment,
         ])
         .events(collect_events![
             events::OverviewChanged,
             events::MemoryChanged,
             events::ScreenRequested,
+            events::ChatChanged,
             events::FilesHovering,
             events::FilesDropped,
             mcp::McpChanged,

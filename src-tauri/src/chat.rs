@@ -1,199 +1,120 @@
-//! The window's chat: its turns in, a stream of updates out, and the reply stored as it grows.
+//! The window's commands on chats.
 
-use std::time::Duration;
+use perch_chat::{Action, ChatView, Chats, ListedChat, LiveReply};
+use perch_history::{Draft, History};
+use perch_pool::{Failure, Pool, Ticket};
+use serde::Deserialize;
+use tauri::{AppHandle, State};
 
-use perch_history::{Ending, Reply, ReplySummary};
-use perch_pool::{
-    ChatEvent, ChatRequest, Code, Conversation, Delta, Failure, FinishReason, Message, Part, Pool,
-    Role, Summary,
-};
-use serde::{Deserialize, Serialize};
-use specta::Type;
-use tauri::State;
-use tauri::ipc::Channel;
-use tokio::sync::Notify;
+use crate::desktop;
 
-use crate::attachments;
-use crate::history::Chats;
-
-/// A kill loses at most this much of a reply.
-const STORE_EVERY: Duration = Duration::from_millis(250);
-/// A fast model's tokens go to the window together.
-const SHOW_EVERY: Duration = Duration::from_millis(30);
-
-#[derive(Default)]
-pub struct Stop(Notify);
-
-#[derive(Deserialize, Type)]
+#[derive(Clone, Copy, Deserialize, specta::Type)]
 #[serde(rename_all = "lowercase")]
-enum Speaker {
-    System,
-    User,
-    Assistant,
-}
-
-#[derive(Deserialize, Type)]
-pub struct Turn {
-    role: Speaker,
-    text: String,
-    /// The ids of attachments.
-    images: Vec<u32>,
-}
-
-/// The stored message that a reply belongs to.
-#[derive(Clone, Copy, Deserialize, Type)]
-pub struct ReplyPlace {
-    chat: u32,
-    position: u32,
-}
-
-#[derive(Clone, Serialize, Type)]
-#[serde(tag = "type", rename_all = "lowercase")]
-pub enum ChatUpdate {
-    Progress { done: usize, total: usize },
-    Reasoning { text: String },
-    Text { text: String },
-}
-
-impl Turn {
-    async fn into_message(self, chats: &Chats) -> Result<Message, Failure> {
-        let mut parts = Vec::new();
-        for id in self.images {
-            parts.push(Part::Image(attachments::image(chats, id).await?));
-        }
-        parts.extend(Some(self.text).filter(|text| !text.is_empty()).map(Part::Text));
-        let role = match self.role {
-            Speaker::System => Role::System,
-            Speaker::User => Role::User,
-            Speaker::Assistant => Role::Assistant,
-        };
-        Ok(Message::new(role, parts))
-    }
-}
-
-struct Relay<'a> {
-    chats: &'a Chats,
-    place: ReplyPlace,
-    updates: Channel<ChatUpdate>,
-    reply: Reply,
-    /// The bytes of the reasoning and of the text that the window has.
-    shown: [usize; 2],
+pub enum ExportFormat {
+    Markdown,
+    Json,
 }
 
 #[tauri::command]
 #[specta::specta]
-pub async fn chat(
-    pool: State<'_, Pool>,
+pub async fn list_chats(
     chats: State<'_, Chats>,
-    stop: State<'_, Stop>,
-    place: ReplyPlace,
-    model: String,
-    turns: Vec<Turn>,
-    updates: Channel<ChatUpdate>,
-) -> Result<ReplySummary, Failure> {
-    let stopped = stop.0.notified();
-    let mut relay = Relay {
-        chats: &chats,
-        place,
-        updates,
-        reply: Reply { model, ..Reply::default() },
-        shown: [0; 2],
-    };
-    let outcome = tokio::select! {
-        summary = relay.run(&pool, turns) => summary,
-        () = stopped => Ok(ReplySummary::default()),
-    };
-    // With the window gone, the reply is still stored.
-    relay.show().ok();
-    relay.reply.summary = outcome.clone().ok();
-    relay.reply.failure = outcome.clone().err().map(|failure| failure.message);
-    let stored = relay.store().await;
-    outcome.and_then(|summary| stored.map(|()| summary))
+    query: String,
+) -> Result<Vec<ListedChat>, Failure> {
+    chats.list(query).await
+}
+
+/// With its last `count` exchanges. No id gives the chat that has no message yet.
+#[tauri::command]
+#[specta::specta]
+pub async fn open_chat(
+    chats: State<'_, Chats>,
+    id: Option<u32>,
+    count: usize,
+) -> Result<ChatView, Failure> {
+    chats.view(id, count).await
+}
+
+#[tauri::command(async)]
+#[specta::specta]
+pub fn live_replies(chats: State<'_, Chats>, chat: u32) -> Option<Vec<LiveReply>> {
+    chats.live(chat)
+}
+
+/// Says which chat the user can see, if any.
+#[tauri::command]
+#[specta::specta]
+pub async fn watch_chat(chats: State<'_, Chats>, chat: Option<u32>) -> Result<(), Failure> {
+    chats.watch(chat).await
 }
 
 #[tauri::command]
 #[specta::specta]
-pub fn stop_chat(stop: State<'_, Stop>) {
-    stop.0.notify_waiters();
+pub async fn act_on_chat(
+    chats: State<'_, Chats>,
+    chat: u32,
+    action: Action,
+) -> Result<(), Failure> {
+    chats.act(chat, action).await
 }
 
-impl Relay<'_> {
-    async fn run(&mut self, pool: &Pool, turns: Vec<Turn>) -> Result<ReplySummary, Failure> {
-        let mut messages = Vec::new();
-        for turn in turns {
-            messages.push(turn.into_message(self.chats).await?);
-        }
-        let (model, conversation) = (self.reply.model.clone(), Conversation::new(messages));
-        let mut events =
-            pool.chat(ChatRequest { model, conversation, ..ChatRequest::default() }).await?;
-        let [mut stores, mut frames] = [STORE_EVERY, SHOW_EVERY].map(|period| {
-            let mut ticks = tokio::time::interval(period);
-            ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-            ticks
-        });
-        let mut is_stored = true;
-        loop {
-            tokio::select! {
-                event = events.next() => match event? {
-                    ChatEvent::Progress { done, total } => self.send(ChatUpdate::Progress { done, total })?,
-                    ChatEvent::Output { deltas, .. } => {
-                        deltas.into_iter().for_each(|delta| self.add(delta));
-                        is_stored = false;
-                    }
-                    ChatEvent::Done(summary) => return Ok(summarised(&summary)),
-                },
-                _ = frames.tick(), if self.shown != self.lengths() => self.show()?,
-                _ = stores.tick(), if !is_stored => {
-                    self.store().await?;
-                    is_stored = true;
-                }
-            }
-        }
-    }
-
-    fn add(&mut self, delta: Delta) {
-        match delta {
-            Delta::Reasoning(text) => self.reply.reasoning += &text,
-            Delta::Text(text) if self.reply.text.is_empty() => self.reply.text += text.trim_start(),
-            Delta::Text(text) => self.reply.text += &text,
-            // The window offers no tools.
-            Delta::Call(_) | Delta::Arguments(_) | Delta::CallBroken => {}
-        }
-    }
-
-    fn lengths(&self) -> [usize; 2] {
-        [self.reply.reasoning.len(), self.reply.text.len()]
-    }
-
-    fn show(&mut self) -> Result<(), Failure> {
-        let [reasoning, text] = self.shown;
-        self.shown = self.lengths();
-        if reasoning < self.reply.reasoning.len() {
-            self.send(ChatUpdate::Reasoning { text: self.reply.reasoning[reasoning..].into() })?;
-        }
-        if text < self.reply.text.len() {
-            self.send(ChatUpdate::Text { text: self.reply.text[text..].into() })?;
-        }
-        Ok(())
-    }
-
-    fn send(&self, update: ChatUpdate) -> Result<(), Failure> {
-        self.updates.send(update).map_err(|_| Code::Cancelled.because("The window is gone."))
-    }
-
-    async fn store(&self) -> Result<(), Failure> {
-        let (ReplyPlace { chat, position }, reply) = (self.place, self.reply.clone());
-        self.chats.with(move |history| history.put_reply(chat, position, &reply)).await
-    }
+#[tauri::command]
+#[specta::specta]
+pub async fn save_draft(chats: State<'_, Chats>, chat: u32, draft: Draft) -> Result<(), Failure> {
+    chats.stored(move |history| history.set_draft(chat, &draft)).await
 }
 
-fn summarised(summary: &Summary) -> ReplySummary {
-    ReplySummary {
-        finish: if summary.finish == FinishReason::Length { Ending::Length } else { Ending::Stop },
-        prompt_tokens: summary.prompt_tokens,
-        cached_tokens: summary.stats.cached_tokens,
-        completion_tokens: summary.completion_tokens,
-        first_token_seconds: Some(summary.stats.prefill_seconds),
-        tokens_per_second: summary.tokens_per_second,
-    }
+#[tauri::command]
+#[specta::specta]
+pub async fn context_tokens(
+    chats: State<'_, Chats>,
+    chat: u32,
+    model: String,
+) -> Result<usize, Failure> {
+    chats.context_tokens(chat, &model).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn text_tokens(
+    pool: State<'_, Pool>,
+    model: String,
+    text: String,
+) -> Result<usize, Failure> {
+    Ok(pool.tokenize(&Ticket::default().sparing(), &model, text, false).await?.len())
+}
+
+/// `None` if the model has no switch for it.
+#[tauri::command]
+#[specta::specta]
+pub async fn thinks_by_default(
+    pool: State<'_, Pool>,
+    model: String,
+) -> Result<Option<bool>, Failure> {
+    pool.thinks_by_default(&model).await
+}
+
+/// Asks where to save it.
+#[tauri::command]
+#[specta::specta]
+pub async fn export_chat(
+    app: AppHandle,
+    chats: State<'_, Chats>,
+    id: u32,
+    format: ExportFormat,
+) -> Result<(), Failure> {
+    let export = move |history: &mut History| match format {
+        ExportFormat::Markdown => Ok((history.chat(id, 0)?.title, "md", history.markdown(id)?)),
+        ExportFormat::Json => Ok((history.chat(id, 0)?.title, "json", history.json(id)?)),
+    };
+    let (title, extension, text) = chats.stored(export).await?;
+    let stem = title.replace(|letter: char| !letter.is_alphanumeric(), " ");
+    let name = format!(
+        "{:.60}.{extension}",
+        Some(stem.trim()).filter(|stem| !stem.is_empty()).unwrap_or("Chat")
+    );
+    let dialog =
+        || rfd::AsyncFileDialog::new().set_title("Export Chat").set_file_name(name).save_file();
+    let Some(file) = desktop::on_main_thread(&app, dialog).await?.await else { return Ok(()) };
+    tokio::fs::write(file.path(), text).await.map_err(desktop::failed("The chat was not exported"))
 }

@@ -1,6 +1,6 @@
 //! What the back end tells the window, unasked.
 
-use perch_history::Attachment;
+use perch_chat::Change;
 use perch_pool::MemoryReading;
 use serde::{Deserialize, Serialize};
 use specta::Type;
@@ -31,11 +31,17 @@ pub struct ScreenRequested(pub Screen);
 #[derive(Clone, Serialize, Type, Event)]
 pub struct FilesHovering(pub bool);
 
-#[derive(Clone, Default, Serialize, Type, Event)]
-pub struct FilesDropped {
-    pub attachments: Vec<Attachment>,
-    pub problems: Vec<String>,
+#[derive(Clone, Serialize, Type, Event)]
+pub struct FilesDropped(pub Vec<DroppedFile>);
+
+#[derive(Clone, Serialize, Type)]
+pub struct DroppedFile {
+    pub number: u32,
+    pub name: String,
 }
+
+#[derive(Clone, Serialize, Type, Event)]
+pub struct ChatChanged(pub Change);
 
 pub fn emit(app: &AppHandle, event: impl Event + Serialize + Clone) {
     if let Err(error) = event.emit(app) {

@@ -7,7 +7,6 @@ mod chat;
 mod commands;
 mod desktop;
 mod events;
-mod history;
 mod mcp;
 mod overview;
 mod publisher;
@@ -54,7 +53,7 @@ fn main() -> Result<()> {
         // A second launch ends here, before it opens a pool.
         .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
         .manage(benchmarks::Cancel::default())
-        .manage(chat::Stop::default())
+        .manage(attachments::Dropped::default())
         .invoke_handler(bindings.invoke_handler())
         .on_window_event(window_events::on_event)
         .setup(move |app| {
@@ -92,8 +91,9 @@ fn start(app: &AppHandle, home: Home, Cli { server: args, hidden }: &Cli) -> Res
     spawn(desktop::notifications::relay(pool.notifier().alerts()));
     pool.resume();
     app.manage(server);
-    mcp::start(app, &pool);
-    app.manage(history::Chats::open(&pool)?);
+    let (servers, owner) = (mcp::start(app, &pool), app.clone());
+    let on_change = move |change| events::emit(&owner, events::ChatChanged(change));
+    app.manage(perch_chat::Chats::open(&pool, servers, on_change)?);
     app.manage(pool);
     window::create(app, *hidden)?;
     let owner = app.clone();

@@ -2,7 +2,7 @@
 
 use tauri::{DragDropEvent, Manager, Window, WindowEvent};
 
-use crate::attachments::attach_dropped;
+use crate::attachments::announce_dropped;
 use crate::events::{FilesHovering, emit};
 
 pub fn on_event(window: &Window, event: &WindowEvent) {
@@ -16,9 +16,7 @@ pub fn on_event(window: &Window, event: &WindowEvent) {
         }
         WindowEvent::DragDrop(DragDropEvent::Enter { .. }) => emit(app, FilesHovering(true)),
         WindowEvent::DragDrop(DragDropEvent::Leave) => emit(app, FilesHovering(false)),
-        WindowEvent::DragDrop(DragDropEvent::Drop { paths, .. }) => {
-            tauri::async_runtime::spawn(attach_dropped(app.clone(), paths.clone()));
-        }
+        WindowEvent::DragDrop(DragDropEvent::Drop { paths, .. }) => announce_dropped(app, paths),
         _ => {}
     }
 }

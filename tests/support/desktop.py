@@ -177,6 +177,17 @@ class App:
         self.type("composer", text)
         self.click("send")
 
+    def new_chat(self):
+        self.click("new-chat")
+        self.wait("new-chat", ":disabled")
+
+    def open_chat(self, title):
+        self.click("chat-entry", f'[title^="{title},"]')
+        self.wait("chat-entry", f'[title^="{title},"][aria-current="true"]')
+
+    def resize(self, width, height):
+        self.command("/window/rect", {"width": width, "height": height})
+
     def screenshot(self, name):
         """Kept only if PERCH_SCREENSHOTS names a folder."""
         if folder := os.environ.get("PERCH_SCREENSHOTS"):

@@ -31,6 +31,8 @@ export const commands = {
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
+	discardDownload: () => __TAURI_INVOKE<void>("discard_download"),
+	downloadAgain: () => __TAURI_INVOKE<void>("download_again"),
 	otherApps: () => __TAURI_INVOKE<OtherApps>("other_apps"),
 	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
 	/**  Asks for a folder if none is given. */
@@ -44,28 +46,39 @@ export const commands = {
 	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
 	/**  An empty one turns it off. */
 	setChatShortcut: (keys: string) => __TAURI_INVOKE<null>("set_chat_shortcut", { keys }),
-	listChats: (query: string) => __TAURI_INVOKE<ChatEntry[]>("list_chats", { query }),
-	openChat: (id: number) => __TAURI_INVOKE<Chat>("open_chat", { id }),
-	/**  Gives the chat's id. */
-	putMessage: (message: NewMessage) => __TAURI_INVOKE<number>("put_message", { message }),
-	renameChat: (id: number, title: string) => __TAURI_INVOKE<null>("rename_chat", { id, title }),
-	setSystemPrompt: (id: number, text: string) => __TAURI_INVOKE<null>("set_system_prompt", { id, text }),
-	deleteChat: (id: number) => __TAURI_INVOKE<null>("delete_chat", { id }),
+	mcpServers: () => __TAURI_INVOKE<void>("mcp_servers"),
+	addMcpServers: () => __TAURI_INVOKE<void>("add_mcp_servers"),
+	changeMcpServer: () => __TAURI_INVOKE<void>("change_mcp_server"),
+	listChats: (query: string) => __TAURI_INVOKE<ListedChat[]>("list_chats", { query }),
+	/**  With its last `count` exchanges. No id gives the chat that has no message yet. */
+	openChat: (id: number | null, count: number) => __TAURI_INVOKE<ChatView>("open_chat", { id, count }),
+	liveReplies: (chat: number) => __TAURI_INVOKE<LiveReply[] | null>("live_replies", { chat }),
+	/**  Says which chat the user can see, if any. */
+	watchChat: (chat: number | null) => __TAURI_INVOKE<null>("watch_chat", { chat }),
+	actOnChat: (chat: number, action: Action) => __TAURI_INVOKE<null>("act_on_chat", { chat, action }),
+	saveDraft: (chat: number, draft: Draft) => __TAURI_INVOKE<null>("save_draft", { chat, draft }),
+	contextTokens: (chat: number, model: string) => __TAURI_INVOKE<number>("context_tokens", { chat, model }),
+	textTokens: (model: string, text: string) => __TAURI_INVOKE<number>("text_tokens", { model, text }),
+	/**  `None` if the model has no switch for it. */
+	thinksByDefault: (model: string) => __TAURI_INVOKE<boolean | null>("thinks_by_default", { model }),
 	/**  Asks where to save it. */
 	exportChat: (id: number, format: ExportFormat) => __TAURI_INVOKE<null>("export_chat", { id, format }),
 	runBenchmark: (model: string, benchmark: Benchmark, updates: Channel<Progress>) => __TAURI_INVOKE<Outcome>("run_benchmark", { model, benchmark, updates }),
 	cancelBenchmark: () => __TAURI_INVOKE<void>("cancel_benchmark"),
 	imageTokens: (model: string, id: number) => __TAURI_INVOKE<number>("image_tokens", { model, id }),
-	attachImage: (name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { name, base64 }),
-	releaseAttachments: (ids: number[]) => __TAURI_INVOKE<null>("release_attachments", { ids }),
-	chat: (place: ReplyPlace, model: string, turns: Turn[], updates: Channel<ChatUpdate>) => __TAURI_INVOKE<ReplySummary>("chat", { place, model, turns, updates }),
-	stopChat: () => __TAURI_INVOKE<void>("stop_chat"),
+	attachImage: (chat: number, name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { chat, name, base64 }),
+	attachDropped: (chat: number, number: number) => __TAURI_INVOKE<Attachment>("attach_dropped", { chat, number }),
+	attachment: (id: number) => __TAURI_INVOKE<Attachment>("attachment", { id }),
+	/**  Deletes an image that was attached and not sent. */
+	releaseAttachment: (id: number) => __TAURI_INVOKE<null>("release_attachment", { id }),
 };
 
 /** Events */
 export const events = {
+	chatChanged: makeEvent<ChatChanged, ChatChanged>("chat-changed"),
 	filesDropped: makeEvent<FilesDropped, FilesDropped>("files-dropped"),
 	filesHovering: makeEvent<FilesHovering, FilesHovering>("files-hovering"),
+	mcpChanged: makeEvent<McpChanged, McpChanged>("mcp-changed"),
 	memoryChanged: makeEvent<MemoryChanged, MemoryChanged>("memory-changed"),
 	overviewChanged: makeEvent<OverviewChanged, OverviewChanged>("overview-changed"),
 	screenRequested: makeEvent<ScreenRequested, ScreenRequested>("screen-requested"),
@@ -81,7 +94,15 @@ export type AccuracyOptions = {
 	thinks: boolean | null,
 };
 
+export type Action = { type: "send"; text: string; images: number[] } | { type: "edit"; message: number; text: string } | { type: "regenerate"; message: number; remedy: Remedy | null } | { type: "continue"; reply: number; remedy: Remedy | null } | { type: "stop" } | 
+/**  Of the call that `reply` waits on; `call` counts all of that reply's calls from 0. */
+{ type: "approve"; reply: number; call: number; approval: Approval } | { type: "choose"; version: Version } | { type: "dismiss_setback" } | 
+/**  Lets the model see the whole chat again. */
+{ type: "restore_context" } | { type: "set_options"; options: ChatOptions } | { type: "set_system_prompt"; text: string } | { type: "rename"; title: string } | { type: "delete" };
+
 export type Agent = "claude" | "codex" | "opencode";
+
+export type Approval = "deny" | "once" | "always";
 
 export type Attachment = {
 	id: number,
@@ -125,21 +146,80 @@ export type CacheStatus = {
 	images_encoded: number,
 };
 
+export type Call = {
+	/**  As the model wrote it. */
+	name: string,
+	/**  Its MCP server and its name there, if there is such a tool. */
+	origin: [string, string] | null,
+	/**  As JSON. */
+	arguments: string,
+	state: CallState,
+	output: string,
+	images: number[],
+};
+
+export type CallState = 
+/**  It has not run. Once its reply has ended, it never will. */
+"pending" | 
+/**  For the user's approval. */
+"waiting" | "running" | "done" | "failed" | "denied";
+
+/**  Tells the window to look again. */
+export type Change = {
+	chat: number,
+	/**  Only the replies that are being written have changed. */
+	is_growth: boolean,
+};
+
+/**  A chat, with the versions of its messages and replies that are chosen. */
 export type Chat = {
 	id: number,
+	/**  Empty until its first message. */
 	title: string,
 	system_prompt: string,
+	options: ChatOptions,
+	draft: Draft,
+	/**  How many exchanges come before `exchanges`. */
+	earlier: number,
 	exchanges: Exchange[],
+	/**  How many exchanges, from the very first, the model no longer sees. */
+	forgotten: number,
+	setback: Setback | null,
 };
+
+export type ChatChanged = Change;
 
 export type ChatEntry = {
 	id: number,
 	title: string,
 	/**  In seconds since 1970. */
 	updated: number,
+	/**  A reply ended while the chat was not in view. */
+	is_unseen: boolean,
 };
 
-export type ChatUpdate = { type: "progress"; done: number; total: number } | { type: "reasoning"; text: string } | { type: "text"; text: string };
+/**  `None` takes the model's own setting. */
+export type ChatOptions = {
+	/**  An id, or `id:profile`. */
+	model: string | null,
+	/**  Answers each message too, beside `model`. */
+	second_model: string | null,
+	uses_tools: boolean | null,
+	enable_thinking: boolean | null,
+	max_tokens: number | null,
+	temperature: number | null,
+	top_p: number | null,
+	top_k: number | null,
+	min_p: number | null,
+	repetition_penalty: number | null,
+	presence_penalty: number | null,
+};
+
+export type ChatView = {
+	chat: Chat,
+	/**  `None` unless the chat is being answered. These are newer than the same replies in `chat`. */
+	live: LiveReply[] | null,
+};
 
 export type Check = {
 	name: string,
@@ -177,15 +257,44 @@ export type Download = {
 	total_bytes: number,
 };
 
-export type Ending = "stop" | "length" | "cancelled";
+/**  What has been typed in a chat, and not sent. */
+export type Draft = {
+	text: string,
+	/**  The ids of attachments. */
+	images: number[],
+	/**  The text of each message that is being edited, by the message's id. */
+	edits: { [key in number]: string },
+};
+
+export type DroppedFile = {
+	number: number,
+	name: string,
+};
+
+export type Ending = "stop" | 
+/**  At `max_tokens`. */
+"length" | "context_full" | 
+/**  After the most rounds of tool calls that one reply may make. */
+"call_limit" | "cancelled";
 
 /**  A message from the user, and the reply to it. */
 export type Exchange = {
+	/**  The message's. */
+	id: number,
 	text: string,
-	images: Attachment[],
+	images: number[],
 	/**  The user chose to go on without them. */
 	withholds_images: boolean,
+	/**  If set, the model's context starts here, with this summary of what came before. It may be empty. */
+	recap: string | null,
+	/**  The ids of the message's versions, oldest first. */
+	versions: number[],
+	/**  The reply that the chat goes on from. */
 	reply: Reply,
+	/**  Another model's, asked at the same time. */
+	beside: Reply | null,
+	/**  The ids of the reply's versions, oldest first. Two that stand side by side count as one. */
+	reply_versions: number[],
 };
 
 export type ExportFormat = "markdown" | "json";
@@ -195,10 +304,7 @@ export type Failure = {
 	message: string,
 };
 
-export type FilesDropped = {
-	attachments: Attachment[],
-	problems: string[],
-};
+export type FilesDropped = DroppedFile[];
 
 export type FilesHovering = boolean;
 
@@ -246,6 +352,24 @@ export type Imported = {
 };
 
 export type Kind = "llm" | "vlm" | "embedding" | "reranker";
+
+export type ListedChat = {
+	entry: ChatEntry,
+	is_running: boolean,
+	needs_approval: boolean,
+};
+
+export type LiveReply = {
+	reply: Reply,
+	/**  It waits for a summary of the chat's oldest turns. */
+	is_summarising: boolean,
+	/**  The share of its prompt that is prefilled, while that goes on. */
+	prefilled: number | null,
+	/**  Its prompt and what it has written so far. 0 until the prompt is known. */
+	context_tokens: number,
+};
+
+export type McpChanged = null;
 
 export type Measure = {
 	name: string,
@@ -336,20 +460,6 @@ export type ModelState = "unloaded" | "loading" | "loaded" | "failed" |
 /**  It is pinned and on, and its folder is away. */
 "missing";
 
-export type NewMessage = {
-	/**  `None` starts a chat. */
-	chat: number | null,
-	/**  It replaces the message that is there, and all after it. */
-	position: number,
-	text: string,
-	/**  The ids of attachments. */
-	images: number[],
-	system_prompt: string,
-	model: string,
-	/**  For each message so far, whether its images are kept from the model. */
-	withheld: boolean[],
-};
-
 /**  Shown in the window until it is dismissed. */
 export type Notice = {
 	id: number,
@@ -413,19 +523,23 @@ export type QuestionFile = {
 	base64: string,
 };
 
-/**  With neither a summary nor a failure, it broke off when Perch was stopped. */
+/**  What to do first about a reply that could not be written. */
+export type Remedy = "withhold_images" | "drop_oldest" | "summarise";
+
+/**  With neither a summary nor a failure, it is still being written. */
 export type Reply = {
+	id: number,
 	model: string,
-	reasoning: string,
-	text: string,
+	/**  One, and another after each round of tool calls. */
+	steps: Step[],
 	summary: ReplySummary | null,
-	failure: string | null,
+	failure: ReplyFailure | null,
 };
 
-/**  The stored message that a reply belongs to. */
-export type ReplyPlace = {
-	chat: number,
-	position: number,
+export type ReplyFailure = {
+	/**  One of the API's error codes, `interrupted`, or `unexpected`. */
+	code: string,
+	message: string,
 };
 
 export type ReplySummary = {
@@ -513,7 +627,13 @@ export type ServerSettings = {
 	image_dirs?: string[],
 };
 
-export type Speaker = "system" | "user" | "assistant";
+/**  A Regenerate or an edit that failed. The version before it is chosen again. */
+export type Setback = {
+	/**  The message that got no reply. */
+	message: number,
+	model: string,
+	failure: ReplyFailure,
+};
 
 export type SpeedOptions = {
 	prompt_tokens: number | null,
@@ -529,15 +649,16 @@ export type Starter = {
 	summary: string,
 };
 
+export type Step = {
+	reasoning: string,
+	text: string,
+	calls: Call[],
+};
+
 /**  How much of the system's memory is left to other programs. */
 export type Tier = "safe" | "balanced" | "aggressive";
 
-export type Turn = {
-	role: Speaker,
-	text: string,
-	/**  The ids of attachments. */
-	images: number[],
-};
+export type Version = ({ message: number }) & { reply?: never } | ({ reply: number }) & { message?: never };
 
 /* Tauri Specta runtime */
 type EventEmit<T> = [T] extends [null] ? () => Promise<void> : (payload: T) => Promise<void>;

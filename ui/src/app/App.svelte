@@ -1,6 +1,6 @@
 <script lang="ts">
   import { onMount, untrack } from "svelte";
-  import { events } from "../bindings";
+  import { commands, events } from "../bindings";
   import ChatScreen from "../chat/ChatScreen.svelte";
   import DropTarget from "../chat/DropTarget.svelte";
   import { chat } from "../chat/chat.svelte";
@@ -29,6 +29,10 @@
   onMount(() => {
     void overview.refresh();
     void memory.refresh();
+    void shell.attempt(async () => {
+      await events.chatChanged.listen(({ payload }) => chat.noteChange(payload));
+      await chat.load(null);
+    });
     void shell.attempt(() =>
       events.screenRequested.listen(({ payload }) =>
         payload === "chat" ? shell.openChat() : (shell.screen = payload),
@@ -41,19 +45,34 @@
     untrack(() => chat.follow(models));
   });
 
+  let visibility = $state<DocumentVisibilityState>("visible");
+  const inView = $derived(
+    shell.screen === "chat" && visibility === "visible" ? (chat.open?.view.id ?? null) : null,
+  );
+  $effect(() => {
+    // At worst, a chat keeps its mark.
+    commands.watchChat(inView).then(chat.refreshList, () => {});
+  });
+
   // For the benchmark of the launch.
-  const ready = $derived(overview.value !== null);
+  const ready = $derived(overview.value !== null && chat.open !== null);
   $effect(() => {
     if (ready) requestAnimationFrame(() => performance.mark("ready"));
   });
 
-  function stopOnEscape(event: KeyboardEvent) {
-    const isClaimed = event.isComposing || document.querySelector("dialog[open]");
-    if (event.key === "Escape" && !isClaimed) void chat.stop();
+  /** Only the chat in view stops, and not for an Esc that is meant for another field or a sheet. */
+  function stopOnEscape({ key, isComposing, target }: KeyboardEvent) {
+    const inField =
+      target instanceof Element &&
+      target.matches("input, select, textarea:not([data-testid=composer])");
+    const isClaimed = isComposing || inField || document.querySelector("dialog[open]");
+    if (key === "Escape" && !isClaimed && inView !== null && chat.open?.view.busy)
+      void chat.act({ type: "stop" });
   }
 </script>
 
 <svelte:window onkeydown={stopOnEscape} />
+<svelte:document bind:visibilityState={visibility} />
 
 <div class="window">
   <Sidebar />

@@ -30,7 +30,7 @@
     if (item) shell.screen = item.screen;
     else if (event.key === ",") shell.screen = "settings";
     else if (event.key === "n" && event.metaKey === navigator.platform.startsWith("Mac"))
-      chat.startOver();
+      void chat.startOver();
     else return;
     event.preventDefault();
   }

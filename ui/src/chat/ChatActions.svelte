@@ -5,14 +5,16 @@
   import Share from "@lucide/svelte/icons/share";
   import SquarePen from "@lucide/svelte/icons/square-pen";
   import Trash from "@lucide/svelte/icons/trash-2";
-  import { commands, type ExportFormat } from "../bindings";
+  import { commands, type Action, type ExportFormat } from "../bindings";
   import IconButton from "../controls/IconButton.svelte";
   import Sheet from "../controls/Sheet.svelte";
   import { chat } from "./chat.svelte";
+  import type { View } from "./view.svelte";
 
   type Question = "system" | "rename" | "export" | "delete";
-  const conversation = $derived(chat.conversation);
-  const id = $derived(conversation.id);
+  let { view }: { view: View } = $props();
+  const { id, title, system_prompt } = $derived(view.chat);
+  const isBlank = $derived(title === "");
   let asking = $state<Question | null>(null);
   let text = $state("");
   let format = $state<ExportFormat>("markdown");
@@ -22,9 +24,10 @@
   }
   const onclose = () => (asking = null);
 
-  async function remove(id: number) {
-    await chat.delete(id);
-    onclose();
+  /** The sheet shows a failure itself. */
+  async function act(action: Action) {
+    await commands.actOnChat(id, action);
+    await view.refresh();
   }
 </script>
 
@@ -33,34 +36,34 @@
     Icon={ScrollText}
     label="System prompt"
     testid="system-prompt"
-    onclick={() => ask("system", conversation.systemPrompt)}
+    onclick={() => ask("system", system_prompt)}
   />
   <IconButton
     Icon={Pencil}
     label="Rename chat"
     testid="rename-chat"
-    disabled={id === null}
-    onclick={() => ask("rename", conversation.title)}
+    disabled={isBlank}
+    onclick={() => ask("rename", title)}
   />
   <IconButton
     Icon={Share}
     label="Export chat"
     testid="export-chat"
-    disabled={id === null}
+    disabled={isBlank}
     onclick={() => ask("export")}
   />
   <IconButton
     Icon={Trash}
     label="Delete chat"
     testid="delete-chat"
-    disabled={id === null}
+    disabled={isBlank}
     onclick={() => ask("delete")}
   />
   <IconButton
     Icon={SquarePen}
     label="New chat"
     testid="new-chat"
-    disabled={conversation.exchanges.length === 0}
+    disabled={isBlank}
     onclick={() => chat.startOver()}
   />
 </div>
@@ -70,7 +73,7 @@
     title="System prompt"
     text="The model reads this before every message of this chat."
     action="Save"
-    onconfirm={() => conversation.setSystemPrompt(text.trim())}
+    onconfirm={() => act({ type: "set_system_prompt", text: text.trim() })}
     {onclose}
   >
     <textarea
@@ -81,8 +84,13 @@
       bind:value={text}
     ></textarea>
   </Sheet>
-{:else if asking === "rename" && id !== null}
-  <Sheet title="Rename this chat" action="Rename" onconfirm={() => chat.rename(id, text)} {onclose}>
+{:else if asking === "rename"}
+  <Sheet
+    title="Rename this chat"
+    action="Rename"
+    onconfirm={() => act({ type: "rename", title: text })}
+    {onclose}
+  >
     <input
       class="field"
       aria-label="Name"
@@ -91,7 +99,7 @@
       onfocus={(event) => event.currentTarget.select()}
     />
   </Sheet>
-{:else if asking === "export" && id !== null}
+{:else if asking === "export"}
   <Sheet
     title="Export this chat"
     action="Export…"
@@ -103,13 +111,13 @@
       <option value="json">JSON, with the images in full</option>
     </select>
   </Sheet>
-{:else if asking === "delete" && id !== null}
+{:else if asking === "delete"}
   <Sheet
-    title="Delete “{conversation.title}”?"
+    title="Delete “{title}”?"
     text="Its messages and images cannot be brought back."
     action="Delete"
     destructive
-    onconfirm={() => remove(id)}
+    onconfirm={() => chat.delete(id)}
     {onclose}
   />
 {/if}

@@ -1,9 +1,12 @@
 <script lang="ts">
+  import CircleAlert from "@lucide/svelte/icons/circle-alert";
+  import Ellipsis from "@lucide/svelte/icons/ellipsis";
   import { untrack } from "svelte";
   import { shell } from "../app/shell.svelte";
   import SearchField from "../controls/SearchField.svelte";
   import { chat } from "./chat.svelte";
 
+  const MARKS = { approval: "Needs your approval", running: "Being answered", unseen: "New reply" };
   const entries = $derived(chat.list.value ?? []);
 
   $effect(() => {
@@ -16,14 +19,32 @@
   <section aria-label="Chats">
     <SearchField label="Search chats" testid="chat-search" bind:value={chat.search} />
     <ul>
-      {#each entries as { id, title, updated } (id)}
+      {#each entries as { entry: { id, title, updated, is_unseen }, is_running, needs_approval } (id)}
+        {@const isShown = shell.screen === "chat" && id === chat.open?.view.id}
+        {@const mark = needs_approval
+          ? "approval"
+          : is_running
+            ? "running"
+            : is_unseen && !isShown
+              ? "unseen"
+              : null}
         <li>
           <button
-            class="truncate"
+            class="inline"
             data-testid="chat-entry"
+            data-mark={mark}
             title="{title}, {new Date(updated * 1000).toLocaleString()}"
-            aria-current={shell.screen === "chat" && id === chat.conversation.id}
-            onclick={() => chat.open(id)}>{title}</button
+            aria-current={isShown}
+            onclick={() => chat.show(id)}
+            ><span class="grow truncate">{title}</span>{#if mark}<span
+                class={mark}
+                role="img"
+                aria-label={MARKS[mark]}
+                title={MARKS[mark]}
+                >{#if mark === "approval"}<CircleAlert
+                    size={14}
+                  />{:else if mark === "running"}<Ellipsis size={14} />{/if}</span
+              >{/if}</button
           >
         </li>
       {:else}
@@ -47,7 +68,6 @@
     overflow-y: auto;
   }
   button {
-    display: block;
     width: 100%;
     height: 28px;
     padding: 0 10px;
@@ -56,6 +76,21 @@
   }
   button[aria-current="true"] {
     background: var(--accent-soft);
+  }
+  [role="img"] {
+    display: grid;
+    flex: none;
+    color: var(--muted);
+  }
+  .approval[role="img"] {
+    color: var(--warning);
+  }
+  .unseen {
+    width: 8px;
+    height: 8px;
+    margin: 3px;
+    border-radius: 50%;
+    background: var(--accent);
   }
   .empty {
     padding: 4px 10px;

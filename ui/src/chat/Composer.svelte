@@ -2,29 +2,27 @@
   import ArrowUp from "@lucide/svelte/icons/arrow-up";
   import ImagePlus from "@lucide/svelte/icons/image-plus";
   import Square from "@lucide/svelte/icons/square";
-  import { untrack } from "svelte";
   import { shell } from "../app/shell.svelte";
+  import type { ModelInfo } from "../bindings";
   import Banner from "../controls/Banner.svelte";
+  import ChatControls from "./ChatControls.svelte";
   import DraftImages from "./DraftImages.svelte";
   import DraftNotes from "./DraftNotes.svelte";
   import UnseenImages from "./UnseenImages.svelte";
-  import { chat } from "./chat.svelte";
+  import { chat, type OpenChat } from "./chat.svelte";
+  import { Meter } from "./meter.svelte";
 
   const IME_KEY_CODE = 229;
-  const { draft } = chat;
+  let { open, models }: { open: OpenChat; models: ModelInfo[] } = $props();
+  const { view, draft } = $derived(open);
   const { model, picked } = $derived(chat);
-  const variant = $derived(JSON.stringify([picked, model?.kind, model?.settings, model?.profiles]));
+  const meter = new Meter(() => open);
   let textarea: HTMLTextAreaElement;
   let picker: HTMLInputElement;
 
   $effect(() => {
     void shell.composerRequests;
     textarea.focus();
-  });
-
-  $effect(() => {
-    void [draft.images, variant];
-    untrack(() => void draft.countTokens(model?.kind === "vlm" ? picked : null, variant));
   });
 
   function send() {
@@ -68,9 +66,26 @@
       />
     </div>
   {/if}
-  {#if model && chat.hasUnseenImages}<UnseenImages {model} />{/if}
+  {#if view.problem}
+    <Banner
+      tone="problem"
+      testid="chat-problem"
+      text={view.problem}
+      ondismiss={() => (view.problem = null)}
+    />
+  {/if}
+  {#if model && chat.hasUnseenImages}
+    <UnseenImages {model} {draft} />
+  {:else if !model && picked && view.chat.options.model}
+    <Banner
+      tone="warning"
+      testid="model-gone"
+      text="This chat’s model, {picked}, is no longer here. Choose another above to go on."
+    />
+  {/if}
+  <ChatControls {view} {models} />
   <div class="box">
-    {#if draft.images.length > 0}<DraftImages {draft} />{/if}
+    {#if draft.images.length > 0}<DraftImages {draft} tokens={meter.imageTokens} />{/if}
     <div class="line">
       <button
         class="icon-button"
@@ -101,13 +116,13 @@
           onpaste={attachPasted}
         ></textarea>
       </div>
-      {#if chat.answering}
+      {#if view.busy}
         <button
           class="icon-button round"
           aria-label="Stop"
           title="Stop (Esc)"
           data-testid="stop"
-          onclick={() => chat.stop()}
+          onclick={() => view.act({ type: "stop" })}
         >
           <Square size={10} fill="currentColor" />
         </button>
@@ -125,12 +140,12 @@
       {/if}
     </div>
   </div>
-  <DraftNotes />
+  <DraftNotes {draft} used={meter.used} />
 </div>
 
 <style>
   .composer {
-    gap: 8px;
+    gap: 6px;
     width: 100%;
     padding-block: 6px 10px;
   }

@@ -3,9 +3,11 @@
   import { shell } from "../app/shell.svelte";
   import Bar from "../controls/Bar.svelte";
   import { counted } from "../format";
+  import Thumbnail from "./Thumbnail.svelte";
   import type { Draft } from "./draft.svelte";
 
-  let { draft }: { draft: Draft } = $props();
+  /** `tokens` is by attachment. */
+  let { draft, tokens }: { draft: Draft; tokens: Partial<Record<number, number>> } = $props();
 </script>
 
 {#snippet count(tokens?: number)}
@@ -14,10 +16,10 @@
 
 <ul aria-label="Attached images">
   {#each draft.images as image (image.key)}
-    <li title={image.name} data-testid={image.attachment ? "attachment" : "attachment-reading"}>
-      {#if image.attachment}
-        <img src={image.attachment.thumbnail} alt={image.name} />
-        {@render count(draft.tokenCounts[image.attachment.id])}
+    <li data-testid={image.id === null ? "attachment-reading" : "attachment"}>
+      {#if image.id !== null}
+        <Thumbnail id={image.id} small />
+        {@render count(tokens[image.id])}
       {:else}
         <div class="grow reading"><Bar label="Reading {image.name}" value={null} /></div>
       {/if}
@@ -46,13 +48,6 @@
     height: 56px;
     border-radius: 9px;
     background: var(--fill);
-  }
-  img {
-    width: 72px;
-    height: 56px;
-    border: 1px solid var(--line);
-    border-radius: inherit;
-    object-fit: cover;
   }
   span {
     position: absolute;

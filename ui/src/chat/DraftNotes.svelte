@@ -4,23 +4,23 @@
   import { formatCount, fraction } from "../format";
   import { contextWindow, STATE_LABELS } from "../models/status";
   import { chat } from "./chat.svelte";
+  import type { Draft } from "./draft.svelte";
 
-  const { model, conversation, draft, answering } = $derived(chat);
+  /** `used` is null while it is unknown. */
+  let { draft, used }: { draft: Draft; used: number | null } = $props();
+  const { model } = $derived(chat);
   const limit = $derived(model && contextWindow(model, chat.picked));
-  const used = $derived(conversation.tokens + draft.imageTokens);
 </script>
 
 <div class="inline caption notes">
   <p class="grow" role="status">
-    {#if chat.waitingForImages && draft.images.some((image) => !image.attachment)}
+    {#if draft.sending && draft.images.some(({ id }) => id === null)}
       The message will be sent once its images are read.
-    {:else if answering && answering !== conversation}
-      Another chat is being answered.
     {:else if model}
       {model.state === "unloaded" ? "The model loads when you send" : STATE_LABELS[model.state]}
     {/if}
   </p>
-  {#if limit}
+  {#if limit && used !== null}
     <span class={{ danger: used >= limit }} data-testid="context-meter"
       >{formatCount(used)} of {formatCount(limit)} tokens</span
     >

@@ -14,17 +14,16 @@
     enteredElements = 0;
     hoveringNatively = false;
     if (fileCount === 0)
-      chat.draft.report("That drop held no file. Save the image, then drop the saved file.");
+      chat.open?.draft.report("That drop held no file. Save the image, then drop the saved file.");
     shell.openChat();
   }
 
   onMount(() => {
     void shell.attempt(async () => {
       await events.filesHovering.listen(({ payload }) => (hoveringNatively = payload));
-      await events.filesDropped.listen(({ payload: { attachments, problems } }) => {
-        chat.draft.addAttachments(attachments);
-        chat.draft.report(...problems);
-        land(attachments.length + problems.length);
+      await events.filesDropped.listen(({ payload }) => {
+        chat.open?.draft.addDropped(payload);
+        land(payload.length);
       });
     });
   });
@@ -42,7 +41,7 @@
   function drop(event: DragEvent) {
     claim(event);
     const files = [...(event.dataTransfer?.files ?? [])];
-    chat.draft.addFiles(files);
+    chat.open?.draft.addFiles(files);
     land(files.length);
   }
 </script>

@@ -1,29 +1,38 @@
 <script lang="ts">
   import EyeOff from "@lucide/svelte/icons/eye-off";
   import Pencil from "@lucide/svelte/icons/pencil";
+  import type { Exchange } from "../bindings";
   import IconButton from "../controls/IconButton.svelte";
-  import { chat } from "./chat.svelte";
-  import type { Exchange } from "./conversation.svelte";
+  import Thumbnail from "./Thumbnail.svelte";
+  import Versions from "./Versions.svelte";
+  import { chat, type OpenChat } from "./chat.svelte";
 
-  let { exchange }: { exchange: Exchange } = $props();
-  let edited = $state<string | null>(null);
-  const idle = $derived(!!chat.model && !chat.answering);
-  const latest = $derived(exchange === chat.conversation.exchanges.at(-1));
+  let { open, exchange, latest }: { open: OpenChat; exchange: Exchange; latest: boolean } =
+    $props();
+  const { view, draft } = $derived(open);
+  const { id, reply } = $derived(exchange);
+  const edited = $derived(draft.edited(id));
+  const idle = $derived(!!chat.model && !view.busy);
+  const wasRefused = $derived(
+    !!reply.failure &&
+      reply.failure.code !== "interrupted" &&
+      reply.steps.every((step) => !step.text && !step.reasoning && !step.calls.length),
+  );
 
-  function resend(event: SubmitEvent) {
+  async function resend(event: SubmitEvent) {
     event.preventDefault();
-    const text = edited?.trim() ?? "";
-    void chat.answer((conversation, responder) => conversation.resend(responder, exchange, text));
+    const [message, own] = [id, draft];
+    if (await view.act({ type: "edit", message, text: edited?.trim() ?? "" })) own.edit(message);
   }
 </script>
 
 <div class="message">
   {#if exchange.images.length > 0}
     <div class="images">
-      {#each exchange.images as { id, name, thumbnail, width, height } (id)}
-        <figure class={{ unseen: exchange.imagesWithheld }}>
-          <img src={thumbnail} alt={name} title="{name}, {width} × {height}" />
-          {#if exchange.imagesWithheld}
+      {#each exchange.images as image (image)}
+        <figure class={{ unseen: exchange.withholds_images }}>
+          <Thumbnail id={image} />
+          {#if exchange.withholds_images}
             <figcaption class="inline caption" data-testid="image-unseen">
               <EyeOff size={12} />Not seen by the model
             </figcaption>
@@ -32,19 +41,21 @@
       {/each}
     </div>
   {/if}
-  {#if edited !== null}
+  {#if edited !== undefined}
     <form class="stack" onsubmit={resend}>
       <textarea
         class="field"
         rows="3"
         aria-label="Edit the message"
         data-testid="edited-message"
-        bind:value={edited}
+        bind:value={() => edited, (text) => draft.edit(id, text)}
         {@attach (field) => field.focus()}
       ></textarea>
       <div class="inline">
-        <span class="grow caption">{latest ? "" : "The messages after it will be removed."}</span>
-        <button class="button" type="button" onclick={() => (edited = null)}>Cancel</button>
+        <span class="grow caption"
+          >This version{latest ? "" : " and what follows it"} will be kept.</span
+        >
+        <button class="button" type="button" onclick={() => draft.edit(id)}>Cancel</button>
         <button
           class="button primary"
           data-testid="resend"
@@ -61,11 +72,17 @@
           label="Edit and resend"
           testid="edit-message"
           disabled={!idle}
-          onclick={() => (edited = exchange.text)}
+          onclick={() => draft.edit(id, exchange.text)}
         /></span
       >
       {#if exchange.text}<p class="selectable" data-testid="message">{exchange.text}</p>{/if}
     </div>
+    {#if wasRefused && !latest}
+      <span class="inline caption" data-testid="message-unseen"
+        ><EyeOff size={12} />Not seen by the model</span
+      >
+    {/if}
+    <Versions {view} of="message" ids={exchange.versions} current={id} />
   {/if}
 </div>
 
@@ -94,15 +111,7 @@
     justify-content: flex-end;
     gap: 8px;
   }
-  img {
-    min-width: 32px;
-    max-width: 220px;
-    height: 120px;
-    border: 1px solid var(--line);
-    border-radius: 12px;
-    object-fit: contain;
-  }
-  .unseen img {
+  .unseen :global(img) {
     opacity: 0.45;
     filter: grayscale(1);
   }
@@ -112,6 +121,7 @@
     background: var(--accent-fill);
     color: white;
     white-space: pre-wrap;
+    overflow-wrap: anywhere;
   }
   p::selection {
     background: rgb(255 255 255 / 35%);

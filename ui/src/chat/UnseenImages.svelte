@@ -7,8 +7,9 @@
   import { formatBytes } from "../format";
   import { hasTower, readiest } from "../models/status";
   import { chat } from "./chat.svelte";
+  import type { Draft } from "./draft.svelte";
 
-  let { model }: { model: ModelInfo } = $props();
+  let { model, draft }: { model: ModelInfo; draft: Draft } = $props();
   const other = $derived(
     readiest(overview.value?.models.filter(({ kind }) => kind === "vlm") ?? []),
   );
@@ -19,7 +20,7 @@
   );
 
   async function removeAll() {
-    await Promise.all(chat.draft.images.map((image) => chat.draft.remove(image)));
+    await Promise.all(draft.images.map((image) => draft.remove(image)));
   }
 </script>
 
@@ -31,7 +32,8 @@
       onclick={() => shell.attempt(() => commands.treatAs(model.id, "vlm"))}>Treat as VLM</button
     >
   {:else if other}
-    <button class="button primary" onclick={() => (chat.picked = other.id)}>Use {other.name}</button
+    <button class="button primary" onclick={() => chat.change({ model: other.id })}
+      >Use {other.name}</button
     >
   {:else}
     <button class="button primary" onclick={() => (shell.screen = "discover")}

@@ -1,124 +1,125 @@
 import { findModel } from "../app/backend.svelte";
 import { Query } from "../app/query.svelte";
 import { shell } from "../app/shell.svelte";
-import { commands, type ChatEntry, type Kind, type ModelInfo } from "../bindings";
-import { Conversation, type Responder } from "./conversation.svelte";
+import {
+  commands,
+  type Action,
+  type Change,
+  type ChatOptions,
+  type ListedChat,
+  type ModelInfo,
+} from "../bindings";
+import { coalesced } from "./coalesce";
 import { Draft } from "./draft.svelte";
 import { pickModel } from "./pick";
+import { PAGE, View } from "./view.svelte";
 
-/** Joins the picked model, the draft and the conversations. It outlives the Chat screen. */
-class Chat {
-  readonly draft = new Draft();
-  readonly list = new Query<ChatEntry[]>();
+export type OpenChat = { view: View; draft: Draft };
+
+/** Which chat is open, and the list of them all. It outlives the Chat screen. */
+class Chats {
+  readonly list = new Query<ListedChat[]>();
   search = $state("");
-  conversation = $state.raw(this.#blank());
-  /** An id, or `id:profile`. */
-  picked = $state<string | null>(null);
-  waitingForImages = $state(false);
-  /** The conversation that was left while its reply goes on. */
-  #background = $state.raw<Conversation | null>(null);
+  /** Null only until the first one has been read. */
+  open = $state.raw<OpenChat | null>(null);
+  /** The model for a new chat, until the user picks one or starts to write. */
+  suggested = $state<string | null>(null);
+  /** A draft may still be reading images, or waiting to be sent, when its chat is left. */
+  #drafts: Partial<Record<number, Draft>> = {};
   #knownModels: ModelInfo[] = [];
+  #opened = 0;
+
+  /** The open chat's model: an id, or `id:profile`. */
+  get picked(): string | null {
+    return this.open?.view.chat.options.model ?? this.suggested;
+  }
 
   get model(): ModelInfo | undefined {
     return findModel(this.picked);
   }
 
-  get responder(): Responder | undefined {
-    return this.model && this.picked ? { id: this.picked, kind: this.model.kind } : undefined;
-  }
-
-  /** The window writes one reply at a time. */
-  get answering(): Conversation | undefined {
-    return [this.conversation, this.#background].find((candidate) => candidate?.busy) ?? undefined;
-  }
-
   get hasUnseenImages(): boolean {
-    return this.draft.images.length > 0 && this.model?.kind === "llm";
+    return !!this.open?.draft.images.length && this.model?.kind === "llm";
   }
 
   get canSend(): boolean {
-    const held = this.answering || this.waitingForImages || this.hasUnseenImages;
-    return !!this.model && !this.draft.empty && !held;
+    if (!this.open || !this.model || this.hasUnseenImages) return false;
+    return !this.open.draft.empty && !this.open.draft.sending && !this.open.view.busy;
   }
 
   follow(models: ModelInfo[]): void {
-    const id = this.model?.id ?? null;
-    const next = this.answering && id ? id : pickModel(id, this.#knownModels, models);
-    if (next !== id) this.picked = next;
+    const current = findModel(this.suggested);
+    const isWriting = this.open?.draft.empty === false && current?.reason === null;
+    const next = isWriting ? current.id : pickModel(current?.id ?? null, this.#knownModels, models);
+    if (next !== current?.id) this.suggested = next;
     this.#knownModels = models;
   }
 
-  async refreshList(): Promise<void> {
-    await this.list.ask(() => commands.listChats(this.search));
-    const entry = this.list.value?.find(({ id }) => id === this.conversation.id);
-    if (entry) this.conversation.title = entry.title;
+  refreshList = coalesced(() => this.list.ask(() => commands.listChats(this.search)));
+
+  noteChange({ chat, is_growth }: Change): void {
+    if (chat === this.open?.view.id) void this.open.view.refresh(is_growth);
+    if (!is_growth) void this.refreshList();
+  }
+
+  /** Null gives the chat that has no message yet. Of several calls, the last counts. */
+  async load(id: number | null): Promise<void> {
+    const turn = ++this.#opened;
+    const view = new View(await commands.openChat(id, PAGE));
+    if (turn !== this.#opened) return;
+    this.open = { view, draft: (this.#drafts[view.id] ??= new Draft(view.id, view.chat.draft)) };
+    // Its changes were not followed while it was being read.
+    void view.refresh();
+  }
+
+  async show(id: number | null): Promise<void> {
+    await shell.attempt(async () => {
+      await this.load(id);
+      shell.openChat();
+    });
+  }
+
+  /** Opens a new chat: with `model` if one is named, or else with the model that was last in use. */
+  async startOver(model?: string): Promise<void> {
+    if (this.model) this.suggested = this.picked;
+    await this.show(null);
+    if (model) await this.change({ model });
+  }
+
+  async act(action: Action): Promise<boolean> {
+    return (await this.open?.view.act(action)) ?? false;
+  }
+
+  async change(changes: Partial<ChatOptions>): Promise<void> {
+    if (this.open)
+      await this.act({
+        type: "set_options",
+        options: { ...this.open.view.chat.options, ...changes },
+      });
   }
 
   async send(): Promise<void> {
-    if (!this.canSend) return;
-    this.waitingForImages = true;
-    const complete = await this.draft.settle();
-    this.waitingForImages = false;
-    if (!complete || !this.canSend || !this.responder) return;
-    const { text, images } = this.draft.take();
-    await this.conversation.send(this.responder, text, images);
-  }
-
-  /** Does nothing while a reply is being written, or with no model. */
-  async answer(
-    how: (conversation: Conversation, responder: Responder) => Promise<void>,
-  ): Promise<void> {
-    if (this.responder && !this.answering) await how(this.conversation, this.responder);
-  }
-
-  async retryAs({ id }: ModelInfo, kind: Kind): Promise<void> {
-    await shell.attempt(async () => {
-      await commands.treatAs(id, kind);
-      // The overview may not show the new kind yet.
-      await this.answer((conversation, responder) => conversation.retry({ ...responder, kind }));
-    });
-  }
-
-  async stop(): Promise<void> {
-    const answering = this.answering;
-    if (answering) await shell.attempt(() => answering.stop());
-  }
-
-  startOver(): void {
-    this.#show(this.#blank());
-  }
-
-  async open(id: number): Promise<void> {
-    await shell.attempt(async () => {
-      const live = this.answering?.id === id ? this.answering : undefined;
-      this.#show(live ?? this.#blank().restore(await commands.openChat(id)));
-      const used = this.conversation.exchanges.at(-1)?.reply.modelId ?? null;
-      if (findModel(used)) this.picked = used;
-    });
-  }
-
-  async rename(id: number, title: string): Promise<void> {
-    await commands.renameChat(id, title);
-    this.conversation.title = title;
-    await this.refreshList();
+    if (!this.open || !this.canSend) return;
+    const [{ view, draft }, model] = [this.open, this.picked];
+    // A new chat would not be among the results.
+    if (!view.chat.title) this.search = "";
+    await draft.send(
+      () => draft.images.length === 0 || findModel(model)?.kind === "vlm",
+      async () => {
+        const { options } = view.chat;
+        if (!options.model)
+          await commands.actOnChat(view.id, {
+            type: "set_options",
+            options: { ...options, model },
+          });
+      },
+    );
   }
 
   async delete(id: number): Promise<void> {
-    if (this.answering?.id === id) await this.stop();
-    await commands.deleteChat(id);
-    if (this.conversation.id === id) this.startOver();
-    await this.refreshList();
-  }
-
-  #show(conversation: Conversation): void {
-    this.#background = this.answering ?? null;
-    this.conversation = conversation;
-    shell.openChat();
-  }
-
-  #blank(): Conversation {
-    return new Conversation(() => void this.refreshList());
+    await commands.actOnChat(id, { type: "delete" });
+    await this.startOver();
   }
 }
 
-export const chat = new Chat();
+export const chat = new Chats();

@@ -1,73 +1,112 @@
-import { commands, type Attachment } from "../bindings";
+import { commands, type Attachment, type Draft as Stored, type DroppedFile } from "../bindings";
 import { toFailure } from "../failure";
+import { coalesced } from "./coalesce";
 import { readAsBase64 } from "./files";
 
-/** Holds an image's place in the order given; `attachment` is null while it is being read. */
-export type DraftImage = { key: symbol; name: string; attachment: Attachment | null };
+/** Holds an image's place in the order given; `id` is null while it is being read. */
+export type DraftImage = { key: symbol; name: string; id: number | null };
 
-/** The message being written. */
+/** What is being written in one chat. Each change is saved as it is made. */
 export class Draft {
-  text = $state("");
   images = $state.raw<DraftImage[]>([]);
   problems = $state.raw<string[]>([]);
-  /** How many tokens each attachment adds to a prompt, for the model that was last asked. */
-  tokenCounts = $state<Record<number, number>>({});
-  #countedFor: string | null = null;
+  /** Enter was pressed, and the message has not been stored yet. */
+  sending = $state(false);
+  #text = $state("");
+  #edits = $state.raw<Partial<Record<number, string>>>({});
   #reads: Promise<boolean>[] = [];
+  readonly #chat: number;
+
+  constructor(chat: number, stored: Stored) {
+    this.#chat = chat;
+    this.#text = stored.text;
+    this.#edits = stored.edits;
+    this.images = stored.images.map((id) => ({ key: Symbol(), name: "image", id }));
+  }
+
+  get text(): string {
+    return this.#text;
+  }
+
+  set text(text: string) {
+    this.#text = text;
+    void this.#save();
+  }
 
   get empty(): boolean {
-    return this.text.trim() === "" && this.images.length === 0;
+    return this.#text.trim() === "" && this.images.length === 0;
   }
 
-  get imageTokens(): number {
-    const count = ({ attachment }: DraftImage) =>
-      (attachment && this.tokenCounts[attachment.id]) ?? 0;
-    return this.images.reduce((sum, image) => sum + count(image), 0);
+  get imageIds(): number[] {
+    return this.images.flatMap(({ id }) => id ?? []);
   }
 
-  /** `model` is null if it cannot see. `variant` differs whenever its settings do. */
-  async countTokens(model: string | null, variant: string): Promise<void> {
-    if (this.#countedFor !== variant) [this.tokenCounts, this.#countedFor] = [{}, variant];
-    const { tokenCounts } = this;
-    const ids = this.images.flatMap(({ attachment }) => attachment?.id ?? []);
-    for (const id of ids.filter((id) => !(id in tokenCounts))) {
-      // If they cannot be counted, sending it says why.
-      const tokens = model && (await commands.imageTokens(model, id).catch(() => null));
-      if (tokens) tokenCounts[id] = tokens;
-    }
+  /** The text in a message's editor, if that is open. */
+  edited(message: number): string | undefined {
+    return this.#edits[message];
+  }
+
+  /** No text closes the editor. */
+  edit(message: number, text?: string): void {
+    this.#edits = { ...this.#edits, [message]: text };
+    void this.#save();
   }
 
   addFiles(files: Iterable<File>): void {
     for (const file of files) {
-      const image = { key: Symbol(), name: file.name, attachment: null };
-      this.images = [...this.images, image];
-      const read = this.#read(file, image).finally(() => {
-        this.#reads = this.#reads.filter((other) => other !== read);
-      });
-      this.#reads.push(read);
+      this.#add(file.name, async () =>
+        commands.attachImage(this.#chat, file.name, await readAsBase64(file)),
+      );
     }
   }
 
-  addAttachments(attachments: Attachment[]): void {
-    const added = attachments.map((attachment) => ({
-      key: Symbol(),
-      name: attachment.name,
-      attachment,
-    }));
-    this.images = [...this.images, ...added];
+  addDropped(files: DroppedFile[]): void {
+    for (const { name, number } of files)
+      this.#add(name, () => commands.attachDropped(this.#chat, number));
   }
 
-  report(...problems: string[]): void {
-    this.problems = [...this.problems, ...problems];
+  report(problem: string): void {
+    this.problems = [...this.problems.filter((other) => other !== problem), problem];
   }
 
-  async remove({ key, attachment }: DraftImage): Promise<void> {
+  async remove({ key, id }: DraftImage): Promise<void> {
     this.images = this.images.filter((image) => image.key !== key);
-    if (attachment) await commands.releaseAttachments([attachment.id]);
+    await this.#save();
+    if (id !== null) await commands.releaseAttachment(id);
   }
 
-  /** Waits for images still being read. False if one failed, so that it is not left out unasked. */
-  async settle(): Promise<boolean> {
+  /**
+   * Sends it to its own chat, whichever is shown by then. It waits for images that are being read,
+   * and stays if one of them fails, so that none is left out unasked.
+   */
+  async send(canSend: () => boolean, before: () => Promise<void>): Promise<void> {
+    this.sending = true;
+    try {
+      if (!(await this.#settle()) || this.empty || !canSend()) return;
+      const [typed, images, ids] = [this.#text, this.images, this.imageIds];
+      await Promise.all([before(), this.#save()]);
+      await commands.actOnChat(this.#chat, { type: "send", text: typed.trim(), images: ids });
+      // Whatever was typed or added meanwhile begins the next message.
+      this.images = this.images.filter((image) => !images.includes(image));
+      this.text = this.#text.startsWith(typed) ? this.#text.slice(typed.length) : this.#text;
+      this.problems = [];
+    } catch (thrown) {
+      this.report(toFailure(thrown).message);
+    } finally {
+      this.sending = false;
+    }
+  }
+
+  #save = coalesced(async () => {
+    const edits = this.#edits as Stored["edits"];
+    await commands
+      .saveDraft(this.#chat, { text: this.#text, images: this.imageIds, edits })
+      .catch((thrown: unknown) =>
+        this.report(`The draft is not saved. ${toFailure(thrown).message}`),
+      );
+  });
+
+  async #settle(): Promise<boolean> {
     while (this.#reads.length > 0) {
       const outcomes = await Promise.all(this.#reads);
       if (outcomes.includes(false)) return false;
@@ -75,27 +114,26 @@ export class Draft {
     return true;
   }
 
-  take(): { text: string; images: Attachment[] } {
-    const message = {
-      text: this.text.trim(),
-      images: this.images.flatMap((image) => image.attachment ?? []),
-    };
-    this.text = "";
-    this.images = [];
-    this.problems = [];
-    return message;
+  #add(name: string, attach: () => Promise<Attachment>): void {
+    const slot = { key: Symbol(), name, id: null };
+    this.images = [...this.images, slot];
+    const read = this.#read(slot, attach).finally(() => {
+      this.#reads = this.#reads.filter((other) => other !== read);
+    });
+    this.#reads.push(read);
   }
 
-  async #read(file: File, slot: DraftImage): Promise<boolean> {
+  async #read(slot: DraftImage, attach: () => Promise<Attachment>): Promise<boolean> {
     try {
-      const attachment = await commands.attachImage(file.name, await readAsBase64(file));
+      const { id } = await attach();
       const removedMeanwhile = !this.images.includes(slot);
-      if (removedMeanwhile) await commands.releaseAttachments([attachment.id]);
-      this.images = this.images.map((image) => (image === slot ? { ...slot, attachment } : image));
+      if (removedMeanwhile) await commands.releaseAttachment(id);
+      this.images = this.images.map((image) => (image === slot ? { ...slot, id } : image));
+      await this.#save();
       return true;
     } catch (thrown) {
       const { message } = toFailure(thrown);
-      this.report(message.includes(file.name) ? message : `${file.name}: ${message}`);
+      this.report(message.includes(slot.name) ? message : `${slot.name}: ${message}`);
       await this.remove(slot);
       return false;
     }

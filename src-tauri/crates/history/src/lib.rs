@@ -1,19 +1,25 @@
 //! The window's conversations and their images, in one SQLite file. Each change is a transaction,
 //! so a kill at any moment leaves every chat whole.
 
+mod columns;
 mod export;
 mod images;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod types;
+mod versions;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-pub use types::{Attachment, Chat, ChatEntry, Ending, Exchange, NewMessage, Reply, ReplySummary};
+pub use types::*;
+pub use versions::{NewMessage, Version};
+
+use self::columns::{Json, json};
+use self::tree::Tree;
 
 const MAX_TITLE_LENGTH: usize = 200;
-const FIRST_TITLE_LENGTH: usize = 60;
 /// The list shows this many chats; a search finds older ones.
 const MAX_LISTED: usize = 500;
 
@@ -47,88 +53,113 @@ impl History {
     /// The chats that hold every word of `query`, in any case, the most recent first.
     pub fn list(&self, query: &str) -> Result<Vec<ChatEntry>> {
         let mut statement = self.0.prepare(
-            "SELECT id, title, updated FROM chats WHERE ?1 = '' OR has_words(?1, title || ' ' || system_prompt || ' ' ||
-                 coalesce((SELECT group_concat(text || ' ' || reply, ' ') FROM exchanges WHERE chat = chats.id), ''))
+            "SELECT id, title, updated, is_unseen FROM chats WHERE title != '' AND (?1 = '' OR has_words(?1,
+                 title || ' ' || system_prompt || ' ' ||
+                 coalesce((SELECT group_concat(text, ' ') FROM messages WHERE chat = chats.id), '') || ' ' ||
+                 coalesce((SELECT group_concat(json_extract(step.value, '$.text'), ' ')
+                           FROM replies, json_each(steps) AS step WHERE chat = chats.id), '')))
              ORDER BY updated DESC, id DESC LIMIT ?2",
         )?;
-        let entry =
-            |row: &Row| Ok(ChatEntry { id: row.get(0)?, title: row.get(1)?, updated: row.get(2)? });
+        let entry = |row: &Row| {
+            Ok(ChatEntry {
+                id: row.get(0)?,
+                title: row.get(1)?,
+                updated: row.get(2)?,
+                is_unseen: row.get(3)?,
+            })
+        };
         Ok(statement
             .query_map(params![query.trim(), MAX_LISTED], entry)?
             .collect::<rusqlite::Result<_>>()?)
     }
 
-    pub fn chat(&self, id: u32) -> Result<Chat> {
-        let mut statement = self.0.prepare(
-            "SELECT position, text, withholds_images, model, reasoning, reply, summary, failure
-             FROM exchanges WHERE chat = ?1 ORDER BY position",
-        )?;
-        let exchange = |row: &Row| {
-            let summary: Option<String> = row.get(6)?;
-            Ok(Exchange {
-                images: self.attachments(id, row.get(0)?)?,
-                text: row.get(1)?,
-                withholds_images: row.get(2)?,
-                reply: Reply {
-                    model: row.get(3)?,
-                    reasoning: row.get(4)?,
-                    text: row.get(5)?,
-                    summary: summary.and_then(|summary| serde_json::from_str(&summary).ok()),
-                    failure: row.get(7)?,
-                },
+    /// The chat that has no message yet. It is not listed, and keeps its draft like any other.
+    pub fn blank_chat(&self) -> Result<u32> {
+        let id = |row: &Row| row.get(0);
+        Ok(match self.0.query_row("SELECT id FROM chats WHERE title = ''", [], id).optional()? {
+            Some(blank) => blank,
+            None => {
+                self.0.query_row("INSERT INTO chats (title) VALUES ('') RETURNING id", [], id)?
+            }
+        })
+    }
+
+    /// With its last `count` exchanges.
+    pub fn chat(&self, id: u32, count: usize) -> Result<Chat> {
+        let tree = Tree::read(&self.0, id)?;
+        let path = tree.path();
+        let earlier = path.len().saturating_sub(count);
+        let exchanges = path[earlier..].iter().map(|&own| tree.exchange(&self.0, own));
+        let (exchanges, setback) = (exchanges.collect::<Result<_>>()?, self.setback(id)?);
+        let chat = |row: &Row| {
+            Ok(Chat {
+                id,
+                title: row.get(0)?,
+                system_prompt: row.get(1)?,
+                options: json(row, 2)?,
+                draft: json(row, 3)?,
+                earlier,
+                exchanges,
+                forgotten: tree.context_start(&path),
+                setback,
             })
         };
-        let exchanges = statement.query_map([id], exchange)?.collect::<rusqlite::Result<_>>()?;
-        let chat =
-            |row: &Row| Ok(Chat { id, title: row.get(0)?, system_prompt: row.get(1)?, exchanges });
-        let found =
-            self.0.query_row("SELECT title, system_prompt FROM chats WHERE id = ?1", [id], chat);
-        found.optional()?.ok_or(Error::Missing("chat"))
+        let select = "SELECT title, system_prompt, options, draft FROM chats WHERE id = ?1";
+        self.0.query_row(select, [id], chat).optional()?.ok_or(Error::Missing("chat"))
     }
 
-    /// Stores `message` as the chat's last, with no reply yet. Returns the chat's id.
-    pub fn put_message(&mut self, message: &NewMessage) -> Result<u32> {
-        let change = self.0.transaction()?;
-        let chat = match message.chat {
-            Some(id) => id,
-            None => {
-                let title = format!("{:.FIRST_TITLE_LENGTH$}", one_line(&message.text));
-                let title = if title.is_empty() { "Images" } else { &title };
-                change.query_row(
-                    "INSERT INTO chats (title) VALUES (?1) RETURNING id",
-                    [title],
-                    |row| row.get(0),
-                )?
-            }
-        };
-        changed_one(change.execute(
-            "UPDATE chats SET system_prompt = ?2, updated = unixepoch() WHERE id = ?1",
-            params![chat, message.system_prompt],
-        )?)?;
-        let place = params![chat, message.position];
-        change.execute("DELETE FROM exchanges WHERE chat = ?1 AND position >= ?2", place)?;
-        change.execute(
-            "INSERT INTO exchanges (chat, position, text, model) VALUES (?1, ?2, ?3, ?4)",
-            params![chat, message.position, message.text, message.model],
-        )?;
-        for (position, withholds) in message.withheld.iter().enumerate() {
-            change.execute(
-                "UPDATE exchanges SET withholds_images = ?3 WHERE chat = ?1 AND position = ?2",
-                params![chat, position, withholds],
-            )?;
+    /// The exchanges that the model sees, up to the message `last` or else to the chat's end.
+    pub fn context(&self, chat: u32, last: Option<u32>) -> Result<Vec<Exchange>> {
+        let tree = Tree::read(&self.0, chat)?;
+        let mut path = tree.path();
+        if let Some(last) = last {
+            path.truncate(
+                1 + path.iter().position(|&own| own == last).ok_or(Error::Missing("message"))?,
+            );
         }
-        images::assign(&change, chat, message.position, &message.images)?;
-        change.commit()?;
-        Ok(chat)
+        path[tree.context_start(&path)..].iter().map(|&own| tree.exchange(&self.0, own)).collect()
     }
 
-    /// Call as the reply grows, and at its end. The chat may have been deleted meanwhile.
-    pub fn put_reply(&self, chat: u32, position: u32, reply: &Reply) -> Result<()> {
-        let summary = reply.summary.as_ref().map(|summary| serde_json::json!(summary).to_string());
+    /// Makes the model's context start at `message`, with `recap` in place of what came before.
+    pub fn start_context(&self, message: u32, recap: &str) -> Result<()> {
+        self.0.execute("UPDATE messages SET recap = ?2 WHERE id = ?1", params![message, recap])?;
+        Ok(())
+    }
+
+    pub fn restore_context(&self, chat: u32) -> Result<()> {
         self.0.execute(
-            "UPDATE exchanges SET model = ?3, reasoning = ?4, reply = ?5, summary = ?6, failure = ?7
-             WHERE chat = ?1 AND position = ?2",
-            params![chat, position, reply.model, reply.reasoning, reply.text, summary, reply.failure],
+            "UPDATE messages SET recap = NULL WHERE chat = ?1 AND recap NOT NULL",
+            [chat],
+        )?;
+        Ok(())
+    }
+
+    pub fn withhold_images(&self, chat: u32, withholds: bool) -> Result<()> {
+        let update = "UPDATE messages SET withholds_images = ?2 WHERE chat = ?1 AND withholds_images != ?2 AND images != '[]'";
+        self.0.execute(update, params![chat, withholds])?;
+        Ok(())
+    }
+
+    pub fn set_options(&self, id: u32, options: &ChatOptions) -> Result<()> {
+        changed_one(
+            self.0.execute(
+                "UPDATE chats SET options = ?2 WHERE id = ?1",
+                params![id, Json(options)],
+            )?,
+        )
+    }
+
+    pub fn set_draft(&self, id: u32, draft: &Draft) -> Result<()> {
+        changed_one(
+            self.0
+                .execute("UPDATE chats SET draft = ?2 WHERE id = ?1", params![id, Json(draft)])?,
+        )
+    }
+
+    pub fn set_unseen(&self, id: u32, is_unseen: bool) -> Result<()> {
+        self.0.execute(
+            "UPDATE chats SET is_unseen = ?2 WHERE id = ?1 AND is_unseen != ?2",
+            params![id, is_unseen],
         )?;
         Ok(())
     }

@@ -9,43 +9,8 @@ use rusqlite::{Connection, ErrorCode};
 
 use crate::{Error, History, Result};
 
-const VERSION: u32 = 1;
-
-const TABLES: &str = "
-    CREATE TABLE chats (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        title TEXT NOT NULL,
-        system_prompt TEXT NOT NULL DEFAULT '',
-        updated INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE TABLE exchanges (
-        chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE,
-        position INTEGER NOT NULL,
-        text TEXT NOT NULL,
-        withholds_images INTEGER NOT NULL DEFAULT 0,
-        model TEXT NOT NULL,
-        reasoning TEXT NOT NULL DEFAULT '',
-        reply TEXT NOT NULL DEFAULT '',
-        summary TEXT,
-        failure TEXT,
-        PRIMARY KEY (chat, position)
-    );
-    -- An image of no chat belongs to the draft.
-    CREATE TABLE images (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        chat INTEGER REFERENCES chats ON DELETE CASCADE,
-        position INTEGER,
-        rank INTEGER,
-        name TEXT NOT NULL,
-        width INTEGER NOT NULL,
-        height INTEGER NOT NULL,
-        thumbnail TEXT NOT NULL
-    );
-    CREATE INDEX images_by_place ON images (chat, position);
-    CREATE TABLE image_files (
-        image INTEGER PRIMARY KEY REFERENCES images ON DELETE CASCADE,
-        bytes BLOB NOT NULL
-    );";
+/// Each takes the file from the version of its index to the next.
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 impl History {
     /// A damaged file is set aside, and then its new path is given too.
@@ -77,27 +42,30 @@ impl History {
         Self::prepared(Connection::open(path)?)
     }
 
-    fn prepared(connection: Connection) -> Result<Self> {
+    fn prepared(mut connection: Connection) -> Result<Self> {
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if version > VERSION {
+        if version as usize > MIGRATIONS.len() {
             return Err(Error::Newer(version));
         }
         connection.execute_batch(
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
              PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;",
         )?;
-        if version == 0 {
-            connection.execute_batch(&format!(
-                "BEGIN; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;"
-            ))?;
+        // One transaction, so that a kill leaves the file wholly as it was.
+        let change = connection.transaction()?;
+        for (sql, next) in MIGRATIONS.iter().zip(1..).skip(version as usize) {
+            change.execute_batch(sql)?;
+            change.pragma_update(None, "user_version", next)?;
         }
-        connection.execute("DELETE FROM images WHERE chat IS NULL", [])?;
+        change.commit()?;
         // `LIKE` ignores case only in ASCII, and would treat `%` and `_` as wildcards.
         connection.create_scalar_function("has_words", 2, FunctionFlags::SQLITE_UTF8, |call| {
             let (query, text) =
                 (call.get::<String>(0)?.to_lowercase(), call.get::<String>(1)?.to_lowercase());
             Ok(query.split_whitespace().all(|word| text.contains(word)))
         })?;
-        Ok(Self(connection))
+        let mut history = Self(connection);
+        history.close_interrupted()?;
+        Ok(history)
     }
 }

@@ -92,6 +92,13 @@ impl Conversation {
         self.messages.iter().flat_map(Message::images)
     }
 
+    /// The last message, if the reply goes on from it.
+    pub(crate) fn begun_reply(&self) -> Option<&Message> {
+        let can_go_on =
+            |last: &&Message| last.role == Role::Assistant && last.images().next().is_none();
+        self.messages.last().filter(|_| self.continues_reply).filter(can_go_on)
+    }
+
     /// About how long the rendered prompt will be. Every message, part and JSON value counts, even
     /// an empty one, because a template writes markup around each.
     pub fn text_bytes(&self) -> usize {

@@ -102,6 +102,24 @@ impl Pool {
         Ok(self.prepare(&mut request, Some(MAX_COUNTED_TOKENS)).await?.prompt.tokens.len())
     }
 
+    /// Whether the model reasons unless it is told otherwise. `None` if it cannot be switched.
+    pub async fn thinks_by_default(&self, model: &str) -> Result<Option<bool>> {
+        let prompt = async |enable_thinking| {
+            let mut request = ChatRequest {
+                model: model.into(),
+                conversation: Conversation::new(vec![Message::text(Role::User, "?")]),
+                options: ModelSettings { enable_thinking, ..ModelSettings::default() },
+                ticket: Ticket::default().sparing(),
+                ..ChatRequest::default()
+            };
+            self.prepare(&mut request, Some(MAX_COUNTED_TOKENS)).await.map(|own| own.prompt)
+        };
+        let (on, off, unset) =
+            tokio::try_join!(prompt(Some(true)), prompt(Some(false)), prompt(None))?;
+        let has_switch = on.tokens != off.tokens && !off.reply_format.starts_thinking;
+        Ok(has_switch.then_some(unset.tokens != off.tokens))
+    }
+
     /// How many tokens an image adds to a prompt.
     pub async fn image_tokens(&self, model: &str, file: ImageFile) -> Result<usize> {
         let count = async |image: Option<ImageFile>| {

@@ -2,8 +2,10 @@
 //! neither a model nor memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use perch_engine::{Event, Finish, JobHandle, Stats};
+use tokio::sync::Notify;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::TokenChoice;
@@ -63,9 +65,27 @@ pub struct Reply {
     pub prompt_tokens: usize,
     pub observer: Option<Arc<dyn Observer>>,
     events: UnboundedReceiver<Result<ChatEvent>>,
+    control: Arc<Control>,
+}
+
+/// Shared by a reply and its task.
+#[derive(Debug, Default)]
+struct Control {
+    tokens: AtomicUsize,
+    stop: Notify,
 }
 
 impl Reply {
+    /// How many have been generated so far.
+    pub fn tokens(&self) -> usize {
+        self.control.tokens.load(Ordering::Relaxed)
+    }
+
+    /// Ends it early. Unlike dropping it, this still gives its summary.
+    pub fn stop(&self) {
+        self.control.stop.notify_one();
+    }
+
     pub async fn next(&mut self) -> Result<ChatEvent> {
         let event = self.events.recv().await.unwrap_or(Err(perch_engine::Error::Stopped.into()));
         self.observer.iter().for_each(|observer| observer.see(&event));
@@ -118,14 +138,16 @@ pub(super) struct ReplyTask {
 impl ReplyTask {
     pub fn start(mut self) -> Reply {
         let (reader, events) = mpsc::unbounded_channel();
+        let control = Arc::new(Control::default());
         let reply = Reply {
+            control: control.clone(),
             model: self.model.clone(),
             prompt_tokens: self.prompt_tokens,
             observer: None,
             events,
         };
         tokio::spawn(async move {
-            let outcome = self.run(&reader).await;
+            let outcome = self.run(&reader, &control).await;
             self.account_for(&outcome);
             let Self { hold, pixels, ticket, .. } = self;
             // Whoever hears of the end finds the memory back.
@@ -157,16 +179,25 @@ impl ReplyTask {
     }
 
     /// Returns only once the engine has let go of the job.
-    async fn run(&mut self, reader: &UnboundedSender<Result<ChatEvent>>) -> Result<Summary> {
+    async fn run(
+        &mut self,
+        reader: &UnboundedSender<Result<ChatEvent>>,
+        control: &Control,
+    ) -> Result<Summary> {
         let send = |event: Option<ChatEvent>| {
             event.into_iter().for_each(|event| drop(reader.send(Ok(event))))
         };
-        let mut failure = None;
+        let (mut failure, mut is_stopped) = (None, false);
         loop {
             let event = tokio::select! {
                 event = self.job.next() => event,
                 () = reader.closed(), if failure.is_none() => {
                     failure = Some(Code::Cancelled.because("The client left."));
+                    self.job.stop(self.text.tokens);
+                    continue;
+                }
+                () = control.stop.notified() => {
+                    is_stopped = true;
                     self.job.stop(self.text.tokens);
                     continue;
                 }
@@ -183,11 +214,16 @@ impl ReplyTask {
                         Err(cause) => failure = Some(cause),
                     }
                 }
-                Event::Token(sampled) => send(self.text.push(&sampled)),
+                Event::Token(_) if is_stopped => {}
+                Event::Token(sampled) => {
+                    let event = self.text.push(&sampled);
+                    control.tokens.store(self.text.tokens, Ordering::Relaxed);
+                    send(event);
+                }
                 Event::Ending(receipt) => drop(receipt),
                 Event::Failed(error) => return Err(failure.unwrap_or(error.into())),
                 Event::Finished(finish, stats) => {
-                    send(self.text.flush(finish == Finish::Length));
+                    send(self.text.flush(finish == Finish::Length || is_stopped));
                     return failure.map_or(Ok(self.summary(finish, stats)), Err);
                 }
             }

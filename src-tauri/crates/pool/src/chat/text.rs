@@ -50,12 +50,14 @@ impl ReplyText {
         is_continuation: bool,
     ) -> Self {
         request.conversation.tools.retain(|tool| request.demands.allows(tool));
+        let mut splitter = Splitter::new(format, request.conversation.tools);
+        splitter.skips_space &= !is_continuation;
         Self {
             detokenizer: Detokenizer::new(vocabulary.clone(), &format.markers(), is_continuation),
             vocabulary,
             may_stop: !request.stop.is_empty() || request.demands.is_single_call,
             stops: StopStrings::new(request.stop),
-            splitter: Splitter::new(format, request.conversation.tools),
+            splitter,
             is_single_call: request.demands.is_single_call,
             omits_cut_call: request.omits_cut_call,
             wants_logprobs: request.logprobs.is_some(),
@@ -97,9 +99,9 @@ impl ReplyText {
     }
 
     /// What was held back, once no more tokens will come.
-    pub fn flush(&mut self, is_at_limit: bool) -> Option<ChatEvent> {
+    pub fn flush(&mut self, is_cut: bool) -> Option<ChatEvent> {
         let text = self.stops.flush();
-        let next = if is_at_limit && self.omits_cut_call { Next::Cut } else { Next::End };
+        let next = if is_cut && self.omits_cut_call { Next::Cut } else { Next::End };
         self.release(&text, if self.stops.stopped() { 0 } else { self.held.len() }, next)
     }
 

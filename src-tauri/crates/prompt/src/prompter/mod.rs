@@ -152,8 +152,12 @@ impl Prompter {
             Error::InvalidRequest("The model has no chat template. Use its instruction-tuned version, or /v1/completions.".into())
         })?;
         let guard = guard_for(conversation.messages.iter().flat_map(|message| message.texts()))?;
-        let Rendered { text, closed, calls } =
-            template.render(conversation, &|text| self.escaper.escape(text, guard))?;
+        let escape = |text: &str| self.escaper.escape(text, guard);
+        let Rendered { mut text, closed, calls } = template.render(conversation, &escape)?;
+        let mut reply_format = self.reply_format(conversation, &text, calls);
+        if let Some(begun) = conversation.begun_reply() {
+            text += &reply_rules::opening(begun, &mut reply_format, &escape);
+        }
         if text.len() > most_bytes {
             return Err(Error::InvalidRequest(format!(
                 "The model's chat template wrote {} bytes for this conversation, and the limit for one of its size is {most_bytes}.",
@@ -171,7 +175,7 @@ impl Prompter {
             prompt.turn_ends.extend(self.system_end(conversation, &text, &prompt.tokens, guard));
             prompt.turn_ends.sort_unstable();
         }
-        prompt.reply_format = self.reply_format(conversation, &text, calls);
+        prompt.reply_format = reply_format;
         match prompt.tokens.len() {
             0 => Err(Error::InvalidRequest("The conversation is empty.".into())),
             length if length >= window => Err(too_long(length, window)),

@@ -3,7 +3,7 @@
 use super::Prompter;
 use crate::calls::CallFormat;
 use crate::constraint::relaxed;
-use crate::{Constraint, Conversation, Demands, ReplyFormat, Result, Tool};
+use crate::{Constraint, Conversation, Demands, Message, ReplyFormat, Result, Tool};
 
 /// Each entry is the text that shows a template uses these markers, then the markers that open and
 /// close reasoning.
@@ -87,4 +87,29 @@ fn with_relaxed_schemas(tools: &[Tool]) -> Option<Vec<Tool>> {
         },
     };
     tools.iter().any(|tool| !tool.is_strict).then(|| tools.iter().map(relax).collect())
+}
+
+/// The text that follows the generation prompt when the reply has `begun`. It goes on in its
+/// reasoning if it has no text yet, and after its reasoning otherwise.
+pub(super) fn opening(
+    begun: &Message,
+    format: &mut ReplyFormat,
+    escape: &dyn Fn(&str) -> String,
+) -> String {
+    let said = escape(&begun.texts().collect::<String>());
+    let thought =
+        begun.fields.get("reasoning_content").and_then(|own| own.as_str()).unwrap_or_default();
+    let Some([open, close]) =
+        format.thinking.filter(|_| format.starts_thinking || !thought.is_empty())
+    else {
+        return said;
+    };
+    let reasoning = if format.starts_thinking {
+        escape(thought)
+    } else {
+        format!("{open}\n{}", escape(thought))
+    };
+    format.starts_thinking = said.is_empty();
+    format.thinking.take_if(|_| !said.is_empty());
+    if said.is_empty() { reasoning } else { format!("{reasoning}\n{close}\n\n{said}") }
 }

@@ -82,15 +82,8 @@ impl TemplateFormat {
         conversation: &Conversation,
         escape: &dyn Fn(&str) -> String,
     ) -> Result<Rendered> {
-        let is_begun = |last: &Message| {
-            conversation.continues_reply
-                && last.role == Role::Assistant
-                && last.images().next().is_none()
-        };
-        let (begun, messages) = match conversation.messages.split_last() {
-            Some((last, earlier)) if is_begun(last) => (last.texts().collect(), earlier),
-            _ => (String::new(), &conversation.messages[..]),
-        };
+        let messages = &conversation.messages
+            [..conversation.messages.len() - conversation.begun_reply().iter().len()];
         let is_agent = !conversation.tools.is_empty();
         let listed: Vec<_> = conversation.tools.iter().filter(|tool| !tool.is_deferred).collect();
         let moved = |moves_results: bool| {
@@ -116,7 +109,7 @@ impl TemplateFormat {
                     [self.write(values, &variables, false).unwrap_or_else(|_| open.clone()), open]
                 }
             };
-            Ok(Rendered { text: open + &escape(&begun), closed, calls })
+            Ok(Rendered { text: open, closed, calls })
         };
         let as_plain_text =
             || finish(tools::as_plain_text(moved(false), &listed), None, CallFormat::Tagged);

@@ -65,7 +65,7 @@ pub struct Splitter {
     state: State,
     pending: String,
     /// Whitespace after a marker is dropped.
-    skips_space: bool,
+    pub skips_space: bool,
     /// The whitespace before a call, which comes back if the call turns out to be text.
     before_call: String,
     has_text: bool,
