@@ -103,7 +103,7 @@ def test_bad_input_is_named(tmp_path):
         (["eval", "llama", path], "quiz.csv: line 3"),
         (["eval", "llama", tmp_path / "none.csv"], "none.csv"),
         (["bench", "llama", "--batch", "0"], "`batch` must be"),
-        (["doctor", "lama"], "nearest names are llama"),
+        (["doctor", "lamma"], "nearest names are llama"),
     ):
         refused = run(tmp_path, *arguments, "--model-dir", TINY)
         assert refused.returncode == 1 and cause in refused.stderr

@@ -88,7 +88,7 @@ def test_the_whole_conversation_reaches_the_prompt_and_typed_markers_stay_text(t
         {"max_tokens": 0},
         {"max_tokens": "many"},
         {"top_logprobs": 21},
-        {"n": 2},
+        {"n": 0},
         {"stop": [1]},
         {"logit_bias": {"99999": 1}},
     ],

@@ -135,6 +135,6 @@ def test_base64_as_people_paste_it(tiny):
 
 def test_an_image_is_never_dropped(tiny):
     assert refusal(tiny.ask("llama", [user(picture())]), 400, "vision_unavailable")
-    for part in [{"type": "video_url"}, {"type": "image_url"}]:
-        assert refusal(tiny.ask(MODEL, [user(part)]), 400, "invalid_request")
+    for kind, code in [("video_url", "invalid_attachment"), ("image_url", "invalid_request")]:
+        assert refusal(tiny.ask(MODEL, [user({"type": kind})]), 400, code)
     assert refusal(tiny.ask(MODEL, [user(b"not an image")]), 400, "invalid_image")

@@ -43,7 +43,10 @@ fn function(fields: &Fields) -> Result<Tool> {
         "function" => {
             tools::tool(fields.child("function")?.as_ref().unwrap_or(fields), "parameters")
         }
-        _ => Err(fields.invalid("type", "must be \"function\"; /v1/responses takes other tools")),
+        other => {
+            Err(fields
+                .invalid("type", &format!("is \"{other:.60}\"; this route takes only functions")))
+        }
     }
 }
 
