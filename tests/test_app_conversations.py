@@ -93,11 +93,12 @@ def test_each_chat_keeps_its_own_model_draft_and_message(models, tmp_path):
         app.wait("chat-kind", '[data-kind="vlm"]')
         app.fill("chat-search", "first")
         app.script(
-            """document.addEventListener('change', ({target}) => target.files && queueMicrotask(() => {
-                const find = (id) => document.querySelector(`[data-testid=${id}]`);
-                find('composer').dispatchEvent(new KeyboardEvent('keydown', {key: 'Enter', bubbles: true}));
+            """const find = (id) => document.querySelector(`[data-testid=${id}]`);
+            const enter = new KeyboardEvent('keydown', {key: 'Enter', bubbles: true});
+            document.addEventListener('change', () => queueMicrotask(() => {
+                find('composer').dispatchEvent(enter);
                 find('chat-entry').click();
-            }))"""
+            }), {once: true})"""
         )
         app.pick("image-picker", photo)
         app.wait("chat-entry", '[title^="heron.jpg"][data-mark="unseen"]')

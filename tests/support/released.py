@@ -35,6 +35,7 @@ def with_long_chat(home, model, exchanges):
     with closing(sqlite3.connect(home / "chats.sqlite")) as stored, stored:
         chat = stored.execute("INSERT INTO chats (title) VALUES ('Long')").lastrowid
         stored.executemany(
-            "INSERT INTO exchanges (chat, position, text, model, reply, summary) VALUES (?,?,?,?,?,?)",
+            "INSERT INTO exchanges (chat, position, text, model, reply, summary)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
             [(chat, n, f"Question {n}", model, reply.format(n), summary) for n in range(exchanges)],
         )

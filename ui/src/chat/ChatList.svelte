@@ -20,14 +20,14 @@
     <SearchField label="Search chats" testid="chat-search" bind:value={chat.search} />
     <ul>
       {#each entries as { entry: { id, title, updated, is_unseen }, is_running, needs_approval } (id)}
-        {@const isShown = shell.screen === "chat" && id === chat.open?.view.id}
-        {@const mark = needs_approval
+        {const isShown = $derived(shell.screen === "chat" && id === chat.open?.view.id)}
+        {const mark = $derived(needs_approval
           ? "approval"
           : is_running
             ? "running"
             : is_unseen && !isShown
               ? "unseen"
-              : null}
+              : null)}
         <li>
           <button
             class="inline"

@@ -69,7 +69,7 @@
 <div class="stack">
   {@render heading?.(author)}
   {#each steps as step, index (index)}
-    {@const isLast = index === steps.length - 1}
+    {const isLast = $derived(index === steps.length - 1)}
     {#if step.reasoning}
       <details class="caption">
         <summary

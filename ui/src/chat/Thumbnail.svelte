@@ -15,7 +15,7 @@
 </script>
 
 {#if image.value}
-  {@const { thumbnail, name, width, height } = image.value}
+  {const { thumbnail, name, width, height } = $derived(image.value)}
   <img class={{ small }} src={thumbnail} alt={name} title="{name}, {width} × {height}" />
 {:else}
   <div class={{ small }} title={image.problem}>

@@ -84,7 +84,7 @@
       >
     {/if}
     {#each exchanges as exchange, offset (earlier + offset)}
-      {@const index = earlier + offset}
+      {const index = $derived(earlier + offset)}
       {#if index === forgotten && index > 0}
         <div class="stack caption cutoff" data-testid="context-start">
           <div class="inline">
@@ -110,7 +110,7 @@
       {/if}
       <ExchangeView {open} {exchange} {index} />
       {#if setback && offset === Math.max(0, setbackIndex) && !busy}
-        {@const { message, model, failure } = setback}
+        {const { message, model, failure } = $derived(setback)}
         <Remedies
           {failure}
           modelName={model}

@@ -11,6 +11,7 @@
 
   function step(by: number) {
     const id = ids[index + by];
+    if (id === undefined) return;
     void view.act({ type: "choose", version: of === "message" ? { message: id } : { reply: id } });
   }
 </script>
