@@ -8,6 +8,7 @@ import os
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import anyio
 from mcp.server.mcpserver import Image, MCPServer
@@ -18,7 +19,7 @@ server = MCPServer("test", log_level="WARNING")
 
 def record(tool):
     if path := os.environ.get("CALL_LOG"):
-        with open(path, "a") as log:
+        with Path(path).open("a") as log:
             print(tool, file=log)
 
 

@@ -31,6 +31,8 @@ export const commands = {
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
+	discardDownload: () => __TAURI_INVOKE<void>("discard_download"),
+	downloadAgain: () => __TAURI_INVOKE<void>("download_again"),
 	otherApps: () => __TAURI_INVOKE<OtherApps>("other_apps"),
 	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
 	/**  Asks for a folder if none is given. */
@@ -44,6 +46,9 @@ export const commands = {
 	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
 	/**  An empty one turns it off. */
 	setChatShortcut: (keys: string) => __TAURI_INVOKE<null>("set_chat_shortcut", { keys }),
+	mcpServers: () => __TAURI_INVOKE<McpServer[]>("mcp_servers"),
+	addMcpServers: (addition: McpAddition) => __TAURI_INVOKE<null>("add_mcp_servers", { addition }),
+	changeMcpServer: (name: string, change: McpChange) => __TAURI_INVOKE<null>("change_mcp_server", { name, change }),
 	listChats: (query: string) => __TAURI_INVOKE<ChatEntry[]>("list_chats", { query }),
 	openChat: (id: number) => __TAURI_INVOKE<Chat>("open_chat", { id }),
 	/**  Gives the chat's id. */
@@ -66,6 +71,7 @@ export const commands = {
 export const events = {
 	filesDropped: makeEvent<FilesDropped, FilesDropped>("files-dropped"),
 	filesHovering: makeEvent<FilesHovering, FilesHovering>("files-hovering"),
+	mcpChanged: makeEvent<McpChanged, McpChanged>("mcp-changed"),
 	memoryChanged: makeEvent<MemoryChanged, MemoryChanged>("memory-changed"),
 	overviewChanged: makeEvent<OverviewChanged, OverviewChanged>("overview-changed"),
 	screenRequested: makeEvent<ScreenRequested, ScreenRequested>("screen-requested"),
@@ -246,6 +252,40 @@ export type Imported = {
 };
 
 export type Kind = "llm" | "vlm" | "embedding" | "reranker";
+
+export type McpAddition = { kind: "form"; form: McpForm } | { kind: "paste"; text: string };
+
+export type McpChange = { kind: "switch"; on: boolean } | { kind: "edit"; form: McpForm } | { kind: "allow"; tool: string; allowed: boolean } | { kind: "restart" } | { kind: "remove" };
+
+export type McpChanged = McpServer[];
+
+export type McpForm = {
+	name: string,
+	target: McpTarget,
+	/**  In seconds. */
+	timeout: number | null,
+};
+
+export type McpPair = {
+	name: string,
+	value: string,
+};
+
+export type McpServer = {
+	form: McpForm,
+	state: McpState,
+};
+
+export type McpState = { kind: "off" } | { kind: "starting" } | { kind: "ready"; tools: McpTool[]; left_out: string[] } | { kind: "failed"; message: string; stderr: string };
+
+export type McpTarget = { type: "stdio"; command_line: string; env: McpPair[]; cwd: string } | { type: "http"; url: string; headers: McpPair[] };
+
+export type McpTool = {
+	name: string,
+	/**  The start of its description. */
+	summary: string,
+	is_allowed: boolean,
+};
 
 export type Measure = {
 	name: string,

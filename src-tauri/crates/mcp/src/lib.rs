@@ -1,6 +1,25 @@
 //! Tools from MCP servers. Only the window uses them: no HTTP route reaches this crate.
 
-use serde_json::{Map, Value};
+mod config;
+mod file;
+mod flood;
+mod form;
+mod http;
+mod limits;
+mod listing;
+mod output;
+mod paste;
+mod process;
+mod run;
+mod servers;
+mod session;
+mod tools;
+
+use serde_json::Value;
+
+pub use form::{McpForm, McpPair, McpTarget};
+pub use listing::{McpServer, McpState, McpTool};
+pub use servers::{McpAddition, McpChange, Servers};
 
 /// A sentence that names the server and the cause.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -32,34 +51,4 @@ pub struct Output {
     /// Each is a file's bytes.
     pub images: Vec<Vec<u8>>,
     pub is_error: bool,
-}
-
-/// Cheap to clone.
-#[derive(Clone, Default)]
-pub struct Servers {}
-
-impl Servers {
-    /// Starts the servers that are on, if need be, and lists their tools.
-    pub async fn offer(&self) -> Offer {
-        Offer::default()
-    }
-
-    /// Whether the user lets this tool run without being asked.
-    pub fn is_allowed(&self, _server: &str, _tool: &str) -> bool {
-        false
-    }
-
-    pub async fn allow(&self, server: &str, _tool: &str) -> Result<(), Error> {
-        Err(Error(format!("There is no server named {server}.")))
-    }
-
-    /// Dropping the future cancels the call.
-    pub async fn call(
-        &self,
-        server: &str,
-        _tool: &str,
-        _arguments: Map<String, Value>,
-    ) -> Result<Output, Error> {
-        Err(Error(format!("There is no server named {server}.")))
-    }
 }
