@@ -46,9 +46,9 @@ export const commands = {
 	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
 	/**  An empty one turns it off. */
 	setChatShortcut: (keys: string) => __TAURI_INVOKE<null>("set_chat_shortcut", { keys }),
-	mcpServers: () => __TAURI_INVOKE<void>("mcp_servers"),
-	addMcpServers: () => __TAURI_INVOKE<void>("add_mcp_servers"),
-	changeMcpServer: () => __TAURI_INVOKE<void>("change_mcp_server"),
+	mcpServers: () => __TAURI_INVOKE<McpServer[]>("mcp_servers"),
+	addMcpServers: (addition: McpAddition) => __TAURI_INVOKE<null>("add_mcp_servers", { addition }),
+	changeMcpServer: (name: string, change: McpChange) => __TAURI_INVOKE<null>("change_mcp_server", { name, change }),
 	listChats: (query: string) => __TAURI_INVOKE<ListedChat[]>("list_chats", { query }),
 	/**  With its last `count` exchanges. No id gives the chat that has no message yet. */
 	openChat: (id: number | null, count: number) => __TAURI_INVOKE<ChatView>("open_chat", { id, count }),
@@ -369,7 +369,6 @@ export type LiveReply = {
 	context_tokens: number,
 };
 
-export type McpChanged = null;
 
 export type Measure = {
 	name: string,
@@ -686,3 +685,28 @@ function makeEvent<TListen, TEmit = TListen>(name: string, serialize?: (payload:
     return Object.assign(fn, base);
 }
 
+export type McpAddition = { kind: "form"; form: McpForm } | { kind: "paste"; text: string };
+export type McpChange = { kind: "switch"; on: boolean } | { kind: "edit"; form: McpForm } | { kind: "allow"; tool: string; allowed: boolean } | { kind: "restart" } | { kind: "remove" };
+export type McpChanged = McpServer[];
+export type McpForm = {
+	name: string,
+	target: McpTarget,
+	/**  In seconds. */
+	timeout: number | null,
+};
+export type McpPair = {
+	name: string,
+	value: string,
+};
+export type McpServer = {
+	form: McpForm,
+	state: McpState,
+};
+export type McpState = { kind: "off" } | { kind: "starting" } | { kind: "ready"; tools: McpTool[]; left_out: string[] } | { kind: "failed"; message: string; stderr: string };
+export type McpTarget = { type: "stdio"; command_line: string; env: McpPair[]; cwd: string } | { type: "http"; url: string; headers: McpPair[] };
+export type McpTool = {
+	name: string,
+	/**  The start of its description. */
+	summary: string,
+	is_allowed: boolean,
+};

@@ -7,7 +7,14 @@
   import { chat } from "./chat.svelte";
 
   const MARKS = { approval: "Needs your approval", running: "Being answered", unseen: "New reply" };
-  const entries = $derived(chat.list.value ?? []);
+  const entries = $derived(
+    (chat.list.value ?? []).map(({ entry, is_running, needs_approval }) => {
+      const isShown = shell.screen === "chat" && entry.id === chat.open?.view.id;
+      const applies = { approval: needs_approval, running: is_running, unseen: entry.is_unseen && !isShown };
+      const mark = (["approval", "running", "unseen"] as const).find((own) => applies[own]);
+      return { ...entry, isShown, mark };
+    }),
+  );
 
   $effect(() => {
     void chat.search;
@@ -19,15 +26,7 @@
   <section aria-label="Chats">
     <SearchField label="Search chats" testid="chat-search" bind:value={chat.search} />
     <ul>
-      {#each entries as { entry: { id, title, updated, is_unseen }, is_running, needs_approval } (id)}
-        {const isShown = $derived(shell.screen === "chat" && id === chat.open?.view.id)}
-        {const mark = $derived(needs_approval
-          ? "approval"
-          : is_running
-            ? "running"
-            : is_unseen && !isShown
-              ? "unseen"
-              : null)}
+      {#each entries as { id, title, updated, isShown, mark } (id)}
         <li>
           <button
             class="inline"

@@ -69,16 +69,15 @@
 <div class="stack">
   {@render heading?.(author)}
   {#each steps as step, index (index)}
-    {const isLast = $derived(index === steps.length - 1)}
     {#if step.reasoning}
       <details class="caption">
         <summary
-          >{live && isLast && !step.text && !step.calls.length ? "Thinking…" : "Reasoning"}</summary
+          >{live && step === last && !step.text && !step.calls.length ? "Thinking…" : "Reasoning"}</summary
         >
         <p class="reasoning selectable" data-testid="reasoning">{step.reasoning.trim()}</p>
       </details>
     {/if}
-    {#if step.text && (!isLast || step.calls.length > 0)}
+    {#if step.text && (step !== last || step.calls.length > 0)}
       <div class="selectable"><Markdown text={step.text} /></div>
     {/if}
     {#each step.calls as call, number (number)}

@@ -15,8 +15,7 @@
 </script>
 
 {#if image.value}
-  {const { thumbnail, name, width, height } = $derived(image.value)}
-  <img class={{ small }} src={thumbnail} alt={name} title="{name}, {width} × {height}" />
+  <img class={{ small }} src={image.value.thumbnail} alt={image.value.name} title="{image.value.name}, {image.value.width} × {image.value.height}" />
 {:else}
   <div class={{ small }} title={image.problem}>
     {#if image.problem}<ImageOff size={16} />{/if}

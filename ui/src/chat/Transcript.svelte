@@ -84,12 +84,11 @@
       >
     {/if}
     {#each exchanges as exchange, offset (earlier + offset)}
-      {const index = $derived(earlier + offset)}
-      {#if index === forgotten && index > 0}
+      {#if earlier + offset === forgotten && forgotten > 0}
         <div class="stack caption cutoff" data-testid="context-start">
           <div class="inline">
             <span class="grow">
-              The model no longer sees the {counted(index, "turn")} above{exchange.recap
+              The model no longer sees the {counted(forgotten, "turn")} above{exchange.recap
                 ? ", but has a summary."
                 : "."}
             </span>
@@ -108,17 +107,16 @@
           {/if}
         </div>
       {/if}
-      <ExchangeView {open} {exchange} {index} />
+      <ExchangeView {open} {exchange} index={earlier + offset} />
       {#if setback && offset === Math.max(0, setbackIndex) && !busy}
-        {const { message, model, failure } = $derived(setback)}
         <Remedies
-          {failure}
-          modelName={model}
-          hasEarlierTurns={index > forgotten}
-          lead={message === exchange.id
+          failure={setback.failure}
+          modelName={setback.model}
+          hasEarlierTurns={earlier + offset > forgotten}
+          lead={setback.message === exchange.id
             ? "No new reply was written. "
             : "The edit got no reply, and is kept as another version. "}
-          onretry={(remedy) => view.act({ type: "regenerate", message, remedy })}
+          onretry={(remedy) => view.act({ type: "regenerate", message: setback.message, remedy })}
           ondismiss={() => view.act({ type: "dismiss_setback" })}
         />
       {/if}
