@@ -2,6 +2,7 @@
   import CopyButton from "../controls/CopyButton.svelte";
 
   let { code, language }: { code: string; language: string } = $props();
+  const name = $derived(language.split(/\s/)[0] ?? "");
   // Loaded at its first use, so that the window opens sooner.
   const highlighter = import("./highlight");
 </script>
@@ -11,7 +12,7 @@
     <span class="grow truncate">{language}</span><CopyButton text={code} label="Copy the code" />
   </figcaption>
   <pre
-    class="code">{#await highlighter}{code}{:then { highlight }}{#each highlight(code, language) as { text, style }, index (index)}<span
+    class="code">{#await highlighter}{code}{:then { highlight }}{#each highlight(code, name) as { text, style }, index (index)}<span
           class={style}>{text}</span
         >{/each}{/await}</pre>
 </figure>

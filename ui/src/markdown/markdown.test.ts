@@ -9,7 +9,7 @@ const html = (text: string) =>
 test("tables, lists and emphasis become elements", () => {
   const page = html("| a | b |\n|---|--:|\n| 1 | **2** |\n\n3. x &amp; y");
   expect(page).toContain('<td class="right"><strong>2</strong></td>');
-  expect(page).toMatch(/<ol start="3"><li>x &amp; y<\/li>/);
+  expect(page).toContain('<ol><li data-marker="3."><p>x &amp; y</p></li>');
 });
 
 test("whatever is written, nothing can run or be fetched", () => {
