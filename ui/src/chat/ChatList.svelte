@@ -10,7 +10,11 @@
   const entries = $derived(
     (chat.list.value ?? []).map(({ entry, is_running, needs_approval }) => {
       const isShown = shell.screen === "chat" && entry.id === chat.open?.view.id;
-      const applies = { approval: needs_approval, running: is_running, unseen: entry.is_unseen && !isShown };
+      const applies = {
+        approval: needs_approval,
+        running: is_running,
+        unseen: entry.is_unseen && !isShown,
+      };
       const mark = (["approval", "running", "unseen"] as const).find((own) => applies[own]);
       return { ...entry, isShown, mark };
     }),

@@ -72,7 +72,9 @@
     {#if step.reasoning}
       <details class="caption">
         <summary
-          >{live && step === last && !step.text && !step.calls.length ? "Thinking…" : "Reasoning"}</summary
+          >{live && step === last && !step.text && !step.calls.length
+            ? "Thinking…"
+            : "Reasoning"}</summary
         >
         <p class="reasoning selectable" data-testid="reasoning">{step.reasoning.trim()}</p>
       </details>

@@ -15,7 +15,12 @@
 </script>
 
 {#if image.value}
-  <img class={{ small }} src={image.value.thumbnail} alt={image.value.name} title="{image.value.name}, {image.value.width} × {image.value.height}" />
+  <img
+    class={{ small }}
+    src={image.value.thumbnail}
+    alt={image.value.name}
+    title="{image.value.name}, {image.value.width} × {image.value.height}"
+  />
 {:else}
   <div class={{ small }} title={image.problem}>
     {#if image.problem}<ImageOff size={16} />{/if}
