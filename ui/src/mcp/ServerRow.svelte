@@ -4,7 +4,7 @@
   import RotateCw from "@lucide/svelte/icons/rotate-cw";
   import Trash from "@lucide/svelte/icons/trash-2";
   import { shell } from "../app/shell.svelte";
-  import { commands, type McpChange, type McpServer } from "../bindings";
+  import { commands, type McpChange, type McpServer, type McpTool } from "../bindings";
   import Banner from "../controls/Banner.svelte";
   import Bar from "../controls/Bar.svelte";
   import IconButton from "../controls/IconButton.svelte";
@@ -26,6 +26,12 @@
   const onclose = () => (asking = null);
   const change = (change: McpChange) => shell.attempt(() => commands.changeMcpServer(name, change));
   const restart = () => change({ kind: "restart" });
+
+  function countTools(tools: McpTool[]): string {
+    const all = tools.length === 1 ? "1 tool" : `${tools.length} tools`;
+    const allowed = tools.filter((tool) => tool.is_allowed).length;
+    return allowed > 0 ? `${all}, ${allowed} allowed` : all;
+  }
 </script>
 
 <div class="server stack" data-testid="mcp-server" data-name={name} data-state={status.kind}>
@@ -73,9 +79,7 @@
       <button class="button" onclick={() => (asking = "edit")}>Edit…</button>
     </Banner>
   {:else if status.kind === "ready"}
-    {@const count = status.tools.length}
-    {@const allowed = status.tools.filter((tool) => tool.is_allowed).length}
-    {#if count === 0}
+    {#if status.tools.length === 0}
       <p class="caption">This server has no tools.</p>
     {:else}
       <button
@@ -85,7 +89,7 @@
         onclick={() => (showsTools = !showsTools)}
       >
         <ChevronRight size={12} />
-        {count === 1 ? "1 tool" : `${count} tools`}{allowed > 0 ? `, ${allowed} allowed` : ""}
+        {countTools(status.tools)}
       </button>
       {#if showsTools}
         <ToolList

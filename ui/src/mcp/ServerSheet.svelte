@@ -34,7 +34,7 @@
   title={first ? "Edit the MCP server" : "Add an MCP server"}
   text={first
     ? "If you change its command or URL, its tools ask for approval again."
-    : "A command runs with access to your files. Add only servers that you trust."}
+    : "A command can reach your files. Add only servers that you trust."}
   action={first ? "Save" : "Add"}
   onconfirm={save}
   {onclose}
@@ -94,7 +94,7 @@
     display: grid;
     grid-template-columns: 82px minmax(0, 1fr);
     gap: 8px 10px;
-    max-height: calc(82vh - 170px);
+    max-height: calc(82vh - 196px);
     margin: -3px;
     padding: 3px;
     overflow-y: auto;

@@ -198,8 +198,9 @@ impl Run {
         let (transport, mut service) = (Metered::new(transport, &self.stop), None);
         tokio::select! {
             biased;
-            Err(cause) = self.keep_ready(transport, &mut service) => self.stop.because(cause),
+            // First, or reading a flood would use up the task's cooperative budget on every poll.
             _ = self.stop.cause() => {}
+            Err(cause) = self.keep_ready(transport, &mut service) => self.stop.because(cause),
         }
         // This closes stdin, or ends the HTTP session.
         if let Some(mut service) = service {
