@@ -2,8 +2,8 @@
 
 use perch_api::Server;
 use perch_pool::{
-    Decision, Download, Folder, HubSettings, ModelInfo, Notice, Pool, ResourceSettings,
-    ServerSettings, Starter,
+    Decision, Download, Folder, HubOverrides, HubSettings, ModelInfo, Notice, Pool,
+    ResourceSettings, ServerSettings, Starter,
 };
 use serde::Serialize;
 use specta::Type;
@@ -16,9 +16,11 @@ pub struct Overview {
     pub models: Vec<ModelInfo>,
     folders: Vec<Folder>,
     notices: Vec<Notice>,
-    download: Option<Download>,
+    pub download: Option<Download>,
+    pub unfinished_downloads: Vec<Download>,
     starters: Vec<Starter>,
     hub: HubSettings,
+    hub_overrides: HubOverrides,
     resources: ResourceSettings,
     resource_flags: ResourceSettings,
     server: ServerSettings,
@@ -40,6 +42,8 @@ impl Overview {
             folders: pool.catalog().folders(),
             notices: pool.notifier().notices(),
             download: pool.hub().download_progress(),
+            unfinished_downloads: pool.hub().unfinished(),
+            hub_overrides: pool.hub().overrides(),
             starters: pool.starters(),
             hub: settings.hub.clone(),
             resources: settings.resources,

@@ -31,6 +31,9 @@ export const commands = {
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
+	discardDownload: (repo: string) => __TAURI_INVOKE<null>("discard_download", { repo }),
+	/**  Replaces those of a model's files that differ from the Hub's. Gives its id. */
+	downloadAgain: (id: string) => __TAURI_INVOKE<string>("download_again", { id }),
 	otherApps: () => __TAURI_INVOKE<OtherApps>("other_apps"),
 	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
 	/**  Asks for a folder if none is given. */
@@ -44,6 +47,9 @@ export const commands = {
 	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
 	/**  An empty one turns it off. */
 	setChatShortcut: (keys: string) => __TAURI_INVOKE<null>("set_chat_shortcut", { keys }),
+	mcpServers: () => __TAURI_INVOKE<void>("mcp_servers"),
+	addMcpServers: () => __TAURI_INVOKE<void>("add_mcp_servers"),
+	changeMcpServer: () => __TAURI_INVOKE<void>("change_mcp_server"),
 	listChats: (query: string) => __TAURI_INVOKE<ChatEntry[]>("list_chats", { query }),
 	openChat: (id: number) => __TAURI_INVOKE<Chat>("open_chat", { id }),
 	/**  Gives the chat's id. */
@@ -66,6 +72,7 @@ export const commands = {
 export const events = {
 	filesDropped: makeEvent<FilesDropped, FilesDropped>("files-dropped"),
 	filesHovering: makeEvent<FilesHovering, FilesHovering>("files-hovering"),
+	mcpChanged: makeEvent<McpChanged, McpChanged>("mcp-changed"),
 	memoryChanged: makeEvent<MemoryChanged, MemoryChanged>("memory-changed"),
 	overviewChanged: makeEvent<OverviewChanged, OverviewChanged>("overview-changed"),
 	screenRequested: makeEvent<ScreenRequested, ScreenRequested>("screen-requested"),
@@ -174,6 +181,7 @@ export type Decision = {
 export type Download = {
 	repo: string,
 	done_bytes: number,
+	/**  0 while it is not known. */
 	total_bytes: number,
 };
 
@@ -231,6 +239,19 @@ export type HubHit = {
 	is_gated: boolean,
 };
 
+export type HubOverride = {
+	/**  The name of the variable or the flag. */
+	by: string,
+	/**  `None` for the token, which is a secret. */
+	value: string | null,
+};
+
+export type HubOverrides = {
+	endpoint: HubOverride | null,
+	token: HubOverride | null,
+	cache_dir: HubOverride | null,
+};
+
 /**  An app started from Finder sees no `HF_*` variables. Where one is set, it wins. */
 export type HubSettings = {
 	endpoint: string | null,
@@ -246,6 +267,8 @@ export type Imported = {
 };
 
 export type Kind = "llm" | "vlm" | "embedding" | "reranker";
+
+export type McpChanged = null;
 
 export type Measure = {
 	name: string,
@@ -291,6 +314,14 @@ export type ModelInfo = {
 	detected_kind: Kind,
 	/**  Why it was detected as that. */
 	detection: string,
+	/**  What the user can choose to treat it as, besides Auto. Empty if there is no choice to make. */
+	kind_choices: Kind[],
+	has_mtp_head: boolean,
+	has_thinking_switch: boolean,
+	/**  The Hub repository that it was downloaded from. */
+	repo: string | null,
+	/**  Whether other copies of its files might mend what is wrong with it. */
+	is_damaged: boolean,
 	state: ModelState,
 	/**  Why it failed, is missing, was left off at launch, or runs without the drafter that it is set to have. */
 	reason: string | null,
@@ -350,7 +381,7 @@ export type NewMessage = {
 	withheld: boolean[],
 };
 
-/**  Shown in the window until it is dismissed. */
+/**  Shown in the window until it is dismissed, or its cause is mended. */
 export type Notice = {
 	id: number,
 	text: string,
@@ -381,8 +412,10 @@ export type Overview = {
 	folders: Folder[],
 	notices: Notice[],
 	download: Download | null,
+	unfinished_downloads: Download[],
 	starters: Starter[],
 	hub: HubSettings,
+	hub_overrides: HubOverrides,
 	resources: ResourceSettings,
 	resource_flags: ResourceSettings,
 	server: ServerSettings,

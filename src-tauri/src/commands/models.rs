@@ -141,8 +141,13 @@ pub async fn import_omlx_settings(pool: State<'_, Pool>) -> Result<Imported, Fai
 
 #[tauri::command]
 #[specta::specta]
-pub fn discard_download() {}
+pub async fn discard_download(pool: State<'_, Pool>, repo: String) -> Result<(), Failure> {
+    pool.discard_download(repo).await
+}
 
+/// Replaces those of a model's files that differ from the Hub's. Gives its id.
 #[tauri::command]
 #[specta::specta]
-pub fn download_again() {}
+pub async fn download_again(pool: State<'_, Pool>, id: String) -> Result<String, Failure> {
+    pool.download_again(&id).await
+}

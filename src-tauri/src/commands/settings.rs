@@ -80,7 +80,10 @@ pub fn recent_requests(server: State<'_, Server>) -> Vec<RequestRecord> {
 #[tauri::command(async)]
 #[specta::specta]
 pub fn set_launch_at_login(pool: State<'_, Pool>, on: bool) -> Result<(), Failure> {
-    login::set(on).inspect(|()| pool.notifier().changed())
+    login::set(on)?;
+    pool.notifier().resolve(&login::TOPIC);
+    pool.notifier().changed();
+    Ok(())
 }
 
 /// An empty one turns it off.
@@ -93,5 +96,6 @@ pub async fn set_chat_shortcut(
 ) -> Result<(), Failure> {
     let wanted = keys.clone();
     desktop::on_main_thread(&app, move || shortcut::replace(&wanted)).await??;
+    pool.notifier().resolve(&shortcut::TOPIC);
     pool.edit_settings(|settings| settings.chat_shortcut = Some(keys)).await
 }

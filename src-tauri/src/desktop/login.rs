@@ -3,9 +3,11 @@
 use std::error::Error;
 
 use auto_launch::{AutoLaunch, AutoLaunchBuilder, MacOSLaunchMode};
-use perch_pool::Failure;
+use perch_pool::{Failure, Topic};
 
 use super::failed;
+
+pub const TOPIC: Topic = Topic::Feature("launch at login");
 
 fn entry() -> Result<AutoLaunch, Box<dyn Error>> {
     let program = std::env::current_exe()?.to_string_lossy().into_owned();

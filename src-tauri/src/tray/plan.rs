@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use perch_pool::{Activity, Bytes, Kind, MemoryReading, ModelInfo, ModelState};
+use perch_pool::{Activity, Bytes, Download, Kind, MemoryReading, ModelInfo, ModelState};
 
 use super::actions::Action;
 use crate::events::Screen;
@@ -12,8 +12,7 @@ use crate::overview::Overview;
 const MOST_AT_TOP: usize = 12;
 const PAGE: usize = 20;
 const REASON_LENGTH: usize = 90;
-const KINDS: [(Option<Kind>, &str); 3] =
-    [(None, "Treat as Auto"), (Some(Kind::Llm), "Treat as LLM"), (Some(Kind::Vlm), "Treat as VLM")];
+const GIGABYTE: u64 = 1 << 30;
 
 pub struct Node {
     /// Unique among its siblings. An action's id, if it has one.
@@ -43,6 +42,23 @@ fn submenu(key: &str, label: &str, children: Vec<Node>) -> Node {
     node(format!("menu {key} {label}"), label, Shape::Submenu(children))
 }
 
+/// With as many decimals as the window shows.
+fn size(bytes: u64) -> String {
+    match bytes {
+        GIGABYTE.. => format!("{:.2} GB", bytes as f64 / GIGABYTE as f64),
+        _ => Bytes(bytes).to_string(),
+    }
+}
+
+fn kind_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Llm => "LLM",
+        Kind::Vlm => "VLM",
+        Kind::Embedding => "embedding",
+        Kind::Reranker => "reranker",
+    }
+}
+
 /// A model under a name that no other has.
 #[derive(Clone, Copy)]
 struct Entry<'a>(&'a str, &'a ModelInfo);
@@ -50,12 +66,7 @@ struct Entry<'a>(&'a str, &'a ModelInfo);
 impl Entry<'_> {
     fn nodes(self) -> Vec<Node> {
         let Self(name, model) = self;
-        let kind = match model.kind {
-            Kind::Llm => "LLM",
-            Kind::Vlm => "VLM",
-            Kind::Embedding => "embedding",
-            Kind::Reranker => "reranker",
-        };
+        let kind = kind_name(model.kind);
         let state = match model.state {
             ModelState::Unloaded => "off".into(),
             ModelState::Loading => {
@@ -65,7 +76,15 @@ impl Entry<'_> {
             ModelState::Failed => "failed".into(),
             ModelState::Missing => "missing".into(),
         };
-        let label = format!("{name} ({kind}) · {} · {state}", Bytes(model.size_bytes));
+        let (memory, disk) = (size(model.memory_bytes), size(model.size_bytes));
+        let facts = match model.state {
+            // Its kind and size are not known.
+            ModelState::Missing => String::new(),
+            ModelState::Failed => format!(" ({kind}) · {disk} on disk"),
+            ModelState::Loaded => format!(" ({kind}) · uses {memory}"),
+            ModelState::Unloaded | ModelState::Loading => format!(" ({kind}) · needs {memory}"),
+        };
+        let label = format!("{name}{facts} · {state}");
         let mut nodes = vec![node(
             Action::Toggle(model.id.clone()).id(),
             label,
@@ -78,20 +97,30 @@ impl Entry<'_> {
                 format!("    Retry: {reason:.REASON_LENGTH$}{rest}"),
                 Shape::Button,
             ));
+            nodes.extend((model.is_damaged && model.repo.is_some()).then(|| {
+                node(
+                    Action::DownloadAgain(model.id.clone()).id(),
+                    "    Download Again",
+                    Shape::Button,
+                )
+            }));
         }
         nodes
     }
 
-    fn kinds(self) -> Node {
+    /// `None` if there is no choice to make.
+    fn kinds(self) -> Option<Node> {
         let Self(name, model) = self;
-        let choice = |(kind, label)| {
+        let choice = |kind: Option<Kind>| {
             node(
                 Action::TreatAs(model.id.clone(), kind).id(),
-                label,
+                format!("Treat as {}", kind.map_or("Auto", kind_name)),
                 Shape::Check(model.settings.model_type_override == kind),
             )
         };
-        submenu(&model.id, name, KINDS.map(choice).into())
+        let kinds = [None].into_iter().chain(model.kind_choices.iter().copied().map(Some));
+        (!model.kind_choices.is_empty())
+            .then(|| submenu(&model.id, name, kinds.map(choice).collect()))
     }
 }
 
@@ -146,10 +175,33 @@ fn models(models: &[ModelInfo]) -> Vec<Node> {
     }
     let mut nodes: Vec<_> = top.iter().copied().flat_map(Entry::nodes).collect();
     nodes.extend(is_crowded.then(|| submenu("", "All Models", paged(&all, Entry::nodes))));
-    nodes.extend(
-        (!top.is_empty())
-            .then(|| submenu("", "Treat As", top.into_iter().map(Entry::kinds).collect())),
-    );
+    let kinds: Vec<_> = top.into_iter().filter_map(Entry::kinds).collect();
+    nodes.extend((!kinds.is_empty()).then(|| submenu("", "Treat As", kinds)));
+    nodes
+}
+
+/// In whole percent, so that the label changes seldom.
+fn progress(Download { repo, done_bytes, total_bytes }: &Download) -> String {
+    match done_bytes.saturating_mul(100).checked_div(*total_bytes) {
+        Some(percent) => format!("{repo} · {}% of {}", percent.min(100), size(*total_bytes)),
+        None => repo.clone(),
+    }
+}
+
+fn downloads(overview: &Overview) -> Vec<Node> {
+    let resume = |download: &Download| {
+        let label = format!("Resume {}", progress(download));
+        node(Action::ResumeDownload(download.repo.clone()).id(), label, Shape::Button)
+    };
+    // One runs at a time, so no other can be resumed meanwhile.
+    let mut nodes: Vec<_> = match &overview.download {
+        Some(running) => vec![
+            node("download", format!("Downloading {}", progress(running)), Shape::Text),
+            node(Action::CancelDownload.id(), "Cancel Download", Shape::Button),
+        ],
+        None => overview.unfinished_downloads.iter().take(MOST_AT_TOP).map(resume).collect(),
+    };
+    nodes.extend((!nodes.is_empty()).then(|| separator("downloads")));
     nodes
 }
 
@@ -161,13 +213,14 @@ pub fn menu(overview: &Overview, reading: &MemoryReading, activity: Activity) ->
         Activity::Pressure => "Memory is short",
     };
     let memory =
-        format!("Memory: {} of {}", Bytes(reading.process_bytes), Bytes(reading.ceiling_bytes));
+        format!("Memory: {} of {}", size(reading.process_bytes), size(reading.ceiling_bytes));
     let button = |action: Action, label: &str| node(action.id(), label, Shape::Button);
     let mut nodes = vec![
         node("status", status, Shape::Text),
         node("memory", memory, Shape::Text),
         separator("status"),
     ];
+    nodes.extend(downloads(overview));
     nodes.extend(models(&overview.models));
     nodes.extend([
         separator("models"),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use perch_checkpoint::{Checkpoint, sentence};
+use perch_checkpoint::{Checkpoint, plain_cause, sentence};
 use perch_models::DraftBlueprint;
 use perch_settings::ModelSettings;
 use serde::Deserialize;
@@ -112,8 +112,9 @@ enum Vocabulary {
 
 impl Tokens {
     fn read(path: &Path) -> Result<Self, String> {
-        let unreadable =
-            |error: &dyn std::fmt::Display| format!("{} cannot be read: {error}.", path.display());
+        let unreadable = |error: &dyn std::fmt::Display| {
+            format!("{} cannot be read: {}.", path.display(), plain_cause(error))
+        };
         serde_json::from_slice(&std::fs::read(path).map_err(|error| unreadable(&error))?)
             .map_err(|error| unreadable(&error))
     }

@@ -6,6 +6,7 @@ use notify::{EventKind, RecursiveMode, Watcher};
 use serde::Serialize;
 
 use crate::Catalog;
+use crate::discover::discover;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
 #[serde(rename_all = "lowercase")]
@@ -48,6 +49,11 @@ impl Catalog {
             _ => None,
         }
     }
+}
+
+/// Reads the folder.
+pub fn holds_models(folder: &Path) -> bool {
+    !discover(&[folder.to_owned()]).is_empty()
 }
 
 /// Calls `changed` at each change under `paths`, for as long as the result is kept.

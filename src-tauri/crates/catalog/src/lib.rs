@@ -18,7 +18,7 @@ use perch_models::Precision;
 use perch_settings::{Home, Notify, Settings, Store};
 
 pub use drafter::Drafter;
-pub use folders::{Folder, Origin, watch};
+pub use folders::{Folder, Origin, holds_models, watch};
 pub use model::{Fault, Model, generation_defaults, quantization_of};
 pub use names::Named;
 pub use other_apps::{OtherAppFolder, OtherApps, omlx_model_settings};
@@ -80,6 +80,11 @@ impl Catalog {
         let is_pinned = self.settings.get().model(key).is_pinned == Some(true);
         (is_pinned && self.is_searched(&dir) && self.by_key(key).is_none())
             .then(|| Model::missing(identity, dir))
+    }
+
+    /// Whether `notice` is about a failure to save the models' identities that is over.
+    pub fn has_mended(&self, notice: &str) -> bool {
+        self.registry.has_mended(notice)
     }
 
     pub fn is_searched(&self, dir: &Path) -> bool {

@@ -1,6 +1,7 @@
 //! All that is known of a model without loading it. When its files change, it is examined anew.
 
 use std::collections::HashMap;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,13 +9,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use perch_cache::Key;
 use perch_checkpoint::{
-    Checkpoint, Detection, Stamp, fingerprint, is_classifier, read_config, read_json, sentence,
+    Checkpoint, Detection, Error, Stamp, decode_text, fingerprint, is_classifier, read_config,
+    read_json, sentence,
 };
-use perch_models::{Blueprint, Costs, DeviceKind, Precision};
+use perch_models::{Blueprint, Costs, DeviceKind, DraftBlueprint, Precision};
 use perch_settings::{Kind, ModelSettings};
 use serde_json::{Map, Value};
 
-use crate::discover::{Found, name_of};
+use crate::discover::{Found, name_of, repository};
 use crate::drafter::Choice;
 use crate::registry::Identity;
 
@@ -28,6 +30,10 @@ const GENERATION_FIELDS: [(&str, &str); 7] = [
     ("repetition_penalty", "repetition_penalty"),
     ("presence_penalty", "presence_penalty"),
 ];
+
+const TEMPLATE_FILES: [&str; 4] =
+    ["chat_template.jinja", "chat_template.json", "tokenizer_config.json", "processor_config.json"];
+const MAX_TEMPLATE_FILE_BYTES: u64 = 16 << 20;
 
 /// Where in its files a load found something broken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +62,12 @@ pub struct Model {
     pub detected_kind: Kind,
     /// Or a sentence that says why it cannot run.
     pub blueprint: Result<Arc<Blueprint>, String>,
+    /// Whether its files hold a multi-token prediction head that can be used.
+    pub has_mtp_head: bool,
+    /// Whether its chat template can be told to think less, or not at all.
+    pub has_thinking_switch: bool,
+    /// Perch cannot run it or its tower, however intact its files are.
+    is_unsupported: bool,
     /// What applies where neither a request nor the settings say.
     pub defaults: ModelSettings,
     precision: Precision,
@@ -91,6 +103,17 @@ fn generation_config(dir: &Path) -> Value {
     read_json(&dir.join("generation_config.json")).ok().flatten().unwrap_or_default()
 }
 
+/// Searches the files' text, because parsing every model's would slow the launch.
+fn has_thinking_switch(dir: &Path) -> bool {
+    let paths = TEMPLATE_FILES.iter().map(|name| dir.join(name)).filter(|path| path.is_file());
+    paths.flat_map(std::fs::File::open).any(|file| {
+        let mut bytes = Vec::new();
+        let text =
+            file.take(MAX_TEMPLATE_FILE_BYTES).read_to_end(&mut bytes).map(|_| decode_text(&bytes));
+        text.is_ok_and(|text| text.contains("enable_thinking") || text.contains("reasoning_effort"))
+    })
+}
+
 impl Model {
     pub(crate) fn missing(Identity { key, id }: Identity, dir: PathBuf) -> Self {
         let reason =
@@ -106,6 +129,9 @@ impl Model {
             detection: Detection { has_tower: false, reason: "Its files cannot be read.".into() },
             detected_kind: Kind::Llm,
             blueprint: Err(reason),
+            has_mtp_head: false,
+            has_thinking_switch: false,
+            is_unsupported: false,
             defaults: ModelSettings::default(),
             precision: Precision::default(),
             stamp: Mutex::default(),
@@ -136,7 +162,16 @@ impl Model {
         if let Some((kind, reason)) = retrieval_kind(&dir, &name, &config, is_encoder) {
             (detected_kind, detection.reason) = (kind, reason.into());
         }
+        let obstacle = match &blueprint {
+            Ok(blueprint) => blueprint.tower.as_ref().err().filter(|_| detection.has_tower),
+            Err(error) => Some(error),
+        };
         Self {
+            is_unsupported: matches!(obstacle, Some(Error::Unsupported(_))),
+            has_mtp_head: blueprint
+                .as_ref()
+                .is_ok_and(|own| DraftBlueprint::new(own, None).is_ok()),
+            has_thinking_switch: has_thinking_switch(&dir),
             size_bytes: stamp.size_bytes,
             tokenizer_file_bytes: dir
                 .join("tokenizer.json")
@@ -231,6 +266,19 @@ impl Model {
         };
         let recorded = self.faults.lock().get(&Fault::Text).cloned();
         self.blueprint.as_ref().err().cloned().or(recorded).or_else(in_tower)
+    }
+
+    /// Whether other copies of its files might mend what is wrong with it.
+    pub fn is_damaged(&self) -> bool {
+        let is_broken = self.blueprint.is_err() || self.tower_problem().is_some();
+        is_broken && !self.is_unsupported || !self.faults.lock().is_empty()
+    }
+
+    /// If it is in a Hugging Face cache: its repository's id, and that cache.
+    pub fn hub_source(&self) -> Option<(String, &Path)> {
+        let folder = repository(&self.dir)?;
+        let repo = name_of(folder).split_once("--")?.1.replacen("--", "/", 1);
+        Some((repo, folder.parent()?)).filter(|(repo, _)| repo.contains('/'))
     }
 
     pub fn can_be(&self, kind: Kind) -> bool {

@@ -23,12 +23,25 @@ pub fn read_json(path: &Path) -> Result<Option<Value>> {
     let text = decode_text(&bytes);
     parse(&text).map(Some).map_err(|error| {
         match text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-            true => {
-                Error::in_file(path, format!("{error}. It is not UTF-8 text; save it as UTF-8"))
-            }
+            true => Error::in_file(path, "it is not UTF-8 text; save it as UTF-8"),
             false => Error::in_file(path, error),
         }
     })
+}
+
+/// Rewords a JSON parser's complaint, keeping its place. Any other cause is given as it is.
+/// It goes by the text, because libraries such as `tokenizers` hand the error on as a string.
+pub fn plain_cause(cause: impl std::fmt::Display) -> String {
+    let text = cause.to_string();
+    let place = text.rsplit_once(" at line ").and_then(|(_, place)| {
+        let (line, column) = place.split_once(" column ")?;
+        Some((line.parse::<u64>().ok()?, column.parse::<u64>().ok()?))
+    });
+    match place {
+        Some(_) if text.starts_with("EOF ") => "it ends too soon".into(),
+        Some((line, column)) => format!("it has a mistake on line {line}, at character {column}"),
+        None => text,
+    }
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark. Invalid bytes become U+FFFD.
@@ -72,6 +85,14 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, b"{\0}\0").unwrap();
         assert!(read_json(file.path()).unwrap_err().to_string().contains("not UTF-8"));
+    }
+
+    #[test]
+    fn a_parsers_complaint_is_reworded() {
+        let cause = |text| plain_cause(parse(text).unwrap_err());
+        assert_eq!(cause("{\n !"), "it has a mistake on line 2, at character 2");
+        assert_eq!(cause("{"), "it ends too soon");
+        assert_eq!(plain_cause("the disk is away"), "the disk is away");
     }
 
     proptest! {

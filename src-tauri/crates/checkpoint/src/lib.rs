@@ -18,7 +18,7 @@ use serde_json::{Map, Value};
 pub use config::{Section, check_weight_format};
 pub use detect::{Detection, is_classifier};
 pub use files::{files_in_use, fingerprint};
-pub use json::{decode_text, read_json};
+pub use json::{decode_text, plain_cause, read_json};
 pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
 pub use shards::has_extension;
@@ -40,7 +40,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     pub fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        Self::Broken(format!("{name} cannot be read: {cause}"))
+        Self::Broken(format!("{name} cannot be read: {}", plain_cause(cause)))
     }
 }
 

@@ -129,8 +129,8 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
     }
     let mut header = vec![0; header_bytes as usize];
     file.read_exact(&mut header).map_err(|_| cut_short())?;
-    let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|error| Error::in_file(path, error))?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|_| Error::in_file(path, "its list of weights is damaged"))?;
 
     let data_start = 8 + header_bytes;
     if file_bytes - data_start < metadata.data_len() as u64 {

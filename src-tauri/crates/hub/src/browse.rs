@@ -1,17 +1,21 @@
 //! Finding a model on the Hub, and judging it before any of it is stored.
 
+use std::time::Duration;
+
 use perch_checkpoint::{read_config, read_processor_config, sentence};
 use perch_models::{Precision, bytes_left_on_disk, check_config};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::repository::{RemoteFile, Repository, TIMEOUT, network_failure};
+use crate::repository::{RemoteFile, Repository, network_failure, silent};
 use crate::{Error, Hub, Result, failed, repo_id, transfer, unwritable};
 
 const MAX_HITS: usize = 40;
 const MAX_QUERY_BYTES: usize = 200;
 const CONFIGS: [&str; 3] = ["config.json", "preprocessor_config.json", "processor_config.json"];
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
+/// For all of a preview's requests together.
+const PREVIEW_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct HubHit {
@@ -50,8 +54,7 @@ fn hit(entry: &Value) -> Option<HubHit> {
 async fn read_configs(remote: &Repository, files: &[RemoteFile]) -> Result<tempfile::TempDir> {
     let dir = tempfile::tempdir().map_err(unwritable)?;
     for file in files.iter().filter(|file| CONFIGS.contains(&&*file.path)) {
-        let (mut response, mut bytes) =
-            (remote.send(remote.get(&file.path).timeout(TIMEOUT)).await?, Vec::new());
+        let (mut response, mut bytes) = (remote.send(remote.get(&file.path)).await?, Vec::new());
         while let Some(chunk) = response.chunk().await.map_err(network_failure)? {
             bytes.extend(chunk);
             if bytes.len() as u64 > MAX_CONFIG_BYTES {
@@ -81,7 +84,7 @@ impl Hub {
             )));
         }
         let tag = if only_mlx { "mlx" } else { "safetensors" };
-        let found = self.repository("")?.search(text.trim(), tag, MAX_HITS).await?;
+        let found = self.repository("", &self.cache())?.search(text.trim(), tag, MAX_HITS).await?;
         let entries =
             found.as_array().ok_or_else(|| failed("The Hub's answer is not a list of models."))?;
         Ok(entries.iter().filter_map(hit).take(MAX_HITS).collect())
@@ -90,9 +93,13 @@ impl Hub {
     /// Reads the repository's list of files and its configs, and stores nothing.
     pub async fn preview(&self, repo: &str, precision: Precision) -> Result<RepoPreview> {
         let repo = repo_id(repo)?;
-        let remote = self.repository(&repo)?;
-        let (_, files) = remote.list().await?;
-        let dir = read_configs(&remote, &files).await?;
+        let remote = self.repository(&repo, &self.cache())?;
+        let read = async {
+            let (_, files) = remote.list().await?;
+            read_configs(&remote, &files).await.map(|dir| (files, dir))
+        };
+        let (files, dir) =
+            tokio::time::timeout(PREVIEW_TIMEOUT, read).await.map_err(|_| silent())??;
         let config = read_config(dir.path());
         let unsupported = match &config {
             Ok(config) => {

@@ -2,10 +2,12 @@
 //! layout, so that other tools share them.
 
 mod browse;
+mod overrides;
 mod repo_id;
 mod repository;
 mod starter;
 mod transfer;
+mod unfinished;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,11 +21,13 @@ use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
 pub use browse::{HubHit, RepoPreview};
+pub use overrides::{HubOverride, HubOverrides};
 pub use repo_id::without_hub_host;
 pub use starter::{Starter, starters};
 
 use self::repo_id::repo_id;
 use self::repository::{RemoteFile, Repository};
+use self::unfinished::RepoFolder;
 
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
@@ -44,6 +48,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Download {
     pub repo: String,
     pub done_bytes: u64,
+    /// 0 while it is not known.
     pub total_bytes: u64,
 }
 
@@ -59,6 +64,8 @@ pub struct Hub {
     /// Takes the place of the Hugging Face cache.
     destination: Option<PathBuf>,
     running: Mutex<Option<Running>>,
+    /// As of the last look at the cache.
+    unfinished: Mutex<Vec<Download>>,
     changes: watch::Sender<()>,
 }
 
@@ -67,6 +74,7 @@ struct ClearOnDrop<'a>(&'a Hub);
 
 impl Drop for ClearOnDrop<'_> {
     fn drop(&mut self) {
+        self.0.find_unfinished();
         self.0.running.lock().take();
         self.0.changes.send_replace(());
     }
@@ -88,11 +96,41 @@ impl Hub {
         destination: Option<PathBuf>,
         changes: watch::Sender<()>,
     ) -> Self {
-        Self { home: home.clone(), settings, destination, running: Mutex::default(), changes }
+        let (running, unfinished) = Default::default();
+        Self { home: home.clone(), settings, destination, running, unfinished, changes }
     }
 
     pub fn download_progress(&self) -> Option<Download> {
         self.running.lock().as_ref().map(|running| running.progress.clone())
+    }
+
+    /// Those that can be resumed, from this launch or an earlier one.
+    pub fn unfinished(&self) -> Vec<Download> {
+        let (running, mut found) = (self.download_progress(), self.unfinished.lock().clone());
+        found.retain(|own| running.as_ref().is_none_or(|running| running.repo != own.repo));
+        found
+    }
+
+    /// Reads the cache's folders, to bring [`Hub::unfinished`] up to date.
+    pub fn find_unfinished(&self) {
+        // Held meanwhile, so that an older look cannot replace a newer one.
+        let mut known = self.unfinished.lock();
+        let found = unfinished::list(&self.cache());
+        if *known != found {
+            *known = found;
+            self.changes.send_replace(());
+        }
+    }
+
+    /// Deletes the bytes of an unfinished download.
+    pub fn discard(&self, repo: &str) -> Result<()> {
+        let repo = repo_id(repo)?;
+        if self.download_progress().is_some_and(|running| running.repo == repo) {
+            return Err(failed(format!("{repo} is still downloading. Cancel it first.")));
+        }
+        let discarded = RepoFolder::new(&self.cache(), &repo).discard();
+        self.find_unfinished();
+        discarded
     }
 
     /// What has arrived is kept, and the next download goes on from there.
@@ -102,6 +140,15 @@ impl Hub {
 
     /// Gives the repository's id. One download runs at a time.
     pub async fn download(&self, repo: &str) -> Result<String> {
+        self.run(repo, &self.cache(), false).await
+    }
+
+    /// Downloads again each file of the copy in `cache` that cannot be shown to match the Hub's.
+    pub async fn repair(&self, repo: &str, cache: &Path) -> Result<String> {
+        self.run(repo, cache, true).await
+    }
+
+    async fn run(&self, repo: &str, cache: &Path, is_repair: bool) -> Result<String> {
         let repo = &repo_id(repo)?;
         let cancel = Arc::new(Notify::new());
         {
@@ -115,30 +162,37 @@ impl Hub {
         let _running = ClearOnDrop(self);
         self.changes.send_replace(());
         tokio::select! {
-            outcome = self.fetch(repo) => outcome?,
+            outcome = self.fetch(repo, cache, is_repair) => outcome?,
             () = cancel.notified() => return Err(Error::Cancelled),
         }
         tracing::info!("downloaded {repo}");
         Ok(repo.clone())
     }
 
-    fn repository(&self, repo: &str) -> Result<Repository> {
-        let hub = &self.settings.get().hub;
-        let cache = self.destination.clone().unwrap_or_else(|| hub.cache_in_force(&self.home));
-        Repository::new(repo, hub.endpoint_in_force(), hub.token_in_force(&self.home), &cache)
+    /// Where downloads go.
+    fn cache(&self) -> PathBuf {
+        let stored = || self.settings.get().hub.cache_in_force(&self.home);
+        self.destination.clone().unwrap_or_else(stored)
     }
 
-    async fn fetch(&self, repo: &str) -> Result<()> {
-        let remote = self.repository(repo)?;
+    fn repository(&self, repo: &str, cache: &Path) -> Result<Repository> {
+        let hub = &self.settings.get().hub;
+        Repository::new(repo, hub.endpoint_in_force(), hub.token_in_force(&self.home), cache)
+    }
+
+    async fn fetch(&self, repo: &str, cache: &Path, is_repair: bool) -> Result<()> {
+        let (remote, folder) = (self.repository(repo, cache)?, RepoFolder::new(cache, repo));
+        let is_repair = is_repair || folder.is_under_repair();
         let (commit, files) = remote.list().await?;
         if let Some(problem) = transfer::lack_of_space(&remote, &files) {
             return Err(failed(format!("{repo}: {problem}")));
         }
+        folder.begin(&files, is_repair).map_err(unwritable)?;
         let total_bytes = transfer::total_bytes(&files);
         let mut done_bytes = 0;
         let mut fetch = async |file: &RemoteFile| {
-            transfer::fetch(&remote, file, &|bytes| self.report(done_bytes + bytes, total_bytes))
-                .await?;
+            let report = |bytes| self.report(done_bytes + bytes, total_bytes);
+            transfer::fetch(&remote, file, is_repair, &report).await?;
             done_bytes += file.size;
             Ok::<_, Error>(())
         };
@@ -147,14 +201,18 @@ impl Hub {
         for file in &small {
             fetch(file).await?;
         }
-        check_supported(&remote, &small).map_err(|error| failed(format!("{repo}: {error}")))?;
+        if let Err(error) = check_supported(&remote, &small) {
+            // Resuming it could only fail again.
+            folder.discard().unwrap_or_else(|error| tracing::warn!("{repo}: {error}"));
+            return Err(failed(format!("{repo}: {error}")));
+        }
         for file in weights {
             fetch(file).await?;
         }
         // Only now does it become a model, so nobody sees half of one.
         link(&remote, &files.iter().collect::<Vec<_>>(), &remote.cache.pointer_path(&commit), true)
             .map_err(unwritable)?;
-        remote.cache.create_ref(&commit).map_err(unwritable)
+        remote.cache.create_ref(&commit).and_then(|()| folder.finish()).map_err(unwritable)
     }
 
     fn report(&self, done_bytes: u64, total_bytes: u64) {

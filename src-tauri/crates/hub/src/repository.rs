@@ -15,9 +15,11 @@ use serde_json::Value;
 use crate::{Error, Result, failed};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// How long the Hub may say nothing. A mirror may have to fetch a file before it answers.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(300);
-const SEARCH_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the Hub may take over a search, or over a question about a repository.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// A mirror may have to fetch a file before it sends it. It is given this long, provided that it
+/// answers questions meanwhile.
+const FILE_TIMEOUT: Duration = Duration::from_secs(300);
 const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Debug)]
@@ -48,14 +50,23 @@ pub(crate) fn is_plain(name: &str) -> bool {
     (1..=200).contains(&name.len()) && !name.starts_with('.') && name.chars().all(is_allowed)
 }
 
-/// With every cause, since the outermost says little.
+pub(crate) fn silent() -> Error {
+    failed(
+        "The model hub does not answer. Check your connection and the Hub settings, then try again.",
+    )
+}
+
+/// With the innermost cause, since the outer ones only name layers of the HTTP client.
 pub(crate) fn network_failure(error: reqwest::Error) -> Error {
+    if error.is_timeout() {
+        return silent();
+    }
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Cause), |error| (*error).source());
-    let causes: Vec<_> = causes.map(ToString::to_string).collect();
+    let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+    let cause = cause.split(" (os error").next().unwrap_or_default();
     failed(format!(
-        "The connection to the model hub failed: {}. Try again; a download resumes.",
-        causes.join(": ")
+        "The connection to the model hub failed: {cause}. Try again; a download resumes."
     ))
 }
 
@@ -94,10 +105,10 @@ impl Repository {
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let (repo, endpoint) = (&self.repo, &self.endpoint);
-        let response = tokio::time::timeout(TIMEOUT, request.send()).await;
-        let response = response
-            .map_err(|_| failed(format!("{endpoint} does not answer.")))?
-            .map_err(network_failure)?;
+        let response = tokio::select! {
+            response = request.send() => response.map_err(network_failure)?,
+            _ = tokio::time::timeout(FILE_TIMEOUT, self.falls_silent()) => return Err(silent()),
+        };
         match response.status() {
             status if status.is_success() => Ok(response),
             StatusCode::NOT_FOUND => {
@@ -110,14 +121,24 @@ impl Repository {
         }
     }
 
+    /// Ends once the Hub leaves a question unanswered.
+    async fn falls_silent(&self) {
+        loop {
+            tokio::time::sleep(ANSWER_TIMEOUT).await;
+            if self.remote.info_request().timeout(ANSWER_TIMEOUT).send().await.is_err() {
+                return;
+            }
+        }
+    }
+
     /// The most downloaded models with `text` in their names and `tag` among their tags.
     pub async fn search(&self, text: &str, tag: &str, limit: usize) -> Result<Value> {
         let request = self.api.client().get(format!("{}/api/models", self.endpoint));
         let query = [("search", text), ("filter", tag), ("sort", "downloads"), ("direction", "-1")];
-        let request = request.query(&query).query(&[("limit", limit)]).timeout(SEARCH_TIMEOUT);
+        let request = request.query(&query).query(&[("limit", limit)]).timeout(ANSWER_TIMEOUT);
         let response = request.send().await.map_err(network_failure)?;
         match response.status() {
-            status if status.is_success() => response.json().await.map_err(network_failure),
+            status if status.is_success() => self.parse(response).await,
             status => Err(failed(format!(
                 "{} answered the search with {status}. Check the Hub settings, or paste a repository's id.",
                 self.endpoint
@@ -126,19 +147,28 @@ impl Repository {
     }
 
     async fn json(&self, request: RequestBuilder) -> Result<Value> {
-        self.send(request).await?.json().await.map_err(network_failure)
+        self.parse(self.send(request).await?).await
+    }
+
+    async fn parse(&self, response: Response) -> Result<Value> {
+        serde_json::from_slice(&response.bytes().await.map_err(network_failure)?).map_err(|_| {
+            failed(format!(
+                "{} did not answer as a model hub does. Check the Hub settings, and whether this network asks you to sign in.",
+                self.endpoint
+            ))
+        })
     }
 
     /// The commit that `main` names, and the files of it that Perch reads.
     pub async fn list(&self) -> Result<(String, Vec<RemoteFile>)> {
-        let info = self.json(self.remote.info_request()).await?;
+        let info = self.json(self.remote.info_request().timeout(ANSWER_TIMEOUT)).await?;
         let commit = info["sha"].as_str().filter(|sha| is_plain(sha));
         let commit = commit.ok_or_else(|| failed(format!("{} named no commit.", self.endpoint)))?;
         let siblings = info["siblings"].as_array().into_iter().flatten();
         let names: BTreeSet<&str> =
             siblings.filter_map(|file| file["rfilename"].as_str()).collect();
         let index = match names.contains(INDEX) {
-            true => self.json(self.get(INDEX)).await?,
+            true => self.json(self.get(INDEX).timeout(FILE_TIMEOUT)).await?,
             false => Value::Null,
         };
         let wanted = choose(&names, &index);
@@ -152,7 +182,8 @@ impl Repository {
         // Not every mirror lists the tree.
         let tree_url =
             format!("{}/api/models/{}/tree/main?recursive=true", self.endpoint, self.repo);
-        let tree = self.json(self.api.client().get(tree_url)).await.unwrap_or_default();
+        let tree = self.api.client().get(tree_url).timeout(ANSWER_TIMEOUT);
+        let tree = self.json(tree).await.unwrap_or_default();
         let mut files = Vec::new();
         for path in wanted {
             let listed = tree.as_array().into_iter().flatten().find(|entry| entry["path"] == path);

@@ -1,6 +1,7 @@
 //! Brings one file into the cache: resumed where it broke off, and checked before it counts.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use perch_ledger::Bytes;
 use reqwest::StatusCode;
@@ -9,10 +10,12 @@ use sha2::{Digest, Sha256};
 use tokio::fs;
 use tokio::io::AsyncWriteExt;
 
-use crate::repository::{RemoteFile, Repository, TIMEOUT, network_failure};
+use crate::repository::{RemoteFile, Repository, network_failure};
 use crate::{Result, failed, unwritable};
 
 const SHA256_DIGITS: usize = 64;
+/// How long a file that has begun to arrive may stall.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A download leaves this much of its volume free.
 const SPARE_DISK_BYTES: u64 = 256 << 20;
 
@@ -47,13 +50,17 @@ pub(crate) fn lack_of_space(remote: &Repository, files: &[RemoteFile]) -> Option
     })
 }
 
+/// In a repair, a copy that is here counts only if it has a checksum and matches it. It stays
+/// until its replacement is whole.
 pub(crate) async fn fetch(
     remote: &Repository,
     file: &RemoteFile,
+    is_repair: bool,
     report: &(impl Fn(u64) + Sync),
 ) -> Result<()> {
     let blob = remote.cache.blob_path(&file.blob);
-    if fs::metadata(&blob).await.is_ok_and(|found| found.len() == file.size) {
+    let is_here = fs::metadata(&blob).await.is_ok_and(|found| found.len() == file.size);
+    if is_here && (!is_repair || matches_checksum(blob.clone(), file).await == Some(true)) {
         report(file.size);
         return Ok(());
     }
@@ -73,11 +80,7 @@ pub(crate) async fn fetch(
     }
     output.sync_all().await.map_err(unwritable)?;
 
-    let (path, expected) = (partial.clone(), file.blob.clone());
-    let is_intact = tokio::task::spawn_blocking(move || {
-        expected.len() != SHA256_DIGITS || sha256(&path).is_ok_and(|found| found == expected)
-    });
-    if size > file.size || !is_intact.await.unwrap_or(false) {
+    if size > file.size || matches_checksum(partial.clone(), file).await == Some(false) {
         fs::remove_file(&partial).await.map_err(unwritable)?;
         return Err(failed(format!(
             "{} does not match its checksum, and was discarded. Try again.",
@@ -107,7 +110,7 @@ async fn receive(
         size = 0;
     }
     while size <= file.size
-        && let Ok(chunk) = tokio::time::timeout(TIMEOUT, response.chunk()).await
+        && let Ok(chunk) = tokio::time::timeout(STALL_TIMEOUT, response.chunk()).await
         && let Some(chunk) = chunk.map_err(network_failure)?
     {
         output.write_all(&chunk).await.map_err(unwritable)?;
@@ -115,6 +118,13 @@ async fn receive(
         report(size);
     }
     Ok(size)
+}
+
+/// `None` if the Hub gave none.
+async fn matches_checksum(path: PathBuf, file: &RemoteFile) -> Option<bool> {
+    let expected = Some(file.blob.clone()).filter(|blob| blob.len() == SHA256_DIGITS)?;
+    let matches = move || sha256(&path).is_ok_and(|found| found == expected);
+    Some(tokio::task::spawn_blocking(matches).await.unwrap_or(false))
 }
 
 fn sha256(path: &Path) -> std::io::Result<String> {

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use perch_catalog::{Model, Named, omlx_model_settings};
+use perch_catalog::{Model, Named, holds_models, omlx_model_settings};
 use perch_settings::{Settings, apply_changes};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::{
-    Code, HubSettings, Kind, ModelSettings, Pool, ResourceSettings, Result, Ticket, blocking,
+    Code, HubSettings, Kind, ModelSettings, Pool, ResourceSettings, Result, Ticket, Topic, blocking,
 };
 
 /// Parsing two vocabularies takes up to this many times their size.
@@ -34,6 +34,7 @@ impl Pool {
         let store = self.guard.settings.clone();
         let saved = blocking(move || store.update(change)).await?;
         self.read_memory();
+        self.notifier().dismiss(|notice| self.guard.settings.has_mended(&notice.text));
         self.notifier().changed();
         Ok(saved?)
     }
@@ -50,12 +51,21 @@ impl Pool {
         self.change_settings(change).await
     }
 
+    /// One with no models is added too, since it may be filled later, and a notice says so.
     pub async fn add_folder(&self, path: PathBuf) -> Result<()> {
         if let Some(problem) = self.catalog().problem_with_folder(&path) {
             return Err(Code::InvalidRequest.because(problem));
         }
         if self.catalog().folders().iter().all(|folder| folder.path != path) {
+            let path = path.clone();
             self.edit_settings(|settings| settings.model_dirs.push(path)).await?;
+        }
+        if let Some(path) = blocking(move || (!holds_models(&path)).then_some(path)).await? {
+            let text = format!(
+                "No models were found in {}. Perch looks up to two folders deep for a config.json and its weights, and lists any that you put there.",
+                path.display()
+            );
+            self.notifier().post_about(Topic::EmptyFolder(path), text);
         }
         self.rescan().await
     }
@@ -68,6 +78,7 @@ impl Pool {
     pub async fn set_hub_settings(&self, new: HubSettings) -> Result<()> {
         new.check()?;
         let old = self.settings();
+        self.hub().check_change(&old.hub, &new)?;
         self.change_settings(move |stored| apply_changes(&mut stored.hub, &old.hub, &new)).await?;
         self.rescan().await
     }
@@ -120,6 +131,9 @@ impl Pool {
             };
         let saved = self.change_settings(move |stored| stored.patch_model(&key, &patch)).await;
         drop(new_parts);
+        if saved.is_ok() && model.problem(&old).is_some() && model.problem(&new).is_none() {
+            self.notifier().resolve(&Topic::Model(model.id.clone()));
+        }
         if is_on && before != after {
             self.guard.settle().await;
         }

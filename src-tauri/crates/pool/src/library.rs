@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use perch_catalog::{Model, Named};
 
-use crate::{Code, Pool, Result, Starter, blocking};
+use crate::{Code, Pool, Result, Starter, Topic, blocking};
 
 /// What Ollama's clients add to a name that has no tag.
 pub const LATEST_TAG: &str = ":latest";
@@ -20,7 +20,11 @@ impl Pool {
     pub(crate) async fn scan(&self, reread: Option<String>) -> Result<()> {
         let pool = self.clone();
         blocking(move || {
-            if pool.catalog().scan(reread.as_deref()) {
+            let before = pool.catalog().models();
+            let differs = pool.catalog().scan(reread.as_deref());
+            pool.withdraw_mended(&before);
+            pool.hub().find_unfinished();
+            if differs {
                 pool.guard.tick();
                 pool.notifier().changed();
             }
@@ -83,11 +87,43 @@ impl Pool {
         blocking(move || pool.catalog().own_files(&model)).await
     }
 
-    /// Gives the model's id.
+    /// Gives the model's id. A copy that is here and is known to be damaged is repaired.
     pub async fn download(&self, repo: &str) -> Result<String> {
+        self.notifier().resolve(&Topic::Download(repo.into()));
+        let is_damaged_copy = |model: &&Arc<Model>| {
+            model.is_damaged() && model.hub_source().is_some_and(|(own, _)| own == repo)
+        };
+        if let Some(model) = self.catalog().models().values().find(is_damaged_copy) {
+            return self.download_again(&model.id).await;
+        }
         let repo = self.hub().download(repo).await?;
         self.rescan().await?;
         Ok(self.find(&repo.replace('/', "--")).await?.id.clone())
+    }
+
+    /// Checks a model's files against the Hub's, and replaces those that differ. Gives its id.
+    pub async fn download_again(&self, name: &str) -> Result<String> {
+        let model = self.find(name).await?;
+        let (repo, cache) = model.hub_source().ok_or_else(|| {
+            Code::InvalidRequest.because(format!("{} was not downloaded from the Hub.", model.id))
+        })?;
+        self.hub().repair(&repo, cache).await?;
+        self.scan(model.is_damaged().then(|| model.key.clone())).await?;
+        let model = self.find(&model.id).await?;
+        match model.problem(&self.settings().model(&model.key)) {
+            Some(problem) => Err(Code::DownloadFailed.because(format!(
+                "The files of {repo} match the Hub's, so the fault is in the model as published. {problem}"
+            ))),
+            None => Ok(model.id.clone()),
+        }
+    }
+
+    /// Deletes the bytes of an unfinished download.
+    pub async fn discard_download(&self, repo: String) -> Result<()> {
+        let (pool, topic) = (self.clone(), Topic::Download(repo.clone()));
+        blocking(move || pool.hub().discard(&repo)).await??;
+        self.notifier().resolve(&topic);
+        Ok(())
     }
 
     /// A few models that run well here. The first is a small vision model.

@@ -1,6 +1,7 @@
 //! What the pool tells the user unasked.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use parking_lot::Mutex;
@@ -10,11 +11,26 @@ use tokio::sync::{broadcast, watch};
 const MAX_NOTICES: usize = 20;
 const MAX_DECISIONS: usize = 50;
 
-/// Shown in the window until it is dismissed.
+/// What a notice complains of, so that it can be withdrawn once that is mended.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Topic {
+    /// The model with this id is not on.
+    Model(String),
+    /// This repository did not download.
+    Download(String),
+    /// This folder holds no models.
+    EmptyFolder(PathBuf),
+    /// A part of Perch, such as the chat shortcut, does not work.
+    Feature(&'static str),
+}
+
+/// Shown in the window until it is dismissed, or its cause is mended.
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct Notice {
     pub id: u32,
     pub text: String,
+    #[serde(skip)]
+    pub topic: Option<Topic>,
 }
 
 /// What deserves a notification from the system.
@@ -59,12 +75,26 @@ impl Notifier {
         self.changes.send_replace(());
     }
 
+    /// For news that nothing can mend.
     pub fn post(&self, text: String) {
+        self.add(None, text);
+    }
+
+    /// It replaces the last notice on that topic, and stays until [`Notifier::resolve`].
+    pub fn post_about(&self, topic: Topic, text: String) {
+        self.add(Some(topic), text);
+    }
+
+    pub fn resolve(&self, topic: &Topic) {
+        self.dismiss(|notice| notice.topic.as_ref() == Some(topic));
+    }
+
+    fn add(&self, topic: Option<Topic>, text: String) {
         tracing::warn!("{text}");
         let (last_id, notices) = &mut *self.notices.lock();
         *last_id += 1;
-        notices.retain(|notice| notice.text != text);
-        notices.push(Notice { id: *last_id, text });
+        notices.retain(|notice| notice.text != text && (topic.is_none() || notice.topic != topic));
+        notices.push(Notice { id: *last_id, text, topic });
         notices.drain(..notices.len().saturating_sub(MAX_NOTICES));
         self.changed();
     }
@@ -74,8 +104,9 @@ impl Notifier {
     }
 
     pub fn dismiss(&self, is_dismissed: impl Fn(&Notice) -> bool) {
-        self.notices.lock().1.retain(|notice| !is_dismissed(notice));
-        self.changed();
+        if self.notices.lock().1.extract_if(.., |notice| is_dismissed(notice)).count() > 0 {
+            self.changed();
+        }
     }
 
     pub fn alerts(&self) -> broadcast::Receiver<Alert> {

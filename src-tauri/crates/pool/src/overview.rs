@@ -37,6 +37,14 @@ pub struct ModelInfo {
     pub detected_kind: Kind,
     /// Why it was detected as that.
     pub detection: String,
+    /// What the user can choose to treat it as, besides Auto. Empty if there is no choice to make.
+    pub kind_choices: Vec<Kind>,
+    pub has_mtp_head: bool,
+    pub has_thinking_switch: bool,
+    /// The Hub repository that it was downloaded from.
+    pub repo: Option<String>,
+    /// Whether other copies of its files might mend what is wrong with it.
+    pub is_damaged: bool,
     pub state: ModelState,
     /// Why it failed, is missing, was left off at launch, or runs without the drafter that it is set to have.
     pub reason: Option<String>,
@@ -59,6 +67,21 @@ impl ModelInfo {
     pub fn context_window(&self) -> Option<u32> {
         self.settings.max_context_window.into_iter().chain(self.inherited.max_context_window).min()
     }
+}
+
+fn kind_choices(model: &Model, settings: &ModelSettings) -> Vec<Kind> {
+    let is_possible = |&kind: &Kind| {
+        model.blueprint.is_ok()
+            && model.can_be(kind)
+            && (kind != Kind::Vlm || model.tower_problem().is_none())
+    };
+    let mut kinds: Vec<Kind> = [Kind::Llm, Kind::Vlm].into_iter().filter(is_possible).collect();
+    // A kind that was set through the API is listed, so that it can be undone.
+    let current = model.kind(settings);
+    if current != model.detected_kind && !kinds.contains(&current) {
+        kinds.push(current);
+    }
+    if kinds == [model.detected_kind] { Vec::new() } else { kinds }
 }
 
 impl Pool {
@@ -103,6 +126,11 @@ impl Pool {
             kind: model.kind(&settings),
             detected_kind: model.detected_kind,
             detection: model.detection.reason.clone(),
+            kind_choices: kind_choices(model, &settings),
+            has_mtp_head: model.has_mtp_head,
+            has_thinking_switch: model.has_thinking_switch,
+            repo: model.hub_source().map(|(repo, _)| repo),
+            is_damaged: state != ModelState::Missing && model.is_damaged(),
             state,
             reason: problem.or(core.session.left_off.get(&model.key).cloned()).or_else(no_drafter),
             load_progress: (state == ModelState::Loading).then(|| core.load_progress(&model.key)),

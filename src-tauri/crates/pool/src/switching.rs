@@ -6,7 +6,7 @@ use perch_catalog::Model;
 use perch_residency::{Event, Phase};
 
 use crate::guard::{Parts, Purpose};
-use crate::{Code, Failure, Hold, ModelSettings, Pool, Result, Ticket, blocking, checks};
+use crate::{Code, Failure, Hold, ModelSettings, Pool, Result, Ticket, Topic, blocking, checks};
 
 impl Pool {
     /// Answers once the model is loaded. For one that failed, it reads the files again first.
@@ -70,7 +70,7 @@ impl Pool {
             Some(model) => model,
             None => self.find(name).await?,
         };
-        self.notifier().dismiss(|notice| notice.text == model.missing_notice());
+        self.notifier().resolve(&Topic::Model(model.id.clone()));
         let key = &model.key;
         let mut changes = self.notifier().changes();
         self.guard.core().session.wanted_back.remove(key);
@@ -119,7 +119,7 @@ impl Pool {
         self.notifier().dismiss(|notice| is_current && notice.text == model.missing_notice());
         if let Some(failure) = failure.filter(|_| is_current && self.is_healthy()) {
             self.alert_if_load_failed(&failure);
-            self.notifier().post(failure.message);
+            self.notifier().post_about(Topic::Model(model.id.clone()), failure.message);
         }
     }
 

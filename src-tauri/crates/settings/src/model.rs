@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{Error, Result};
 
@@ -131,6 +131,20 @@ pub fn check_range<T: PartialOrd + Display>(
     }
 }
 
+/// What the field takes, found by trying a value of each type.
+fn expected(name: &str) -> &'static str {
+    let takes =
+        |value: &Value| serde_json::from_value::<ModelSettings>(json!({name: value})).is_ok();
+    let types = [
+        (json!(0.5), "a number"),
+        (json!(1), "a whole number from 0 to 4294967295"),
+        (json!(true), "true or false"),
+        (json!(""), "text"),
+        (json!("llm"), "one of llm, vlm, embedding and reranker"),
+    ];
+    types.iter().find(|(value, _)| takes(value)).map_or("a JSON object", |(_, words)| *words)
+}
+
 impl ModelSettings {
     pub fn check(&self) -> Result<()> {
         check_range("ttl_seconds", self.ttl_seconds, 1..=u32::MAX)?;
@@ -184,8 +198,12 @@ impl ModelSettings {
                     known.join(", ")
                 )));
             }
-            settings = serde_json::from_value(fields.into()).map_err(|error| {
-                Error::Invalid(format!("`{name}` is not valid: {:.200}.", error.to_string()))
+            settings = serde_json::from_value(fields.into()).map_err(|_| {
+                let value = value.to_string();
+                Error::Invalid(format!(
+                    "`{name}` is not valid: it must be {}, and is {value:.60}.",
+                    expected(name)
+                ))
             })?;
         }
         settings.check()?;
@@ -225,7 +243,6 @@ impl ModelSettings {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
 
     use super::*;
 

@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use perch_checkpoint::decode_text;
+use perch_checkpoint::{decode_text, plain_cause};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -33,6 +34,8 @@ pub struct Store<T> {
     path: PathBuf,
     current: Mutex<Arc<T>>,
     notify: Notify,
+    /// Whether the last update was saved.
+    is_saving: AtomicBool,
 }
 
 enum Unreadable {
@@ -43,16 +46,28 @@ enum Unreadable {
 
 impl<T: Format> Store<T> {
     pub fn open(home: &Home, notify: Notify) -> Self {
-        let store = Self { path: home.join(T::FILE), current: Mutex::default(), notify };
+        let (current, is_saving) = Default::default();
+        let store = Self { path: home.join(T::FILE), current, notify, is_saving };
         let _lock = store.lock();
         match store.read_or_set_aside() {
             Ok(stored) => *store.current.lock() = Arc::new(stored.unwrap_or_default()),
-            Err(cause) => (store.notify)(format!(
-                "Perch is using its default {} and will save none: {cause}.",
-                T::NAME
-            )),
+            Err(cause) => (store.notify)(format!("{}: {cause}.", Self::unread())),
         }
         store
+    }
+
+    fn unread() -> String {
+        format!("Perch is using its default {} and will save none", T::NAME)
+    }
+
+    fn unsaved() -> String {
+        format!("The {} were not saved", T::NAME)
+    }
+
+    /// Whether `notice` says that this file cannot be read or saved, and it has been saved since.
+    pub fn has_mended(&self, notice: &str) -> bool {
+        self.is_saving.load(Ordering::Relaxed)
+            && [Self::unread(), Self::unsaved()].iter().any(|start| notice.starts_with(start))
     }
 
     pub fn get(&self) -> Arc<T> {
@@ -62,8 +77,10 @@ impl<T: Format> Store<T> {
     /// Applies `change` to what is on disk now, which another process may have written.
     /// If it or the write fails, nothing changes.
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
-        let unsaved =
-            |cause: String| Error::Unsaved(format!("The {} were not saved: {cause}.", T::NAME));
+        let unsaved = |cause: String| {
+            self.is_saving.store(false, Ordering::Relaxed);
+            Error::Unsaved(format!("{}: {cause}.", Self::unsaved()))
+        };
         let _lock = self.lock().map_err(|error| unsaved(error.to_string()))?;
         let on_disk = self.read_or_set_aside().map_err(unsaved)?;
         let mut new = on_disk.clone().unwrap_or_else(|| T::clone(&self.get()));
@@ -72,6 +89,7 @@ impl<T: Format> Store<T> {
             self.write(&new).map_err(|error| unsaved(error.to_string()))?;
         }
         *self.current.lock() = Arc::new(new);
+        self.is_saving.store(true, Ordering::Relaxed);
         Ok(outcome)
     }
 
@@ -118,10 +136,12 @@ impl<T: Format> Store<T> {
 
 fn parse<T: Format>(bytes: &[u8]) -> std::result::Result<T, Unreadable> {
     fn damaged(cause: impl ToString) -> Unreadable {
-        Unreadable::Damaged(cause.to_string())
+        Unreadable::Damaged(plain_cause(cause.to_string()))
     }
-    let mut fields: Map<String, Value> =
-        serde_json::from_str(&decode_text(bytes)).map_err(damaged)?;
+    let Value::Object(mut fields) = serde_json::from_str(&decode_text(bytes)).map_err(damaged)?
+    else {
+        return Err(damaged("it is not a JSON object"));
+    };
     match fields.shift_remove("version").as_ref().and_then(Value::as_u64) {
         Some(version) if version == T::VERSION => {}
         Some(newer) if newer > T::VERSION => {
@@ -131,7 +151,8 @@ fn parse<T: Format>(bytes: &[u8]) -> std::result::Result<T, Unreadable> {
         }
         _ => return Err(damaged("it has no version")),
     }
-    let contents: T = serde_json::from_value(fields.into()).map_err(damaged)?;
+    let contents: T = serde_json::from_value(fields.into())
+        .map_err(|_| damaged("a value is missing or of the wrong kind"))?;
     contents.check().map_err(damaged)?;
     Ok(contents)
 }

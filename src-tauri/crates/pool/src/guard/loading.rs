@@ -16,6 +16,7 @@ use tokio::task::JoinHandle;
 use super::parts::{Contents, Parts};
 use super::{Core, Guard};
 use crate::error::{Failure, Result, blocking};
+use crate::notifier::Topic;
 
 pub(super) struct Slot {
     /// Once it is loaded.
@@ -125,6 +126,9 @@ impl Guard {
         let event = match outcome {
             Ok(contents) => {
                 slot.contents = Some(contents);
+                if matches!(part.component, Component::Text | Component::Tower) {
+                    self.notifier.resolve(&Topic::Model(slot.model.id.clone()));
+                }
                 Event::Loaded(part)
             }
             Err(failure) => {

@@ -6,7 +6,9 @@ use perch_residency::State;
 use perch_settings::{Home, LastSession, SessionFile};
 
 use super::{Core, Guard};
-use crate::notifier::Notifier;
+use crate::notifier::{Notifier, Topic};
+
+const SAVING: Topic = Topic::Feature("last session");
 
 #[derive(Default)]
 pub(crate) struct Session {
@@ -25,15 +27,22 @@ impl Session {
             state.models_in_play().into_iter().filter(move |key| keep(state, key)).map(String::from)
         };
         let on = models(State::is_on).chain(self.wanted_back.keys().cloned()).collect();
-        if let Err(error) = file.save(LastSession { on, busy: models(State::is_busy).collect() }) {
-            self.warn_once(&error, notifier);
+        let session = LastSession { on, busy: models(State::is_busy).collect() };
+        // Only a change is written, so only a change shows that saving works again.
+        let is_change = session != file.saved;
+        match file.save(session) {
+            Err(error) => self.warn_once(&error, notifier),
+            Ok(()) if is_change && std::mem::take(&mut self.has_failed) => {
+                notifier.resolve(&SAVING)
+            }
+            Ok(()) => {}
         }
     }
 
     fn warn_once(&mut self, error: &std::io::Error, notifier: &Notifier) {
         if !std::mem::replace(&mut self.has_failed, true) {
-            notifier
-                .post(format!("Which models are on cannot be saved for the next launch: {error}."));
+            let text = format!("Which models are on cannot be saved for the next launch: {error}.");
+            notifier.post_about(SAVING, text);
         }
     }
 
@@ -61,7 +70,7 @@ impl Guard {
                 self.id_of(key)
             );
             core.session.left_off.insert(key.clone(), text.clone());
-            self.notifier.post(text);
+            self.notifier.post_about(Topic::Model(self.id_of(key)), text);
         }
         last.on.difference(&last.busy).for_each(|key| self.want_back(core, key));
     }
@@ -70,7 +79,7 @@ impl Guard {
         core.session.wanted_back.insert(key.to_owned(), false);
         core.session.save(&core.state, &self.notifier);
         if let Some(model) = self.catalog.missing(key) {
-            self.notifier.post(model.missing_notice());
+            self.notifier.post_about(Topic::Model(model.id.clone()), model.missing_notice());
         }
     }
 

@@ -40,7 +40,11 @@ pub(super) fn entries(text: &str) -> Result<Vec<Entry>> {
         match values.next() {
             None => return Ok(entries),
             Some(Err(error)) => {
-                return Err(format!("what starts on line {line} is not valid JSON: {error}."));
+                let cause = match error.is_eof() {
+                    true => "it ends too soon".into(),
+                    false => format!("see line {}, character {}", error.line(), error.column()),
+                };
+                return Err(format!("what starts on line {line} is not valid JSON: {cause}."));
             }
             Some(Ok(Value::Array(items))) => {
                 for (index, item) in items.iter().enumerate() {
