@@ -9,3 +9,10 @@ test.each([
 ])("%o becomes a failure", (thrown, code, message) => {
   expect(toFailure(thrown)).toEqual({ code, message });
 });
+
+test.each([
+  "invalid args `settings` for command `save_profile`: invalid type: string, expected u32",
+  "unexpected end of hex escape at line 1 column 52",
+])("%s is reworded", (thrown) => {
+  expect(toFailure(thrown).message).toMatch(/^Something that you entered/);
+});

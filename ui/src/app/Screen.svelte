@@ -3,10 +3,17 @@
   import type { Snippet } from "svelte";
   import { commands } from "../bindings";
   import Banner from "../controls/Banner.svelte";
+  import UnsavedLinks from "../controls/UnsavedLinks.svelte";
+  import OtherAppsBanner from "../discover/OtherAppsBanner.svelte";
+  import { downloader } from "../discover/download.svelte";
+  import { otherApps } from "../discover/otherApps.svelte";
   import { overview } from "./backend.svelte";
   import { shell } from "./shell.svelte";
 
   let { title, tools, children }: { title: string; tools?: Snippet; children: Snippet } = $props();
+
+  $effect(() => shell.dropMendedProblem());
+  $effect(() => downloader.dropMendedFailure());
 </script>
 
 <header>
@@ -24,6 +31,10 @@
       ondismiss={() => shell.attempt(() => commands.dismissNotice(id))}
     />
   {/each}
+  {#if otherApps.outlivesFirstRun && overview.value?.models.length && shell.screen !== "discover"}
+    <OtherAppsBanner />
+  {/if}
+  <UnsavedLinks />
 </div>
 {@render children()}
 
@@ -45,6 +56,7 @@
   .banners {
     display: none;
     flex: none;
+    grid-template-columns: minmax(0, 1fr);
     gap: 6px;
     max-height: 30vh;
     padding: 10px 16px;

@@ -16,10 +16,15 @@
   import OutcomeView from "./OutcomeView.svelte";
   import { benchmarks } from "./benchmarks.svelte";
 
-  const LARGEST = 2 ** 32 - 1;
+  const RANGES = {
+    "Prompt tokens": [1, 262_144],
+    Batch: [1, 32],
+    Seed: [0, 2 ** 32 - 1],
+    Questions: [1, 10_000],
+  } as const;
   let { overview }: { overview: Overview } = $props();
   let picker = $state<HTMLInputElement>();
-  let fields = $state({ "Prompt tokens": "", Batch: "", Seed: "", Questions: "" });
+  const { fields } = benchmarks;
   const model = $derived(findModel(benchmarks.picked));
   const disabled = $derived(benchmarks.running !== null || !model || model.state === "missing");
   const blocked = $derived(disabled || !model || !canChat(model));
@@ -30,7 +35,8 @@
         (readiest(overview.models.filter(canChat)) ?? overview.models[0])?.id ?? null;
   });
 
-  const number = (label: keyof typeof fields) => parseWhole(label, fields[label], 0, LARGEST);
+  const number = (label: keyof typeof fields) =>
+    parseWhole(label, fields[label], RANGES[label][0], RANGES[label][1]);
   const run = (describe: () => Benchmark | Promise<Benchmark>) =>
     benchmarks.run(benchmarks.picked ?? "", describe);
   const speed = (): Benchmark => ({
@@ -45,8 +51,9 @@
     return {
       kind: "accuracy",
       file,
-      seed: number("Seed"),
-      limit: number("Questions"),
+      // Both fields belong to the generated questions. A file is asked whole.
+      seed: file ? null : number("Seed"),
+      limit: file ? null : number("Questions"),
       max_tokens: null,
       thinks: null,
     };
@@ -67,6 +74,7 @@
       data-testid="trial-{label.toLowerCase().replace(' ', '-')}"
       {placeholder}
       bind:value={fields[label]}
+      oninput={() => (benchmarks.problem = null)}
     /></label
   >
 {/snippet}
@@ -93,7 +101,10 @@
         models={overview.models}
         testid="trial-model"
         disabled={benchmarks.running !== null}
-        bind:value={benchmarks.picked}
+        bind:value={
+          () => benchmarks.picked,
+          (name) => ([benchmarks.picked, benchmarks.problem] = [name, null])
+        }
       />{/if}
   {/snippet}
 
@@ -117,7 +128,10 @@
             >
           </Row>
           <Row label="Accuracy" hint="Generated questions, with pictures for a VLM">
-            {@render option("Questions", "All")}{@render option("Seed", "0")}
+            {@render option("Questions", model?.kind === "vlm" ? "50" : "20")}{@render option(
+              "Seed",
+              "0",
+            )}
             <button
               class="button"
               data-testid="run-accuracy"
@@ -126,7 +140,10 @@
               onclick={() => run(() => accuracy())}>Run</button
             >
           </Row>
-          <Row label="Your own questions" hint="JSONL or CSV, in the form of MMLU or GSM8K">
+          <Row
+            label="Your own questions"
+            hint="JSONL or CSV, in the form of MMLU or GSM8K. All are asked."
+          >
             <input
               type="file"
               hidden

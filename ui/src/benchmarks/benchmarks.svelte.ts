@@ -7,6 +7,7 @@ import { toFailure } from "../failure";
 class Benchmarks {
   /** An id, or `id:profile`. */
   picked = $state<string | null>(null);
+  fields = $state({ "Prompt tokens": "", Batch: "", Seed: "", Questions: "" });
   running = $state.raw<Progress | null>(null);
   problem = $state<string | null>(null);
   /** Newest first. */

@@ -2,35 +2,43 @@
 <script lang="ts">
   import type { Snippet } from "svelte";
   import { overview } from "../app/backend.svelte";
+  import { shell } from "../app/shell.svelte";
   import { toFailure } from "../failure";
 
   type Props = {
     edited: boolean;
+    /** What the fields hold. A refusal is shown only for as long as this stays the same. */
+    edits?: unknown;
     testid: string;
     save: () => Promise<unknown>;
     /** Drops the edits, so that the fields show what the back end holds. */
     revert: () => void;
     children: Snippet;
   };
-  let { edited, testid, save, revert, children }: Props = $props();
+  let { edited, edits, testid, save, revert, children }: Props = $props();
   let phase = $state<"editing" | "saving" | "saved">("editing");
-  let problem = $state<string | null>(null);
+  let refusal = $state.raw<{ of: string; message: string } | null>(null);
+  const contents = $derived(JSON.stringify(edits ?? null));
+  const problem = $derived(refusal?.of === contents ? refusal.message : null);
 
   function discard() {
-    problem = null;
+    [refusal, phase] = [null, "editing"];
     revert();
   }
 
   async function submit(event: SubmitEvent) {
     event.preventDefault();
+    const sent = contents;
     phase = "saving";
     try {
       await save();
       await overview.refresh();
-      discard();
+      // What was typed meanwhile is still to be saved.
+      if (JSON.stringify(edits ?? null) === sent) discard();
       phase = "saved";
+      shell.problem = null;
     } catch (thrown) {
-      problem = toFailure(thrown).message;
+      refusal = { of: sent, message: toFailure(thrown).message };
       phase = "editing";
     }
   }
@@ -45,7 +53,7 @@
       role="status"
       data-testid="{testid}-status"
     >
-      {problem ?? (phase === "saved" && !edited ? "Saved" : "")}
+      {problem ?? (edited ? "Unsaved changes" : phase === "saved" ? "Saved" : "")}
     </p>
     {#if edited}
       <button class="button" type="button" onclick={discard}>Revert</button>

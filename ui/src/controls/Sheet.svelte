@@ -34,7 +34,7 @@
 </script>
 
 <dialog bind:this={dialog} aria-label={title} {onclose}>
-  <form class="stack" onsubmit={submit}>
+  <form class="stack" onsubmit={submit} oninput={() => (problem = null)}>
     <h2>{title}</h2>
     {#if text}<p class="caption">{text}</p>{/if}
     {@render children?.()}

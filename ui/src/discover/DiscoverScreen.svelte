@@ -9,10 +9,9 @@
   import Row from "../controls/Row.svelte";
   import SearchField from "../controls/SearchField.svelte";
   import { counted, formatBytes } from "../format";
-  import DownloadStatus from "./DownloadStatus.svelte";
+  import DownloadStrip from "./DownloadStrip.svelte";
   import OtherApps from "./OtherApps.svelte";
   import Offer from "./Offer.svelte";
-  import { downloader } from "./download.svelte";
 
   let { overview }: { overview: Overview } = $props();
   const hits = new Query<HubHit[]>();
@@ -50,7 +49,7 @@
 {/snippet}
 
 <Screen title="Get Models">
-  {#if downloader.current || downloader.halted}<div class="download"><DownloadStatus /></div>{/if}
+  <DownloadStrip />
   <div class="scroller">
     <div class="column">
       <form class="inline" onsubmit={search}>
@@ -101,10 +100,6 @@
 </Screen>
 
 <style>
-  .download {
-    padding: 10px 16px 10px 20px;
-    border-bottom: 1px solid var(--line);
-  }
   form {
     gap: 12px;
   }

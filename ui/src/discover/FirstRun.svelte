@@ -9,9 +9,14 @@
   import DownloadStatus from "./DownloadStatus.svelte";
   import OtherApps from "./OtherApps.svelte";
   import { downloader } from "./download.svelte";
+  import { otherApps } from "./otherApps.svelte";
 
   let { starters }: { starters: Starter[] } = $props();
   const starter = $derived(starters[0]);
+  const isStarterBegun = $derived(downloader.halted.some(({ repo }) => repo === starter?.repo));
+  $effect(() => {
+    otherApps.outlivesFirstRun = true;
+  });
 </script>
 
 <Placeholder
@@ -26,8 +31,7 @@
           <strong>{starter.name}</strong>
           <p class="caption">{starter.summary}</p>
         </div>
-        <DownloadStatus />
-        {#if !downloader.current && !downloader.halted}
+        {#if !downloader.current && !isStarterBegun}
           <button
             class="button primary"
             data-testid="download-starter"
@@ -36,6 +40,7 @@
             <Download size={14} />Download ({formatBytes(starter.size_bytes)})
           </button>
         {/if}
+        <DownloadStatus />
       </div>
     {/if}
     <OtherApps />

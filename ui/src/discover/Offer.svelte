@@ -2,7 +2,7 @@
 <script lang="ts">
   import ChevronDown from "@lucide/svelte/icons/chevron-down";
   import ChevronRight from "@lucide/svelte/icons/chevron-right";
-  import { findModel } from "../app/backend.svelte";
+  import { overview } from "../app/backend.svelte";
   import { Query } from "../app/query.svelte";
   import { shell } from "../app/shell.svelte";
   import { commands, type Preview } from "../bindings";
@@ -17,7 +17,9 @@
   const preview = new Query<Preview>();
   const found = $derived(preview.value);
   const obstacle = $derived(found?.unsupported ?? found?.lack_of_space);
-  const installed = $derived(findModel((preview.value?.repo ?? repo).replace("/", "--")));
+  const installed = $derived(
+    overview.value?.models.find((model) => model.repo === (found?.repo ?? repo)),
+  );
   const downloading = $derived(downloader.current !== null);
   const look = () => preview.ask(() => commands.previewModel(repo));
 
@@ -26,10 +28,6 @@
     void downloading;
     if (open) void look();
   });
-
-  function show(id: string) {
-    [shell.inspectedModel, shell.screen] = [id, "models"];
-  }
 </script>
 
 <div>
@@ -38,7 +36,8 @@
       <span class="truncate">{preview.value?.repo ?? repo}</span>
       <span class="caption truncate">{hint}</span>
     </span>
-    {#if installed}<span class="badge">INSTALLED</span>{/if}
+    {#if installed?.is_damaged}<span class="badge danger-badge">DAMAGED</span
+      >{:else if installed}<span class="badge">INSTALLED</span>{/if}
     {#if open}<ChevronDown size={15} color="var(--muted)" />{:else}<ChevronRight
         size={15}
         color="var(--muted)"
@@ -60,8 +59,15 @@
                 About {formatBytes(found.memory_bytes)} in memory. {describeRoom(found.room)}
               </p>
             </div>
-            {#if installed && found.bytes_here === found.size_bytes}
-              <button class="button" onclick={() => show(installed.id)}>Show</button>
+            {#if installed?.is_damaged}
+              <button
+                class="button primary"
+                data-testid="download-again"
+                disabled={downloading}
+                onclick={() => downloader.repair(installed)}>Download again</button
+              >
+            {:else if installed && found.bytes_here === found.size_bytes}
+              <button class="button" onclick={() => shell.showModel(installed.id)}>Show</button>
             {:else}
               <button
                 class="button primary"
@@ -92,6 +98,10 @@
   .summary {
     width: 100%;
     padding: 8px 0;
+  }
+  .danger-badge {
+    background: var(--danger-soft);
+    color: var(--danger);
   }
   .lines {
     display: grid;

@@ -1,22 +1,14 @@
 <!-- Offers what LM Studio and oMLX have on this machine. It is empty if they have nothing. -->
 <script lang="ts">
   import { onMount } from "svelte";
-  import { Query } from "../app/query.svelte";
-  import { shell } from "../app/shell.svelte";
-  import { commands, type Imported, type OtherApps } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import { counted } from "../format";
+  import ImportReport from "./ImportReport.svelte";
+  import { otherApps } from "./otherApps.svelte";
 
-  const found = new Query<OtherApps>();
-  const imported = new Query<Imported>();
-  const look = () => found.ask(commands.otherApps);
-  onMount(() => void look());
-
-  async function add(path: string) {
-    await shell.attempt(() => commands.addFolder(path));
-    await look();
-  }
+  const { found, imported } = otherApps;
+  onMount(() => void otherApps.look());
 </script>
 
 {#if found.value && (found.value.folders.length > 0 || found.value.has_omlx_settings)}
@@ -27,7 +19,7 @@
           class="button"
           data-testid="add-neighbour"
           aria-label="Add {path}"
-          onclick={() => add(path)}>Add</button
+          onclick={() => otherApps.add(path)}>Add</button
         >
       </Row>
     {/each}
@@ -41,18 +33,12 @@
           class="button"
           data-testid="import-omlx"
           disabled={imported.waiting}
-          onclick={() => imported.ask(commands.importOmlxSettings)}>Import</button
+          onclick={() => otherApps.importSettings()}>Import</button
         >
       </Row>
     {/if}
     {#if imported.value}
-      <div class="stack selectable" role="status" data-testid="imported">
-        Imported {counted(imported.value.settings, "setting")} of {counted(
-          imported.value.models,
-          "model",
-        )}.
-        {#each imported.value.skipped as text, index (index)}<p class="caption">{text}</p>{/each}
-      </div>
+      <div><ImportReport imported={imported.value} /></div>
     {/if}
   </Group>
 {/if}

@@ -23,18 +23,18 @@
       aria-valuenow={Math.round(fraction(reading.process_bytes, reading.ceiling_bytes) * 100)}
       aria-valuetext={share}
     >
-      {#each parts.filter(({ bytes }) => bytes > 0) as { label, bytes, tone }, index (index)}
-        <div class={tone} title={label} style:width={width(bytes)}></div>
+      {#each parts.filter(({ bytes }) => bytes > 0) as { label, bytes, tone, color }, index (index)}
+        <div class={tone} title={label} style:--model={color} style:width={width(bytes)}></div>
       {/each}
     </div>
     <div class="ceiling" style:left={width(reading.ceiling_bytes)}></div>
   </div>
   <ul class="caption">
-    {#each parts as { label, bytes, tone }, index (index)}
+    {#each parts as { label, bytes, tone, color }, index (index)}
       <li class="inline">
-        <span class="swatch {tone}"></span><span class="grow truncate">{label}</span>{formatBytes(
-          bytes,
-        )}
+        <span class="swatch {tone}" style:--model={color}></span><span class="grow truncate"
+          >{label}</span
+        >{formatBytes(bytes)}
       </li>
     {/each}
     <li class="inline">
@@ -91,10 +91,10 @@
     background: var(--text);
   }
   .weights {
-    background: var(--accent);
+    background: var(--model);
   }
   .tower {
-    background: var(--accent-mid);
+    background: color-mix(in srgb, var(--model) 50%, white);
   }
   .requests {
     background: #e8930c;

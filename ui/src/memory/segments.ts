@@ -2,19 +2,24 @@ import type { MemoryReading, ModelInfo } from "../bindings";
 import { isInMemory } from "../models/status";
 
 export type Tone = "weights" | "tower" | "requests" | "caches" | "rest" | "others";
-export type Segment = { label: string; bytes: number; tone: Tone };
+export type Segment = { label: string; bytes: number; tone: Tone; color?: string };
+
+/** None is close to the orange of the requests, the teal of the caches, or a grey. */
+const MODEL_COLORS = ["#0a7aff", "#af52de", "#34a847", "#ff2d55", "#a2845e", "#4b47c9"];
 
 // The figures come from different counters, so a part can exceed its whole. No rest is negative.
 
-function modelSegments(model: ModelInfo): Segment[] {
+function modelSegments(model: ModelInfo, index: number): Segment[] {
+  const color = MODEL_COLORS[index % MODEL_COLORS.length];
   const tower = model.kind === "vlm" ? model.tower_bytes : 0;
   const weights: Segment = {
     label: model.name,
     bytes: model.memory_bytes - tower,
     tone: "weights",
+    color,
   };
   return tower > 0
-    ? [weights, { label: `${model.name}, vision`, bytes: tower, tone: "tower" }]
+    ? [weights, { label: `${model.name}, vision`, bytes: tower, tone: "tower", color }]
     : [weights];
 }
 

@@ -2,44 +2,39 @@
   import { shell } from "../app/shell.svelte";
   import { commands, type Kind, type ModelInfo } from "../bindings";
   import { formatBytes } from "../format";
-  import { hasTower } from "./status";
 
   type Props = { model: ModelInfo; disabled?: boolean; testid?: string };
   let { model, disabled = false, testid }: Props = $props();
 
-  type Choice = { kind: Kind | null; label: string; help: string; impossible?: boolean };
-  const choices: Choice[] = $derived([
-    {
-      kind: null,
-      label: "Auto",
-      help: `Detected as ${model.detected_kind.toUpperCase()}. ${model.detection}`,
-    },
-    { kind: "llm", label: "LLM", help: "Text only" },
-    {
-      kind: "vlm",
-      label: "VLM",
-      help:
-        model.tower_problem ??
-        (hasTower(model)
-          ? `Text and images, for ${formatBytes(model.tower_bytes)} more`
-          : model.detection),
-      impossible: !hasTower(model),
-    },
+  const KINDS = $derived({
+    llm: { label: "LLM", help: "Text only" },
+    vlm: { label: "VLM", help: `Text and images, for ${formatBytes(model.tower_bytes)} more` },
+    embedding: { label: "Embedding", help: "Turns text into vectors" },
+    reranker: { label: "Reranker", help: "Scores documents against a query" },
+  });
+  const detection = $derived(`Detected as ${KINDS[model.detected_kind].label}. ${model.detection}`);
+  const choices: { kind: Kind | null; label: string; help: string }[] = $derived([
+    { kind: null, label: "Auto", help: detection },
+    ...model.kind_choices.map((kind) => ({ kind, ...KINDS[kind] })),
   ]);
 </script>
 
 <div role="group" aria-label="Treat the model as" data-testid={testid} data-kind={model.kind}>
-  {#each choices as { kind, label, help, impossible } (label)}
-    <button
-      data-testid="kind-{kind ?? 'auto'}"
-      title={help}
-      aria-pressed={model.settings.model_type_override === kind}
-      disabled={disabled || impossible}
-      onclick={() => shell.attempt(() => commands.treatAs(model.id, kind))}
-    >
-      {label}
-    </button>
-  {/each}
+  {#if model.kind_choices.length === 0}
+    <span title={detection}>{KINDS[model.kind].label}</span>
+  {:else}
+    {#each choices as { kind, label, help } (label)}
+      <button
+        data-testid="kind-{kind ?? 'auto'}"
+        title={help}
+        aria-pressed={model.settings.model_type_override === kind}
+        {disabled}
+        onclick={() => shell.attempt(() => commands.treatAs(model.id, kind))}
+      >
+        {label}
+      </button>
+    {/each}
+  {/if}
 </div>
 
 <style>
@@ -50,8 +45,14 @@
     border-radius: 7px;
     background: var(--fill);
   }
-  button {
-    width: 48px;
+  span {
+    color: var(--muted);
+    line-height: 22px;
+  }
+  button,
+  span {
+    min-width: 48px;
+    padding: 0 8px;
     height: 22px;
     border-radius: 5px;
     font-size: 12px;

@@ -6,15 +6,19 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import Sheet from "../controls/Sheet.svelte";
+  import { downloader } from "../discover/download.svelte";
   import { formatBytes, formatCount } from "../format";
   import { benchmarks } from "../benchmarks/benchmarks.svelte";
   import KindPicker from "./KindPicker.svelte";
   import Profiles from "./Profiles.svelte";
   import { describeRoom } from "./room";
-  import { canChat, contextWindow, isOn } from "./status";
+  import { canChat, contextWindow, isOn, isUsable } from "./status";
+  import { switchModel } from "./switching";
 
   let { model, fit, overview }: { model: ModelInfo; fit?: Fit; overview: Overview } = $props();
   let trashing = $state(false);
+  let isChecked = $state(false);
+  const isRepairable = $derived(model.is_damaged && model.repo !== null);
   const facts = $derived(
     [model.family, model.quantization, `${formatBytes(model.size_bytes)} on disk`].filter(Boolean),
   );
@@ -23,7 +27,21 @@
     chat.picked = model.id;
     chat.startOver();
   }
+
+  async function repair() {
+    isChecked = false;
+    isChecked = await downloader.repair(model);
+  }
 </script>
+
+{#snippet downloadAgain()}
+  <button
+    class="button primary"
+    data-testid="download-again"
+    disabled={downloader.current !== null}
+    onclick={repair}>Download again</button
+  >
+{/snippet}
 
 <div class="scroller">
   <div class="column">
@@ -32,7 +50,9 @@
       <p>{facts.join(" · ")}</p>
       <p class="caption selectable">{model.path}</p>
       <div class="inline actions">
-        {#if canChat(model)}<button class="button primary" onclick={openChat}>Chat</button>{/if}
+        {#if canChat(model) && isUsable(model)}<button class="button primary" onclick={openChat}
+            >Chat</button
+          >{/if}
         <button
           class="button"
           data-testid="model-doctor"
@@ -45,19 +65,34 @@
           onclick={() => shell.attempt(() => commands.revealModel(model.id))}
           >{overview.is_mac ? "Reveal in Finder" : "Show in Files"}</button
         >
+        {#if model.repo && !isRepairable}
+          <button
+            class="button"
+            data-testid="verify-model"
+            title="Compares its files with the Hub’s, and downloads those that differ"
+            disabled={downloader.current !== null}
+            onclick={repair}>Verify files</button
+          >
+        {/if}
         <button class="button" data-testid="trash-model" onclick={() => (trashing = true)}
           >Move to Trash…</button
         >
       </div>
     </header>
+    {#if isChecked && !model.is_damaged}
+      <Banner
+        testid="model-verified"
+        text="Its files match the Hub’s."
+        ondismiss={() => (isChecked = false)}
+      />
+    {/if}
     {#if model.reason && isOn(model)}
       <Banner text={model.reason} />
     {:else if model.reason}
       <Banner tone="problem" testid="model-problem" text={model.reason}>
-        <button
-          class="button"
-          data-testid="retry-load"
-          onclick={() => shell.attempt(() => commands.setModelOn(model.id, true))}>Retry</button
+        {#if isRepairable}{@render downloadAgain()}{/if}
+        <button class="button" data-testid="retry-load" onclick={() => switchModel(model.id, true)}
+          >Retry</button
         >
       </Banner>
     {/if}
@@ -86,7 +121,9 @@
         ><KindPicker {model} /></Row
       >
       {#if model.tower_problem}
-        <Row label="Vision tower" hint={model.tower_problem} value="Unavailable" />
+        <Row label="Vision tower" hint={model.tower_problem} value="Unavailable">
+          {#if isRepairable && model.state !== "failed"}{@render downloadAgain()}{/if}
+        </Row>
       {:else if model.tower_bytes > 0}
         <Row
           label="Vision tower"

@@ -1,20 +1,23 @@
 <script lang="ts">
   import { shell } from "../app/shell.svelte";
-  import { commands, type Fit, type ModelInfo } from "../bindings";
+  import { type Fit, type ModelInfo } from "../bindings";
   import Bar from "../controls/Bar.svelte";
   import Switch from "../controls/Switch.svelte";
-  import { formatBytes } from "../format";
+  import { unsavedProfiles } from "../controls/drafts.svelte";
   import { summarizeRoom } from "./room";
-  import { isOn, STATE_LABELS } from "./status";
+  import { describeSize, isOn, STATE_LABELS } from "./status";
+  import { switchModel } from "./switching";
 
   let { model, fit, selected }: { model: ModelInfo; fit?: Fit; selected: boolean } = $props();
-  // The kind and size of a missing model are not known.
+  // The kind of a missing model is not known.
   const isMissing = $derived(model.state === "missing");
-  const facts = $derived([
-    ...(isMissing ? [] : [formatBytes(model.memory_bytes || model.size_bytes)]),
-    STATE_LABELS[model.state],
-    ...(model.state === "unloaded" && fit?.room.verdict === "fits" ? ["Fits"] : []),
-  ]);
+  const facts = $derived(
+    [
+      describeSize(model),
+      STATE_LABELS[model.state],
+      model.state === "unloaded" && fit?.room.verdict === "fits" && "Fits",
+    ].filter(Boolean),
+  );
   const room = $derived(fit && model.state === "unloaded" ? summarizeRoom(fit.room) : null);
 </script>
 
@@ -24,7 +27,10 @@
     aria-current={selected}
     onclick={() => (shell.inspectedModel = model.id)}
   >
-    <span class="name truncate" title={model.id}>{model.name}</span>
+    <span class="inline title">
+      <span class="name truncate" title={model.id}>{model.name}</span>
+      {#if unsavedProfiles(model).length > 0}<span class="badge">UNSAVED</span>{/if}
+    </span>
     <span class="inline caption">
       {#if !isMissing}<span class="badge">{model.kind.toUpperCase()}</span>{/if}
       <span class="truncate">{facts.join(" · ")}</span>
@@ -42,7 +48,7 @@
       testid="model-switch"
       label="Load {model.name}"
       on={isOn(model)}
-      onchange={(on) => shell.attempt(() => commands.setModelOn(model.id, on))}
+      onchange={(on) => switchModel(model.id, on)}
     />
   </div>
 </li>
@@ -58,8 +64,11 @@
   .summary {
     gap: 4px;
     width: 100%;
-    padding: 9px 52px 10px 12px;
+    padding: 9px 10px 10px 12px;
     border-radius: inherit;
+  }
+  .title {
+    padding-right: 42px;
   }
   .name {
     font-weight: 500;
@@ -69,7 +78,7 @@
   }
   .switch {
     position: absolute;
-    top: 19px;
+    top: 9px;
     right: 10px;
   }
 </style>

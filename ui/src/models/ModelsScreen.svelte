@@ -5,6 +5,7 @@
   import { shell } from "../app/shell.svelte";
   import { commands, type Overview } from "../bindings";
   import SearchField from "../controls/SearchField.svelte";
+  import DownloadStrip from "../discover/DownloadStrip.svelte";
   import FirstRun from "../discover/FirstRun.svelte";
   import AddFolder from "./AddFolder.svelte";
   import MissingModel from "./MissingModel.svelte";
@@ -47,6 +48,8 @@
     <AddFolder />
   {/snippet}
 
+  <!-- The first run's page shows the downloads itself. -->
+  {#if inspected}<DownloadStrip />{/if}
   <div class="panes">
     {#if inspected}
       <ul aria-label="Models">

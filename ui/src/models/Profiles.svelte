@@ -2,6 +2,7 @@
 <script lang="ts">
   import Plus from "@lucide/svelte/icons/plus";
   import Trash from "@lucide/svelte/icons/trash-2";
+  import { untrack } from "svelte";
   import { overview } from "../app/backend.svelte";
   import { commands, type ModelInfo } from "../bindings";
   import CopyButton from "../controls/CopyButton.svelte";
@@ -9,10 +10,13 @@
   import IconButton from "../controls/IconButton.svelte";
   import Row from "../controls/Row.svelte";
   import Sheet from "../controls/Sheet.svelte";
+  import { Draft, unsavedProfiles } from "../controls/drafts.svelte";
   import ModelSettingsForm from "./ModelSettingsForm.svelte";
 
   let { model }: { model: ModelInfo } = $props();
-  let chosen = $state("");
+  const unsaved = $derived(unsavedProfiles(model));
+  // It opens on the form that was left unsaved.
+  let chosen = $state(untrack(() => unsaved.at(-1) ?? ""));
   let asking = $state<"add" | "delete" | null>(null);
   let name = $state("");
   const profile = $derived(Object.hasOwn(model.profiles, chosen) ? chosen : "");
@@ -24,6 +28,14 @@
     await overview.refresh();
     [chosen, name] = [name.trim(), ""];
   }
+
+  async function remove() {
+    const draft = new Draft({ model: model.id, profile });
+    await commands.deleteProfile(model.id, profile);
+    draft.clear();
+  }
+
+  const mark = (name: string) => (unsaved.includes(name) ? " (unsaved)" : "");
 </script>
 
 <Group title="Settings">
@@ -32,11 +44,13 @@
       <select
         class="field"
         id="profile"
+        data-testid="profile"
         value={profile}
         onchange={(event) => (chosen = event.currentTarget.value)}
       >
-        <option value="">The model itself</option>
-        {#each Object.keys(model.profiles) as name (name)}<option value={name}>{name}</option
+        <option value="">The model itself{mark("")}</option>
+        {#each Object.keys(model.profiles) as name (name)}<option value={name}
+            >{name}{mark(name)}</option
           >{/each}
       </select>
       <IconButton
@@ -84,7 +98,7 @@
     text="Clients that ask for it will get an error."
     action="Delete"
     destructive
-    onconfirm={() => commands.deleteProfile(model.id, profile)}
+    onconfirm={remove}
     {onclose}
   />
 {/if}

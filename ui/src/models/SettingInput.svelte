@@ -3,6 +3,7 @@
   import type { ModelSettings } from "../bindings";
   import { fieldText } from "./edits";
   import type { Field, FieldKey } from "./fields";
+  import { canChat } from "./status";
 
   type Props = {
     field: Field;
@@ -22,7 +23,9 @@
     "data-testid": `setting-${field.key}`,
     "aria-invalid": invalid,
   });
-  const others = $derived(overview.value?.models.filter(({ id }) => id !== owner) ?? []);
+  const others = $derived(
+    overview.value?.models.filter((model) => model.id !== owner && canChat(model)) ?? [],
+  );
   const edit = (event: { currentTarget: { value: string } }) => onedit(event.currentTarget.value);
 </script>
 

@@ -39,6 +39,12 @@ test("a system prompt keeps its lines", () => {
   expect(settings.system_prompt).toBe("Be brief.\n\n  - Be kind.");
 });
 
+test("a context window is at most the model's own", () => {
+  const apply = (text: string) => applyEdits(INHERIT_ALL, { max_context_window: text }, 4096);
+  expect(apply("4097").problems.max_context_window).toContain("4,096");
+  expect(apply("4,096").settings.max_context_window).toBe(4096);
+});
+
 test.each([
   ["top_k", "1.5"],
   ["top_k", "-1"],
@@ -46,7 +52,7 @@ test.each([
   ["top_p", "1.5"],
   ["max_tokens", "0"],
   ["temperature", "warm"],
-  ["temperature", "0,7"],
+  ["temperature", "0,7,1"],
   ["temperature", "0x10"],
   ["temperature", "1e999"],
 ])("%s refuses %s", (key, text) => {

@@ -1,4 +1,6 @@
 import type { ModelInfo, ModelSettings } from "../bindings";
+import { formatCount } from "../format";
+import { parseNumber } from "../settings/numbers";
 import { FIELD_GROUPS, LARGEST_WHOLE, type Field, type FieldKey } from "./fields";
 
 /** The text of each field that the user has touched. */
@@ -6,8 +8,6 @@ export type Edits = Partial<Record<FieldKey, string>>;
 export type Problems = Partial<Record<FieldKey, string>>;
 
 type Parsed = { value: ModelSettings[FieldKey] } | { problem: string };
-
-const DECIMAL = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
 
 export function fieldText(value: ModelSettings[FieldKey]): string {
   if (value === null) return "";
@@ -28,16 +28,13 @@ function parseObject(text: string): Parsed {
 /** Checks only that the text has the field's type. */
 function parseField(type: Field["type"], text: string): Parsed {
   if (text === "") return { value: null };
-  const number = Number(text);
+  const number = parseNumber(text, type === "whole" ? "whole" : "decimal");
   switch (type) {
     case "whole":
-      if (!/^\d+$/.test(text)) return { problem: "Enter a whole number, such as 40." };
+      if (number === null) return { problem: "Enter a whole number, such as 40." };
       return number <= LARGEST_WHOLE ? { value: number } : { problem: "This number is too large." };
     case "decimal":
-      // JSON carries Infinity as null, which would silently mean "inherit".
-      return DECIMAL.test(text) && Number.isFinite(number)
-        ? { value: number }
-        : { problem: "Enter a number, such as 0.7." };
+      return number !== null ? { value: number } : { problem: "Enter a number, such as 0.7." };
     case "flag":
       return { value: text === "true" };
     case "text":
@@ -49,9 +46,11 @@ function parseField(type: Field["type"], text: string): Parsed {
   }
 }
 
+/** `longestContext` is the model's own context window, if that is known. */
 export function applyEdits(
   saved: ModelSettings,
   edits: Edits,
+  longestContext: number | null = null,
 ): { settings: ModelSettings; problems: Problems } {
   const settings = { ...saved };
   const problems: Problems = {};
@@ -60,6 +59,13 @@ export function applyEdits(
     if (text === undefined) continue;
     const parsed = parseField(type, text.trim());
     if ("problem" in parsed) problems[key] = parsed.problem;
+    else if (
+      key === "max_context_window" &&
+      longestContext &&
+      Number(parsed.value) > longestContext
+    )
+      problems[key] =
+        `This model’s context window is at most ${formatCount(longestContext)} tokens.`;
     else if (
       range &&
       typeof parsed.value === "number" &&
@@ -72,6 +78,14 @@ export function applyEdits(
     else Object.assign(settings, { [key]: parsed.value });
   }
   return { settings, problems };
+}
+
+/** Puts each field's label in place of its name in the API. */
+export function withLabels(message: string): string {
+  return FIELD_GROUPS.flatMap((group) => group.fields).reduce(
+    (text, { key, label }) => text.replaceAll(`\`${key}\``, `“${label}”`),
+    message,
+  );
 }
 
 /** What applies under a profile: the model's own settings, or else what the model inherits. */

@@ -1,4 +1,5 @@
-import type { Kind, ModelSettings } from "../bindings";
+import type { ModelInfo, ModelSettings } from "../bindings";
+import { canChat } from "./status";
 
 export type FieldKey = Exclude<keyof ModelSettings, "model_type_override">;
 
@@ -13,8 +14,8 @@ export type Field = {
   range?: [number, number];
   /** It decides what is loaded or what it is called, so a profile cannot set it. */
   modelOnly?: true;
-  /** The kinds of model that it is shown for, if not all. */
-  kinds?: Kind[];
+  /** Whether it has any effect on the model, if it has none on some. */
+  suits?: (model: ModelInfo) => boolean;
 };
 
 export const LARGEST_WHOLE = 2 ** 32 - 1;
@@ -25,7 +26,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "system_prompt",
-        kinds: ["llm", "vlm"],
+        suits: canChat,
         type: "lines",
         label: "System prompt",
         hint: "For a chat that has none of its own",
@@ -47,6 +48,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "max_tokens",
+        suits: canChat,
         range: [1, LARGEST_WHOLE],
         type: "whole",
         label: "Longest reply",
@@ -55,6 +57,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "max_image_side",
+        suits: ({ kind }) => kind === "vlm",
         range: [16, 65_536],
         type: "whole",
         label: "Longest image side",
@@ -63,7 +66,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "truncate",
-        kinds: ["embedding", "reranker"],
+        suits: (model) => !canChat(model),
         type: "flag",
         label: "Truncate long inputs",
         hint: "Cuts them to fit, instead of refusing them",
@@ -74,12 +77,34 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
   {
     title: "Sampling",
     fields: [
-      { key: "temperature", range: [0, 100], type: "decimal", label: "Temperature", unset: "None" },
-      { key: "top_p", range: [0, 1], type: "decimal", label: "Top P", unset: "None" },
-      { key: "top_k", type: "whole", label: "Top K", unset: "None" },
-      { key: "min_p", range: [0, 1], type: "decimal", label: "Min P", unset: "None" },
+      {
+        key: "temperature",
+        suits: canChat,
+        range: [0, 100],
+        type: "decimal",
+        label: "Temperature",
+        unset: "None",
+      },
+      {
+        key: "top_p",
+        suits: canChat,
+        range: [0, 1],
+        type: "decimal",
+        label: "Top P",
+        unset: "None",
+      },
+      { key: "top_k", suits: canChat, type: "whole", label: "Top K", unset: "None" },
+      {
+        key: "min_p",
+        suits: canChat,
+        range: [0, 1],
+        type: "decimal",
+        label: "Min P",
+        unset: "None",
+      },
       {
         key: "repetition_penalty",
+        suits: canChat,
         range: [0.01, 100],
         type: "decimal",
         label: "Repetition penalty",
@@ -87,6 +112,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "presence_penalty",
+        suits: canChat,
         range: [-2, 2],
         type: "decimal",
         label: "Presence penalty",
@@ -100,14 +126,16 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "mtp_enabled",
+        suits: (model) => canChat(model) && model.has_mtp_head,
         modelOnly: true,
         type: "flag",
         label: "Multi-token prediction",
-        hint: "If the model has an MTP head",
+        hint: "Uses the model’s own MTP head",
         unset: "Default",
       },
       {
         key: "draft_model",
+        suits: canChat,
         modelOnly: true,
         type: "model",
         label: "Draft model",
@@ -116,6 +144,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "prompt_lookup",
+        suits: canChat,
         type: "flag",
         label: "Prompt lookup",
         hint: "For replies that repeat the prompt",
@@ -164,9 +193,16 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
         hint: "Its name in the API",
         unset: "None",
       },
-      { key: "enable_thinking", type: "flag", label: "Thinking", unset: "Default" },
+      {
+        key: "enable_thinking",
+        suits: (model) => canChat(model) && model.has_thinking_switch,
+        type: "flag",
+        label: "Thinking",
+        unset: "Default",
+      },
       {
         key: "chat_template_kwargs",
+        suits: canChat,
         type: "json",
         label: "Chat template arguments",
         hint: "A JSON object",

@@ -1,4 +1,5 @@
 import type { ModelInfo, ModelState } from "../bindings";
+import { formatBytes } from "../format";
 
 export const STATE_LABELS: Record<ModelState, string> = {
   unloaded: "Off",
@@ -19,6 +20,13 @@ export function isOn(model: ModelInfo): boolean {
 
 export function isUsable(model: ModelInfo): boolean {
   return model.state !== "failed" && model.state !== "missing";
+}
+
+/** In the same words as the tray. Null for a missing model, whose size is not known. */
+export function describeSize({ state, memory_bytes, size_bytes }: ModelInfo): string | null {
+  if (state === "missing") return null;
+  if (state === "failed") return `${formatBytes(size_bytes)} on disk`;
+  return `${state === "loaded" ? "Uses" : "Needs"} ${formatBytes(memory_bytes)}`;
 }
 
 /** The model that would answer soonest. */

@@ -4,10 +4,12 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
+  import { Draft } from "../controls/drafts.svelte";
   import Switch from "../controls/Switch.svelte";
 
   let { overview }: { overview: Overview } = $props();
-  let keys = $state<string | null>(null);
+  const draft = new Draft<{ keys: string }>({ section: "General" });
+  const keys = $derived(draft.edits.keys);
   const saved = $derived(
     overview.chat_shortcut.replace("CmdOrCtrl", overview.is_mac ? "Cmd" : "Ctrl"),
   );
@@ -15,9 +17,10 @@
 
 <SaveForm
   testid="save-general"
-  edited={keys !== null}
+  edited={draft.isEdited}
+  edits={keys}
   save={() => commands.setChatShortcut(keys?.trim() ?? saved)}
-  revert={() => (keys = null)}
+  revert={() => draft.clear()}
 >
   <Group title="General">
     <Row label="Launch at login" hint="Perch starts in the menu bar">
@@ -35,7 +38,7 @@
         data-testid="shortcut"
         placeholder="None"
         value={keys ?? saved}
-        oninput={(event) => (keys = event.currentTarget.value)}
+        oninput={(event) => draft.set("keys", event.currentTarget.value)}
       />
     </Row>
   </Group>

@@ -1,8 +1,10 @@
 <script lang="ts">
-  import { commands, type HubSettings } from "../bindings";
+  import { commands, type HubOverrides, type HubSettings } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
+  import { Draft } from "../controls/drafts.svelte";
+  import { downloader } from "../discover/download.svelte";
 
   const FIELDS = [
     { key: "endpoint", type: "text", label: "Mirror", hint: "The address to use for the Hub" },
@@ -10,35 +12,39 @@
     { key: "cache_dir", type: "text", label: "Cache folder", hint: "Where downloads are kept" },
   ] as const;
 
-  let { hub }: { hub: HubSettings } = $props();
-  let edits = $state<Partial<Record<keyof HubSettings, string>>>({});
+  let { hub, overrides }: { hub: HubSettings; overrides: HubOverrides } = $props();
+  const draft = new Draft<Record<keyof HubSettings, string>>({ section: "Hugging Face Hub" });
+  const edits = $derived(draft.edits);
 
   const text = (key: keyof HubSettings) => edits[key] ?? hub[key] ?? "";
 
-  function save() {
+  async function save() {
     const edited = { ...hub };
-    for (const { key } of FIELDS) edited[key] = text(key).trim() || null;
-    return commands.saveHubSettings(edited);
+    for (const { key } of FIELDS) if (key in edits) edited[key] = text(key).trim() || null;
+    await commands.saveHubSettings(edited);
+    downloader.forgetFailure();
   }
 </script>
 
-<SaveForm
-  testid="save-hub"
-  edited={Object.keys(edits).length > 0}
-  {save}
-  revert={() => (edits = {})}
->
+<SaveForm testid="save-hub" edited={draft.isEdited} {edits} {save} revert={() => draft.clear()}>
   <Group title="Hugging Face Hub">
     {#each FIELDS as { key, type, label, hint } (key)}
-      <Row {label} {hint} control={key}>
+      <Row
+        {label}
+        hint={overrides[key]
+          ? `Set by ${overrides[key].by}. Start Perch without that to change it here.`
+          : hint}
+        control={key}
+      >
         <input
           class="field"
           id={key}
           data-testid="hub-{key}"
           {type}
-          placeholder="Default"
-          value={text(key)}
-          oninput={(event) => (edits[key] = event.currentTarget.value)}
+          placeholder={overrides[key] ? "Hidden" : "Default"}
+          disabled={!!overrides[key]}
+          value={overrides[key] ? (overrides[key].value ?? "") : text(key)}
+          oninput={(event) => draft.set(key, event.currentTarget.value)}
         />
       </Row>
     {/each}

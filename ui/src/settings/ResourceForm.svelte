@@ -3,6 +3,7 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
+  import { Draft } from "../controls/drafts.svelte";
   import PinWarning from "../memory/PinWarning.svelte";
   import { parseGigabytes, parseWhole, toGigabytes } from "./numbers";
 
@@ -18,7 +19,10 @@
 
   let { overview }: { overview: Overview } = $props();
   const { resources, resource_flags: flags } = $derived(overview);
-  let edits = $state<Partial<Record<Size, string>> & { tier?: Tier; concurrency?: string }>({});
+  const draft = new Draft<Record<Size | "concurrency", string> & { tier: Tier }>({
+    section: "Memory and caches",
+  });
+  const edits = $derived(draft.edits);
   const saved = $derived({ ...resources.memory, ...resources.cache });
   const fixed = $derived({ ...flags.memory, ...flags.cache });
   const concurrency = $derived(
@@ -47,9 +51,10 @@
 
 <SaveForm
   testid="save-resources"
-  edited={Object.keys(edits).length > 0}
+  edited={draft.isEdited}
+  {edits}
   {save}
-  revert={() => (edits = {})}
+  revert={() => draft.clear()}
 >
   <Group title="Memory and caches">
     <Row
@@ -62,7 +67,7 @@
         id="tier"
         value={fixed.tier ?? tier}
         disabled={!!fixed.tier}
-        onchange={(event) => (edits.tier = event.currentTarget.value as Tier)}
+        onchange={(event) => draft.set("tier", event.currentTarget.value as Tier)}
       >
         <option value="safe">Safe (20%)</option>
         <option value="balanced">Balanced (8%)</option>
@@ -82,7 +87,7 @@
           placeholder={SIZES[key].unset}
           value={edits[key] ?? toGigabytes(fixed[key] ?? saved[key])}
           disabled={fixed[key] != null}
-          oninput={(event) => (edits[key] = event.currentTarget.value)}
+          oninput={(event) => draft.set(key, event.currentTarget.value)}
         />
       </Row>
       {#if key === "limit_bytes" && overview.pin_warning}
@@ -101,7 +106,7 @@
         placeholder="8"
         value={flags.max_concurrent_requests ?? concurrency}
         disabled={!!flags.max_concurrent_requests}
-        oninput={(event) => (edits.concurrency = event.currentTarget.value)}
+        oninput={(event) => draft.set("concurrency", event.currentTarget.value)}
       />
     </Row>
   </Group>

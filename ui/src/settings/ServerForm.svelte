@@ -5,12 +5,14 @@
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
   import SaveForm from "../controls/SaveForm.svelte";
+  import { Draft } from "../controls/drafts.svelte";
   import Switch from "../controls/Switch.svelte";
   import { parseWhole } from "./numbers";
 
   type Text = "port" | "key" | "origins" | "folders";
   let { overview }: { overview: Overview } = $props();
-  let edits = $state<Partial<Record<Text, string>> & { lan?: boolean }>({});
+  const draft = new Draft<Record<Text, string> & { lan: boolean }>({ section: "API" });
+  const edits = $derived(draft.edits);
   const form = $derived({
     port: String(overview.server.port),
     lan: overview.server.allows_lan ?? false,
@@ -24,7 +26,7 @@
     "data-testid": `server-${key}`,
     value: form[key],
     oninput: (event: { currentTarget: { value: string } }) =>
-      (edits[key] = event.currentTarget.value),
+      draft.set(key, event.currentTarget.value),
   });
   const lines = (text: string) =>
     text
@@ -44,21 +46,16 @@
 
   function makeKey() {
     const bytes = [...crypto.getRandomValues(new Uint8Array(20))];
-    edits.key = `perch-${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+    draft.set("key", `perch-${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`);
   }
 
   async function pickFolder() {
     const folder = await commands.pickFolder("Allow a Folder of Images");
-    if (folder) edits.folders = [...lines(form.folders), folder].join("\n");
+    if (folder) draft.set("folders", [...lines(form.folders), folder].join("\n"));
   }
 </script>
 
-<SaveForm
-  testid="save-server"
-  edited={Object.keys(edits).length > 0}
-  {save}
-  revert={() => (edits = {})}
->
+<SaveForm testid="save-server" edited={draft.isEdited} {edits} {save} revert={() => draft.clear()}>
   <Group title="API">
     <Row
       label="Address"
@@ -78,7 +75,7 @@
         label="LAN access"
         testid="server-lan"
         on={form.lan}
-        onchange={(on) => (edits.lan = on)}
+        onchange={(on) => draft.set("lan", on)}
       />
     </Row>
     <Row label="API key" hint="Asked of every client" control="server-key">

@@ -43,7 +43,7 @@
       <McpServers />
       <ServerForm {overview} />
       <ResourceForm {overview} />
-      <HubForm hub={overview.hub} />
+      <HubForm hub={overview.hub} overrides={overview.hub_overrides} />
       <Requests />
     </div>
   </div>
