@@ -147,10 +147,5 @@ def test_stop_settings_refusals_and_a_second_launch(models, tmp_path):
         app.click("clear-prompts")
         wait_for(lambda: app.api.http.get("/v1/cache").json()["prefix_ram_bytes"] == 0)
 
-        app.click_tray("Treat As > llama > Treat as VLM")
-        assert "cannot be treated as a VLM" in app.wait("notice")[0]
-        wait_for(lambda: not app.tray_item("Treat As > llama > Treat as VLM")["checked"])
-        app.screenshot("notice")
-
         assert subprocess.run([BIN / "perch-app"], env=app.env, timeout=60).returncode == 0
         assert list(app.api.models()) == ["llama"]

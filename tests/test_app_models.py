@@ -1,16 +1,17 @@
 """Getting, loading and losing models in the real app."""
 
 import json
+import re
 import sys
 
 import pytest
 
-from support.checkpoints import copy
+from support.checkpoints import copy, editing
 from support.desktop import launch
 from support.hub import Hub
 from support.inflate import inflate
 from support.perch import wait_for
-from support.places import TINY
+from support.places import MTP, TINY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
 
@@ -76,7 +77,8 @@ def test_a_failed_load_is_explained_and_retried(models, tmp_path):
     with launch(tmp_path, "--model-dir", models) as app, app.services() as called:
         app.click("nav-models")
         assert app.api.load("llama").status_code == 409
-        assert "tokenizer" in app.wait("model-problem")[0].lower()
+        assert "tokenizer.json cannot be read: it has a mistake" in app.wait("model-problem")[0]
+        assert app.texts("download-again") == []
         assert "llama cannot be loaded" in called("A model did not load")
         app.tray_item("llama (LLM) * failed")
         app.review("failed")
@@ -86,11 +88,16 @@ def test_a_failed_load_is_explained_and_retried(models, tmp_path):
         wait_for(lambda: app.script(alerts) == 2)
         app.wait("model-row", '[data-state="failed"]')
 
+        app.click_tray("llama (LLM) * failed")
+        assert "llama cannot be loaded" in app.wait("notice")[0]
+        wait_for(lambda: not app.tray_item("llama (LLM) * failed")["checked"])
+
         target.write_bytes(whole)
         app.click_tray("*Retry: *tokenizer*")
         app.wait("model-row", '[data-state="loaded"]')
         assert app.tray_item("llama (LLM) * loaded")["checked"]
         assert not any("Retry" in label for label in app.tray())
+        wait_for(lambda: app.script(alerts) == 0 and not app.texts("notice"))
 
 
 def test_the_window_says_what_a_load_turns_off_and_explains_a_refusal(models, tmp_path):
@@ -163,14 +170,93 @@ def test_the_folders_and_settings_of_other_apps_are_offered(tmp_path):
     with launch(tmp_path, env={"HOME": str(user)}) as app:
         wait_for(lambda: len(app.texts("add-neighbour")) == 2)
         app.review("other-apps")
-        app.click("nav-discover")
+        # The first folder ends the first run's page, and the offers stay.
         for left in (1, 0):
             app.click("add-neighbour")
             wait_for(lambda left=left: len(app.texts("add-neighbour")) == left)
+            app.wait("other-apps")
         assert list(app.api.models()) == ["llama", "qwen3"]
+        app.review("import-offer")
         app.api.patch("qwen3", top_k=9)
         app.click("import-omlx")
         report = app.wait_text("imported", "Imported 2 settings of 1 model")
         assert all(name in report for name in ("top_p", "top_k", "force_sampling", "gone"))
         ours = app.api.settings("q")
         assert (ours["temperature"], ours["top_p"], ours["top_k"]) == (0.3, None, 9)
+        app.click("nav-discover")
+        app.wait("import-omlx")
+
+
+def test_a_models_form_keeps_its_edits_and_offers_only_what_the_model_can_have(models, tmp_path):
+    with editing(copy("llama", models) / "config.json") as config:
+        config["max_position_embeddings"] = 4096
+    copy("idefics3", models)
+    (models / "llama-embed").symlink_to(TINY / "llama")
+    (models / "head").symlink_to(MTP / "qwen3_5")
+    template = "{{ enable_thinking }}{{ messages[-1].content }}"
+    (copy("qwen3", models) / "chat_template.jinja").write_text(template)
+    with launch(tmp_path, "--model-dir", models) as app:
+
+        def show(model):
+            app.click("model-row", f'[data-model="{model}"] .name')
+            app.wait("model-row", f'[data-model="{model}"] [aria-current="true"]')
+
+        app.click("nav-models")
+        optional = ["temperature", "max_image_side", "mtp_enabled", "enable_thinking", "truncate"]
+        for model, field in (
+            ("idefics3", "max_image_side"),
+            ("head", "mtp_enabled"),
+            ("qwen3", "enable_thinking"),
+        ):
+            show(model)
+            app.wait(f"setting-{field}")
+        for model, fields in (("llama-embed", ["truncate"]), ("llama", ["temperature"])):
+            show(model)
+            assert [name for name in optional if app.texts(f"setting-{name}")] == fields
+            assert app.texts("kind-vlm") == []
+        app.tray_item("Treat As > idefics3 > Treat as VLM")
+        assert not any(label.startswith("Treat As > llama >") for label in app.tray())
+        size = re.search(r"Needs (\d+ \w+)", app.texts("model-row", '[data-model="llama"]')[0])[1]
+        app.tray_item(f"llama (LLM) · needs {size} · off")
+
+        app.type("setting-temperature", "1,5")
+        app.type("setting-max_context_window", "999,999")
+        app.click("add-profile")
+        app.type("sheet-text", "cold")
+        app.click("confirm")
+        wait_for(lambda: app.value("profile") == "cold")
+        app.type("setting-top_k", "3")
+        show("qwen3")
+        assert app.value("setting-temperature") == ""
+        assert "UNSAVED" in app.texts("model-row", '[data-model="llama"]')[0]
+        app.review("unsaved-model")
+        app.click("nav-chat")
+        app.click("unsaved", " button")
+        assert (app.value("profile"), app.value("setting-top_k")) == ("cold", "3")
+        app.click("save-settings")
+        app.wait_text("save-settings-status", "Saved")
+        assert app.api.settings("llama:cold")["top_k"] == 3
+
+        app.fill("profile", "")
+        assert app.value("setting-temperature") == "1,5"
+        app.click("save-settings")
+        app.wait("setting-max_context_window", '[aria-invalid="true"]')
+        assert "at most 4,096 tokens" in app.script("return document.body.textContent")
+        app.review("context-limit")
+        app.fill("setting-max_context_window", "2,048")
+        assert app.texts("save-settings-status") == ["Unsaved changes"]
+        app.wait("setting-max_context_window", '[aria-invalid="false"]')
+        app.click("save-settings")
+        app.wait_text("save-settings-status", "Saved")
+        saved = app.api.settings("llama")
+        assert (saved["temperature"], saved["max_context_window"]) == (1.5, 2048)
+        app.api.patch("llama", max_context_window=999_999).raise_for_status()
+
+        for model in ("llama", "qwen3", "idefics3"):
+            app.api.load(model).raise_for_status()
+        app.click("nav-memory")
+        colours = """return [...document.querySelectorAll('[role=meter] .weights')]
+            .map(part => getComputedStyle(part).backgroundColor)"""
+        wait_for(lambda: len(set(app.script(colours))) == 3)
+        assert app.texts("unsaved") == []
+        app.review("gauge")

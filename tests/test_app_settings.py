@@ -55,13 +55,17 @@ def test_the_api_changes_without_a_restart(models, tmp_path):
         app.review("requests")
         app.click_tray("Copy API Address")
         wait_for(lambda: app.clipboard() == f"http://127.0.0.1:{port}/v1")
+        app.output("xdotool", "key", "ctrl+shift+space")
+        app.wait("composer")
     stored = json.loads((tmp_path / "settings.json").read_text())["server"]
     assert (stored["port"], stored["allows_lan"], stored["api_key"]) == (port, False, "sesame")
 
 
-def test_launch_at_login_and_the_shortcut(tmp_path):
+def test_launch_at_login_the_shortcut_folders_and_the_hubs_variables(tmp_path):
+    (tmp_path / "settings.json").write_text('{"version": 1, "chat_shortcut": "Ctrl+C"}')
     entry = tmp_path / "user/.config/autostart/Perch.desktop"
-    with launch(tmp_path, env={"HOME": str(tmp_path / "user")}) as app:
+    with launch(tmp_path, env={"HOME": str(tmp_path / "user"), "HF_TOKEN": "hf_secret"}) as app:
+        app.wait_text("notice", "The chat shortcut is off")
         app.click_tray("Settings…")
         app.click_tray("Launch at Login")
         app.wait("launch-at-login", '[aria-checked="true"]')
@@ -70,15 +74,51 @@ def test_launch_at_login_and_the_shortcut(tmp_path):
         wait_for(lambda: not app.tray_item("Launch at Login")["checked"])
         assert not entry.exists()
 
-        app.output("xdotool", "key", "ctrl+shift+space")
-        app.wait("composer")
-        app.click("nav-settings")
-        for keys, outcome in (("K", "not a shortcut"), ("Ctrl+Alt+K", "Saved")):
+        for keys, outcome in (
+            ("K", "not a shortcut"),
+            ("Ctrl+V", "everyday key"),
+            ("Alt+Backspace", "everyday key"),
+            ("Ctrl+Alt+K", "Saved"),
+        ):
             app.fill("shortcut", keys)
+            assert app.texts("save-general-status") == ["Unsaved changes"]
             app.click("save-general")
             app.wait_text("save-general-status", outcome)
+        wait_for(lambda: not app.texts("notice"))
+
+        for field, variable in (("cache_dir", "HF_HOME"), ("token", "HF_TOKEN")):
+            app.wait(f"hub-{field}", ":disabled")
+            assert f"Set by {variable}" in app.script("return document.body.textContent")
+        shown = "return ['cache_dir', 'token'].map(id => document.getElementById(id).value)"
+        assert app.script(shown) == [str(tmp_path / "hf/hub"), ""]
+        edits = {
+            "shortcut": "Alt+Space",
+            "server-port": "1234",
+            "resource-disk_bytes": "1,5",
+            "hub-endpoint": "http://127.0.0.1:1",
+        }
+        for field, text in edits.items():
+            app.fill(field, text)
         app.output("xdotool", "key", "ctrl+alt+k")
         app.wait("composer")
+        app.review("unsaved-settings")
+        app.click("unsaved", " button")
+        assert {field: app.value(field) for field in edits} == edits
+        app.click("save-hub")
+        app.wait_text("save-hub-status", "Saved")
+        app.review("hub-variables")
+
+        # A folder that is offered, and is emptied before it is added.
+        empty = tmp_path / "user/.lmstudio/models"
+        model = copy("llama", empty)
+        app.click("nav-discover")
+        app.wait("add-neighbour")
+        away = model.rename(tmp_path / "away")
+        app.click("add-neighbour")
+        app.wait_text("notice", f"No models were found in {empty}")
+        app.review("empty-folder")
+        away.rename(model)
+        wait_for(lambda: not app.texts("notice") and "llama" in app.api.models())
 
 
 def test_benchmarks_and_the_doctor(models, tmp_path):
@@ -94,6 +134,13 @@ def test_benchmarks_and_the_doctor(models, tmp_path):
         wait_for(lambda: app.clipboard().endswith("All checks passed."))
         app.review("doctor")
 
+        app.fill("trial-batch", 99)
+        app.click("run-speed")
+        app.wait_text("trial-problem", "Batch: enter a whole number from 1 to 32")
+        app.fill("trial-batch", "")
+        assert app.texts("trial-problem") == []
+
+        app.fill("trial-questions", 1)
         app.pick("question-file", questions)
         app.wait_text("outcome", "1 of 2 · 50%")
         app.fill("trial-questions", 10000)

@@ -24,10 +24,16 @@ class Hub(ThreadingHTTPServer):
         # Cleared, it holds the weights back half way.
         self.flowing = threading.Event()
         self.flowing.set()
+        # Cleared, it takes requests and says nothing.
+        self.answering = threading.Event()
+        self.answering.set()
+        # Sent in place of every answer, as by a network that wants a sign-in.
+        self.page = None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *details):
         self.flowing.set()
+        self.answering.set()
         self.shutdown()
         super().__exit__(*details)
 
@@ -43,6 +49,9 @@ class Hub(ThreadingHTTPServer):
         )
         return found[: int(query.get("limit", 1000))]
 
+    def checksum(self, name):
+        return hashlib.sha256(self.files[name]).hexdigest()
+
     def tree(self):
         for name, data in self.files.items():
             entry = {
@@ -51,13 +60,14 @@ class Hub(ThreadingHTTPServer):
                 "oid": hashlib.sha1(data).hexdigest(),
             }
             is_large = name.endswith(".safetensors")
-            yield entry | ({"lfs": {"oid": hashlib.sha256(data).hexdigest()}} if is_large else {})
+            yield entry | ({"lfs": {"oid": self.checksum(name)}} if is_large else {})
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server, self.path.rsplit("/", 1)[-1]
         hub.requests.append((name, self.headers))
+        hub.answering.wait(120)
         if "/missing/" in self.path:
             return self.send_error(404)
         if (
@@ -65,7 +75,9 @@ class Handler(BaseHTTPRequestHandler):
             and self.headers["Authorization"] != f"Bearer {hub.token}"
         ):
             return self.send_error(401)
-        if (address := urlsplit(self.path)).path == "/api/models":
+        if hub.page:
+            data = hub.page
+        elif (address := urlsplit(self.path)).path == "/api/models":
             data = json.dumps(hub.search(dict(parse_qsl(address.query)))).encode()
         elif "/tree/" in self.path:
             data = json.dumps(list(hub.tree())).encode()
