@@ -58,6 +58,7 @@ def test_versions_are_kept_and_a_failed_attempt_loses_nothing(models, tmp_path):
     with launch(tmp_path, "--model-dir", models) as app:
         app.open_chat("One")
         app.api.patch("b", max_context_window=None)
+        app.wait("chat-mended")
         app.click("retry")
         shows(app, ["Uno"], ["Hoot."])
         assert app.texts("message-version") == ["2 of 2"] and not app.texts("chat-error")
@@ -201,7 +202,7 @@ def test_a_full_context_is_not_a_dead_end(models, tmp_path):
         app.type("composer", ENTER)
         assert "images" not in app.wait("chat-error")[0]
         app.send("Again")
-        answers("I see the wren.")
+        wait_for(lambda: app.texts("reply", DONE) == ["I see the wren."] * 2)
         assert app.texts("message-unseen")
 
         assert re.search(r"200 tokens.*your Context window setting", fill_up())

@@ -78,3 +78,6 @@ def test_calls_wait_for_approval_and_a_bad_server_does_not_end_the_chat(models, 
         app.send("Add")
         answers("I have no tools.")
         assert "birds" in app.wait("notice")[0]
+        app.click("nav-settings")
+        app.click("mcp-restart")
+        wait_for(lambda: not app.texts("notice"))

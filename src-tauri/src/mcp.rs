@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use perch_mcp::{McpAddition, McpChange, McpServer, Servers};
+use perch_mcp::{McpAddition, McpChange, McpServer, McpState, Servers};
 use perch_pool::{Code, Failure, Pool};
 use serde::Serialize;
 use tauri::{AppHandle, Manager, State};
@@ -13,14 +13,18 @@ use crate::events::emit;
 pub struct McpChanged(pub Vec<McpServer>);
 
 pub fn start(app: &AppHandle, pool: &Pool) -> Servers {
-    let pool = pool.clone();
+    let (pool, poster) = (pool.clone(), pool.clone());
     let home = pool.home().clone();
-    let servers = Servers::open(&home, Arc::new(move |text| pool.notifier().post(text)));
+    let servers = Servers::open(&home, Arc::new(move |text| poster.notifier().post(text)));
     app.manage(servers.clone());
     let (app, listed, mut changes) = (app.clone(), servers.clone(), servers.changes());
     tauri::async_runtime::spawn(async move {
         while changes.changed().await.is_ok() {
-            emit(&app, McpChanged(listed.list()));
+            let list = listed.list();
+            if !list.iter().any(|server| matches!(server.state, McpState::Failed { .. })) {
+                pool.notifier().resolve(&perch_chat::FAILED_SERVERS);
+            }
+            emit(&app, McpChanged(list));
         }
     });
     servers

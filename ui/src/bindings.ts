@@ -31,8 +31,9 @@ export const commands = {
 	/**  Gives the new model's id. */
 	download: (repo: string) => __TAURI_INVOKE<string>("download", { repo }),
 	cancelDownload: () => __TAURI_INVOKE<void>("cancel_download"),
-	discardDownload: () => __TAURI_INVOKE<void>("discard_download"),
-	downloadAgain: () => __TAURI_INVOKE<void>("download_again"),
+	discardDownload: (repo: string) => __TAURI_INVOKE<null>("discard_download", { repo }),
+	/**  Replaces those of a model's files that differ from the Hub's. Gives its id. */
+	downloadAgain: (id: string) => __TAURI_INVOKE<string>("download_again", { id }),
 	otherApps: () => __TAURI_INVOKE<OtherApps>("other_apps"),
 	importOmlxSettings: () => __TAURI_INVOKE<Imported>("import_omlx_settings"),
 	/**  Asks for a folder if none is given. */
@@ -254,6 +255,7 @@ export type Decision = {
 export type Download = {
 	repo: string,
 	done_bytes: number,
+	/**  0 while it is not known. */
 	total_bytes: number,
 };
 
@@ -337,6 +339,19 @@ export type HubHit = {
 	is_gated: boolean,
 };
 
+export type HubOverride = {
+	/**  The name of the variable or the flag. */
+	by: string,
+	/**  `None` for the token, which is a secret. */
+	value: string | null,
+};
+
+export type HubOverrides = {
+	endpoint: HubOverride | null,
+	token: HubOverride | null,
+	cache_dir: HubOverride | null,
+};
+
 /**  An app started from Finder sees no `HF_*` variables. Where one is set, it wins. */
 export type HubSettings = {
 	endpoint: string | null,
@@ -369,6 +384,39 @@ export type LiveReply = {
 	context_tokens: number,
 };
 
+export type McpAddition = { kind: "form"; form: McpForm } | { kind: "paste"; text: string };
+
+export type McpChange = { kind: "switch"; on: boolean } | { kind: "edit"; form: McpForm } | { kind: "allow"; tool: string; allowed: boolean } | { kind: "restart" } | { kind: "remove" };
+
+export type McpChanged = McpServer[];
+
+export type McpForm = {
+	name: string,
+	target: McpTarget,
+	/**  In seconds. */
+	timeout: number | null,
+};
+
+export type McpPair = {
+	name: string,
+	value: string,
+};
+
+export type McpServer = {
+	form: McpForm,
+	state: McpState,
+};
+
+export type McpState = { kind: "off" } | { kind: "starting" } | { kind: "ready"; tools: McpTool[]; left_out: string[] } | { kind: "failed"; message: string; stderr: string };
+
+export type McpTarget = { type: "stdio"; command_line: string; env: McpPair[]; cwd: string } | { type: "http"; url: string; headers: McpPair[] };
+
+export type McpTool = {
+	name: string,
+	/**  The start of its description. */
+	summary: string,
+	is_allowed: boolean,
+};
 
 export type Measure = {
 	name: string,
@@ -414,6 +462,14 @@ export type ModelInfo = {
 	detected_kind: Kind,
 	/**  Why it was detected as that. */
 	detection: string,
+	/**  What the user can choose to treat it as, besides Auto. Empty if there is no choice to make. */
+	kind_choices: Kind[],
+	has_mtp_head: boolean,
+	has_thinking_switch: boolean,
+	/**  The Hub repository that it was downloaded from. */
+	repo: string | null,
+	/**  Whether other copies of its files might mend what is wrong with it. */
+	is_damaged: boolean,
 	state: ModelState,
 	/**  Why it failed, is missing, was left off at launch, or runs without the drafter that it is set to have. */
 	reason: string | null,
@@ -459,7 +515,7 @@ export type ModelState = "unloaded" | "loading" | "loaded" | "failed" |
 /**  It is pinned and on, and its folder is away. */
 "missing";
 
-/**  Shown in the window until it is dismissed. */
+/**  Shown in the window until it is dismissed, or its cause is mended. */
 export type Notice = {
 	id: number,
 	text: string,
@@ -490,8 +546,10 @@ export type Overview = {
 	folders: Folder[],
 	notices: Notice[],
 	download: Download | null,
+	unfinished_downloads: Download[],
 	starters: Starter[],
 	hub: HubSettings,
+	hub_overrides: HubOverrides,
 	resources: ResourceSettings,
 	resource_flags: ResourceSettings,
 	server: ServerSettings,
@@ -539,6 +597,8 @@ export type ReplyFailure = {
 	/**  One of the API's error codes, `interrupted`, or `unexpected`. */
 	code: string,
 	message: string,
+	/**  In tokens, at the time. */
+	context_window: number | null,
 };
 
 export type ReplySummary = {
@@ -548,6 +608,8 @@ export type ReplySummary = {
 	completion_tokens: number,
 	first_token_seconds: number | null,
 	tokens_per_second: number | null,
+	/**  In tokens, at the time. */
+	context_window: number | null,
 };
 
 export type RepoPreview = {
@@ -685,28 +747,3 @@ function makeEvent<TListen, TEmit = TListen>(name: string, serialize?: (payload:
     return Object.assign(fn, base);
 }
 
-export type McpAddition = { kind: "form"; form: McpForm } | { kind: "paste"; text: string };
-export type McpChange = { kind: "switch"; on: boolean } | { kind: "edit"; form: McpForm } | { kind: "allow"; tool: string; allowed: boolean } | { kind: "restart" } | { kind: "remove" };
-export type McpChanged = McpServer[];
-export type McpForm = {
-	name: string,
-	target: McpTarget,
-	/**  In seconds. */
-	timeout: number | null,
-};
-export type McpPair = {
-	name: string,
-	value: string,
-};
-export type McpServer = {
-	form: McpForm,
-	state: McpState,
-};
-export type McpState = { kind: "off" } | { kind: "starting" } | { kind: "ready"; tools: McpTool[]; left_out: string[] } | { kind: "failed"; message: string; stderr: string };
-export type McpTarget = { type: "stdio"; command_line: string; env: McpPair[]; cwd: string } | { type: "http"; url: string; headers: McpPair[] };
-export type McpTool = {
-	name: string,
-	/**  The start of its description. */
-	summary: string,
-	is_allowed: boolean,
-};

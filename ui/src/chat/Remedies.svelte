@@ -49,9 +49,20 @@
   const isShortOfMemory = $derived(
     ["insufficient_memory", "prefill_memory_exceeded"].includes(failure.code),
   );
-  const limit = $derived(failed && contextWindow(failed, modelName));
+  const limit = $derived(failure.context_window);
   const most = $derived(failed?.inherited.max_context_window);
   const isOwnLimit = $derived(isFull && !!limit && !!most && limit < most);
+
+  /** Says so if the user has removed the cause since. */
+  const mended = $derived.by(() => {
+    if (!model) return null;
+    if (failure.code === "vision_unavailable" && !blind)
+      return `${model.name} can see the images now.`;
+    const now = contextWindow(model, name);
+    return isFull && limit && now && now > limit
+      ? `The context now holds ${formatCount(now)} tokens.`
+      : null;
+  });
 
   const text = $derived.by(() => {
     if (!isFull || !failed || !limit || /summary/.test(failure.message)) return failure.message;
@@ -83,7 +94,12 @@
   <button class={["button", { primary }]} data-testid={testid} {onclick}>{label}</button>
 {/snippet}
 
-<Banner tone="problem" testid="chat-error" text="{lead}{text}" {ondismiss}>
+<Banner
+  tone={mended ? "info" : "problem"}
+  testid={mended ? "chat-mended" : "chat-error"}
+  text="{lead}{mended ?? text}"
+  {ondismiss}
+>
   {#if !model}
     {@render action("Get a model", "get-a-model", () => (shell.screen = "discover"))}
   {:else if blind}
@@ -97,11 +113,11 @@
     {#if towerBroken}
       {@render action("Treat as LLM", "treat-as-llm", () => retryAs(model.id, "llm"), true)}
     {/if}
-    {#if hasEarlierTurns && isFull}
+    {#if hasEarlierTurns && isFull && !mended}
       {@render action("Summarise older turns", "summarise", () => onretry("summarise"), true)}
       {@render action("Drop older turns", "drop-oldest", () => onretry("drop_oldest"))}
     {/if}
-    {#if isOwnLimit}
+    {#if isOwnLimit && !mended}
       {@render action("Change the setting", "change-context", showSettings)}
     {:else if isShortOfMemory}
       {@render action("Show memory", "show-memory", () => (shell.screen = "memory"))}

@@ -20,7 +20,6 @@
     call_limit: "Paused after 25 rounds of tool calls.",
     cancelled: "Stopped.",
   };
-  const CONTEXT_FULL = { code: "context_length_exceeded", message: ENDINGS.context_full };
 
   type Props = {
     view: View;
@@ -47,7 +46,16 @@
       .join("\n\n"),
   );
   const hasBegun = $derived(steps.some((step) => step.text || step.reasoning || step.calls.length));
-  const problem = $derived(failure ?? (summary?.finish === "context_full" ? CONTEXT_FULL : null));
+  const problem = $derived(
+    failure ??
+      (summary?.finish === "context_full"
+        ? {
+            code: "context_length_exceeded",
+            message: ENDINGS.context_full,
+            context_window: summary.context_window,
+          }
+        : null),
+  );
   const isOpen = $derived(latest && !view.busy);
   const last = $derived(steps.at(-1));
   const isWaiting = $derived(

@@ -22,6 +22,8 @@
 
   function showEnd() {
     if (following) scroller.scrollTop = scroller.scrollHeight;
+    // Content that shrinks moves the view up too, and that is not the reader's doing.
+    lastTop = scroller.scrollTop;
   }
 
   // Only scrolling up lets go of the end: text may have grown since our own last scroll.

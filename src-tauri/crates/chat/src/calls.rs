@@ -4,6 +4,7 @@ use perch_history::{Call, CallState};
 use perch_mcp::Output;
 use perch_pool::{Code, ImageFile, Result};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::prompt::Setup;
 use crate::run::Writer;
@@ -44,6 +45,8 @@ impl Writer {
                 (CallState::Failed, format!("There is no tool named {}.", call.name));
             return Ok(Some(()));
         };
+        // What the user approves is what is sent, also if the model wrote a key twice.
+        call.arguments = format!("{:#}", Value::Object(Map::clone(&arguments)));
         if !servers.is_allowed(&server, &tool) {
             let steps = &self.live.reply.steps;
             let earlier: usize = steps[..steps.len() - 1].iter().map(|step| step.calls.len()).sum();

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use perch_history::{Chat, ChatEntry, History};
 use perch_mcp::Servers;
-use perch_pool::{Code, Pool, Result, blocking};
+use perch_pool::{Code, Pool, Result, Topic, blocking};
 use serde::Serialize;
 use specta::Type;
 
@@ -24,6 +24,9 @@ pub use calls::Approval;
 pub use live::LiveReply;
 
 use self::live::Run;
+
+/// The notice that a reply went without some servers' tools.
+pub const FAILED_SERVERS: Topic = Topic::Feature("MCP servers");
 
 /// Tells the window to look again.
 #[derive(Debug, Clone, Copy, Serialize, Type)]

@@ -28,18 +28,22 @@ pub(crate) struct Setup {
     pub chat: Chat,
     pub model: String,
     pub sees: bool,
+    pub context_window: Option<u32>,
     pub offer: Offer,
 }
 
 impl Chats {
     pub(crate) async fn setup(&self, chat: u32, model: &str) -> Result<Setup> {
-        let sees = self.0.pool.model(model).await?.kind == Kind::Vlm;
+        let (info, settings) =
+            (self.0.pool.model(model).await?, self.0.pool.settings_in_force(model).await?);
+        let limits = [settings.max_context_window, info.inherited.max_context_window];
+        let (sees, context_window) = (info.kind == Kind::Vlm, limits.into_iter().flatten().min());
         let chat = self.stored(move |history| history.chat(chat, 0)).await?;
         let offer = match chat.options.uses_tools {
             Some(false) => Offer::default(),
             _ => self.0.servers.offer().await,
         };
-        Ok(Setup { chat, model: model.into(), sees, offer })
+        Ok(Setup { chat, model: model.into(), sees, context_window, offer })
     }
 
     /// How many tokens of `model`'s context the chat takes.

@@ -22,17 +22,13 @@ impl Chats {
         message: u32,
         summarises: bool,
     ) -> Result<()> {
-        let (chat, pool) = (setup.chat.id, &self.0.pool);
+        let chat = setup.chat.id;
         let mut exchanges =
             self.stored(move |history| history.context(chat, Some(message))).await?;
         if exchanges.len() < 2 {
             return Ok(());
         }
-        let limits = [
-            pool.settings_in_force(&setup.model).await?.max_context_window,
-            pool.model(&setup.model).await?.inherited.max_context_window,
-        ];
-        let window = limits.into_iter().flatten().min().unwrap_or(u32::MAX) as usize;
+        let window = setup.context_window.unwrap_or(u32::MAX) as usize;
         let summary_tokens =
             if summarises { (window / SUMMARY_SHARE).clamp(1, MAX_SUMMARY_TOKENS) } else { 0 };
         let (mut low, mut high) = (1, exchanges.len() - 1);

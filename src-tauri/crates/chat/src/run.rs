@@ -12,7 +12,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::live::Claim;
 use crate::prompt::Setup;
-use crate::{Chats, LiveReply, Remedy};
+use crate::{Chats, FAILED_SERVERS, LiveReply, Remedy};
 
 /// A kill loses at most this much of a reply.
 const STORE_EVERY: Duration = Duration::from_millis(250);
@@ -108,11 +108,13 @@ impl Writer {
         self.show();
         let setup = self.unless_stopped(async {
             let setup = self.chats.setup(self.chat, &self.live.reply.model).await?;
-            setup
-                .offer
-                .problems
-                .iter()
-                .for_each(|own| self.chats.0.pool.notifier().post(own.clone()));
+            if !setup.offer.problems.is_empty() {
+                self.chats
+                    .0
+                    .pool
+                    .notifier()
+                    .post_about(FAILED_SERVERS, setup.offer.problems.join(" "));
+            }
             if matches!(task.remedy, Some(Remedy::DropOldest | Remedy::Summarise)) {
                 self.chats.make_room(&setup, task.message, self.live.is_summarising).await?;
                 self.chats.changed(self.chat);
@@ -127,7 +129,10 @@ impl Writer {
 
     async fn write(mut self, setup: Option<Result<Setup>>, message: u32) {
         let outcome = match setup {
-            Some(Ok(setup)) => self.rounds(&setup, message).await,
+            Some(Ok(setup)) => {
+                self.summary.context_window = setup.context_window;
+                self.rounds(&setup, message).await
+            }
             Some(Err(failure)) => Err(failure),
             None => Ok(Ending::Cancelled),
         };
@@ -135,7 +140,7 @@ impl Writer {
         reply.steps.pop_if(|last| last.is_empty());
         match outcome {
             Ok(finish) => reply.summary = Some(ReplySummary { finish, ..self.summary.clone() }),
-            Err(failure) => reply.failure = Some(stored_form(failure)),
+            Err(failure) => reply.failure = Some(stored_form(failure, self.summary.context_window)),
         }
         if let Err(failure) = self.store().await {
             self.chats.0.pool.notifier().post(format!("A reply could not be saved. {failure}"));
@@ -247,18 +252,18 @@ impl Writer {
     /// The prompt's figures are the last step's, and the tokens written are those of all steps.
     fn add_up(&mut self, step: &Summary) {
         self.summary = ReplySummary {
-            finish: Ending::default(),
             prompt_tokens: step.prompt_tokens,
             cached_tokens: step.stats.cached_tokens,
             completion_tokens: self.summary.completion_tokens + step.completion_tokens,
             first_token_seconds: Some(step.stats.prefill_seconds)
                 .filter(|_| step.completion_tokens > 0),
             tokens_per_second: step.tokens_per_second,
+            ..self.summary
         };
     }
 }
 
-fn stored_form(failure: Failure) -> ReplyFailure {
+fn stored_form(failure: Failure, context_window: Option<u32>) -> ReplyFailure {
     let code = serde_json::json!(failure.code).as_str().unwrap_or_default().into();
-    ReplyFailure { code, message: failure.message }
+    ReplyFailure { code, message: failure.message, context_window }
 }

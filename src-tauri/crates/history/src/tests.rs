@@ -20,8 +20,11 @@ fn attach(history: &mut History, chat: u32, bytes: &[u8]) -> u32 {
 /// An empty `text` is a failure.
 fn finish(history: &mut History, reply: &Reply, text: &str) {
     let steps = vec![Step { text: text.into(), ..Step::default() }];
-    let failure =
-        text.is_empty().then(|| ReplyFailure { code: "overloaded".into(), message: "No.".into() });
+    let failure = text.is_empty().then(|| ReplyFailure {
+        code: "overloaded".into(),
+        message: "No.".into(),
+        context_window: None,
+    });
     let summary = failure.is_none().then(ReplySummary::default);
     history.put_reply(&Reply { steps, summary, failure, ..reply.clone() }).unwrap();
 }

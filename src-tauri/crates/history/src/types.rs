@@ -131,6 +131,8 @@ pub struct ReplyFailure {
     /// One of the API's error codes, `interrupted`, or `unexpected`.
     pub code: String,
     pub message: String,
+    /// In tokens, at the time.
+    pub context_window: Option<u32>,
 }
 
 /// A Regenerate or an edit that failed. The version before it is chosen again.
@@ -163,6 +165,8 @@ pub struct ReplySummary {
     pub completion_tokens: usize,
     pub first_token_seconds: Option<f64>,
     pub tokens_per_second: Option<f64>,
+    /// In tokens, at the time.
+    pub context_window: Option<u32>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Type)]

@@ -134,7 +134,8 @@ impl History {
         let ids: rusqlite::Result<Vec<u32>> =
             self.0.prepare(select)?.query_map([], |row| row.get(0))?.collect();
         let message = "Perch was closed before this reply was complete.".into();
-        let failure = Some(ReplyFailure { code: INTERRUPTED.into(), message });
+        let failure =
+            Some(ReplyFailure { code: INTERRUPTED.into(), message, context_window: None });
         for id in ids? {
             self.put_reply(&Reply { failure: failure.clone(), ..read_reply(&self.0, id)? })?;
         }
