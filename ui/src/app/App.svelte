@@ -45,7 +45,7 @@
     untrack(() => chat.follow(models));
   });
 
-  let visibility = $state<DocumentVisibilityState>("visible");
+  let visibility = $state<Document["visibilityState"]>("visible");
   const inView = $derived(
     shell.screen === "chat" && visibility === "visible" ? (chat.open?.view.id ?? null) : null,
   );
