@@ -161,7 +161,7 @@ def test_chats_run_side_by_side_and_a_stopped_reply_goes_on(models, tmp_path):
         app.click("confirm")
         app.wait("sampling", '[aria-pressed="true"]')
         app.click("continue")
-        app.wait_text("reply-stats", "length limit")
+        assert f"{words + 3:,} tokens" in app.wait_text("reply-stats", "length limit")
         assert app.texts("reply")[0].split() == ["la"] * (words + 3)
         assert app.api.settings("long")["max_tokens"] is None
         app.open_chat("Speak")

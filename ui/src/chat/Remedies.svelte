@@ -122,8 +122,10 @@
     {:else if isShortOfMemory}
       {@render action("Show memory", "show-memory", () => (shell.screen = "memory"))}
     {/if}
-    {@render action(continues ? "Continue" : "Retry", continues ? "continue" : "retry", () =>
-      onretry(null),
-    )}
+    {#if !continues || !isFull || mended}
+      {@render action(continues ? "Continue" : "Retry", continues ? "continue" : "retry", () =>
+        onretry(null),
+      )}
+    {/if}
   {/if}
 </Banner>

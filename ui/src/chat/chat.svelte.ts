@@ -106,6 +106,8 @@ class Chats {
     await draft.send(
       () => draft.images.length === 0 || findModel(model)?.kind === "vlm",
       async () => {
+        // A model may have been picked a moment ago.
+        await view.refresh();
         const { options } = view.chat;
         if (!options.model)
           await commands.actOnChat(view.id, {

@@ -39,12 +39,13 @@ pub(crate) struct Writer {
 
 impl Chats {
     pub(crate) fn start(&self, claim: Claim, task: Task, replies: Vec<Reply>) {
-        let writer = |reply| Writer {
+        let writer = |mut reply: Reply| Writer {
             chats: self.clone(),
             chat: claim.chat,
-            live: LiveReply { reply, ..LiveReply::default() },
+            // A reply that is continued counts on from where it was.
+            summary: reply.summary.take().unwrap_or_default(),
+            live: LiveReply { reply: Reply { failure: None, ..reply }, ..LiveReply::default() },
             stop: claim.stop.clone(),
-            summary: ReplySummary::default(),
         };
         let (mut writers, chats): (Vec<Writer>, _) =
             (replies.into_iter().map(writer).collect(), self.clone());

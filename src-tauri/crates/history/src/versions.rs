@@ -79,12 +79,13 @@ impl History {
         Ok(replies)
     }
 
-    /// Marks a reply as being written again. Returns its message's id, and the reply.
+    /// Marks a reply as being written again. Returns its message's id, and the reply as it was.
     pub fn reopen_reply(&mut self, chat: u32, id: u32) -> Result<(u32, Reply)> {
         let change = self.0.transaction()?;
+        let reply = read_reply(&change, id)?;
         let update = "UPDATE replies SET summary = NULL, failure = NULL WHERE chat = ?1 AND id = ?2 RETURNING message";
         let message = change.query_row(update, [chat, id], |row| row.get(0)).optional()?;
-        let reopened = (message.ok_or(Error::Missing("reply"))?, read_reply(&change, id)?);
+        let reopened = (message.ok_or(Error::Missing("reply"))?, reply);
         change
             .execute("UPDATE replies SET is_setback = 0 WHERE chat = ?1 AND is_setback", [chat])?;
         change.commit()?;
