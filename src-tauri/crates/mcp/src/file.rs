@@ -21,6 +21,11 @@ impl Format for File {
     const FILE: &str = "mcp.json";
     const VERSION: u64 = 1;
     const NAME: &str = "MCP servers";
+
+    /// The words are those of `try_from`.
+    fn explain(error: serde_json::Error) -> String {
+        error.to_string()
+    }
 }
 
 /// Serde's own errors quote the value that they refuse, which may be a secret.

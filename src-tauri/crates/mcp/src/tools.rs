@@ -1,5 +1,6 @@
 //! The tools that servers list, and the names under which the model sees them.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value;
@@ -31,15 +32,15 @@ impl Tools {
         let (name, parameters) = (tool.name.to_string(), tool.schema_as_json_value());
         let cause = if name.is_empty() || name.len() > TOOL_NAME_BYTES {
             format!("its name is not 1 to {TOOL_NAME_BYTES} bytes long")
-        } else if self.usable.contains_key(&name) {
-            "another tool has its name".to_owned()
         } else if parameters.to_string().len() > SCHEMA_BYTES {
             format!("its schema is larger than {} KB", SCHEMA_BYTES >> 10)
-        } else {
+        } else if let Entry::Vacant(place) = self.usable.entry(name.clone()) {
             let description = tool.description.unwrap_or_default();
             let description = cut(description.trim(), DESCRIPTION_BYTES).to_owned();
-            self.usable.insert(name, Tool { description, parameters });
+            place.insert(Tool { description, parameters });
             return Ok(());
+        } else {
+            "another tool has its name".to_owned()
         };
         self.left_out.push(format!("“{}” is left out: {cause}.", excerpt(name)));
         Ok(())

@@ -21,6 +21,12 @@ pub trait Format: Serialize + DeserializeOwned + Default + Clone + PartialEq {
     /// What messages call its contents, in the plural.
     const NAME: &str;
 
+    /// What to tell the user of a value that could not be read. Serde's own words are for
+    /// programmers, and quote the value.
+    fn explain(_error: serde_json::Error) -> String {
+        "a value is missing or of the wrong kind".into()
+    }
+
     /// A file that fails this is set aside as damaged.
     fn check(&self) -> Result<()> {
         Ok(())
@@ -151,8 +157,7 @@ fn parse<T: Format>(bytes: &[u8]) -> std::result::Result<T, Unreadable> {
         }
         _ => return Err(damaged("it has no version")),
     }
-    let contents: T = serde_json::from_value(fields.into())
-        .map_err(|_| damaged("a value is missing or of the wrong kind"))?;
+    let contents: T = serde_json::from_value(fields.into()).map_err(T::explain).map_err(damaged)?;
     contents.check().map_err(damaged)?;
     Ok(contents)
 }
