@@ -29,6 +29,7 @@ def export(app, kind, path):
     app.fill("export-format", kind)
     app.click("confirm")
     app.save_as("Export Chat", path)
+    wait_for(lambda: not app.texts("confirm"))
     return wait_for(lambda: path.exists() and path.read_text())
 
 

@@ -155,8 +155,13 @@ class App:
         window = wait_for(lambda: self.output(*search)).split()[0]
         self.output("xdotool", "windowfocus", "--sync", window, "sleep", "1", "key", "ctrl+a")
         self.output("xdotool", "type", path)
-        # GTK ignores the key while it reads the folder.
-        wait_for(lambda: not self.output("xdotool", "key", "Return", "sleep", "0.5", *search[1:]))
+
+        def is_answered():
+            """GTK ignores the key while it reads the folder, but a spare one reaches the page."""
+            self.output("xdotool", "key", "Return")
+            return any(not self.output("xdotool", "sleep", "0.2", *search[1:]) for _ in range(25))
+
+        wait_for(is_answered)
 
     def clipboard(self):
         return self.output("xclip", "-out", "-selection", "clipboard")
