@@ -51,7 +51,7 @@ package: build
 
 bench: setup-test ui/dist/index.html
 	@bash $(SCRIPTS)/setup.sh bench
-	$(call with_mlx,release) cargo build --locked --release --workspace --bin perch
+	$(call with_mlx,release) cargo build --locked --release --workspace
 	cd tests && PERCH_BIN_DIR="$(TARGET)/release" "$(VENV)/bin/python" -m bench --peers "$(PEERS)" $(ARGS)
 
 test: setup-test ui/dist/index.html
