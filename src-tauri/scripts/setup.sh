@@ -43,7 +43,8 @@ brew_install() {
 }
 
 install_linux_packages() {
-  apt_install build-essential ca-certificates clang cmake curl libayatana-appindicator3-dev \
+  apt_install build-essential ca-certificates clang cmake curl ffmpeg \
+    libayatana-appindicator3-dev \
     libclang-dev libfmt-dev libopenblas-dev librsvg2-dev libsqlite3-dev libssl-dev \
     libwebkit2gtk-4.1-dev pkg-config
   python3 -c 'import ensurepip, pip' 2>/dev/null || apt_install python3-pip python3-venv
@@ -88,6 +89,8 @@ check_toolchains() {
 install_test_tools() {
   if on_macos; then
     have shellcheck || brew_install shellcheck ShellCheck
+    # The tests make their recordings and videos with it.
+    have ffmpeg || brew_install ffmpeg FFmpeg
   else
     apt_install dbus-x11 fonts-inter gir1.2-gtk-3.0 libarchive-tools python3-gi shellcheck \
       webkit2gtk-driver patchelf xauth xclip xdotool xvfb

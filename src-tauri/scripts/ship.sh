@@ -72,6 +72,7 @@ package_deb() {
   bundle deb <<EOF
 {"bundle": {"active": true, "linux": {"deb": {
   "depends": ["libopenblas0", "libsqlite3-0", "libssl3", "libstdc++6"],
+  "recommends": ["ffmpeg"],
   "files": {"/usr/bin/perch": "$stage/perch", "/usr/bin/perch-app": "$stage/perch-app", "/usr/lib/perch": "$stage/lib"}
 }}}}
 EOF

@@ -1,48 +1,10 @@
-//! The window's commands on images.
+//! The window's commands on attached images and files.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
-
-use parking_lot::Mutex;
 use perch_chat::Chats;
-use perch_history::Attachment;
-use perch_pool::{Code, Failure, ImageFile, Pool, decode_base64};
-use tauri::{AppHandle, Manager, State};
-
-use crate::events::{DroppedFile, FilesDropped, emit};
-
-/// Dropped files that the window has not asked for yet, with the last number given out. The window
-/// names them by number, so it can have no other file read.
-#[derive(Default)]
-pub struct Dropped(Mutex<(u32, HashMap<u32, PathBuf>)>);
-
-pub fn announce_dropped(app: &AppHandle, paths: &[PathBuf]) {
-    let dropped = app.state::<Dropped>();
-    let file = |path: &PathBuf| {
-        let (last, waiting) = &mut *dropped.0.lock();
-        *last += 1;
-        waiting.insert(*last, path.clone());
-        DroppedFile { number: *last, name: name_of(path) }
-    };
-    emit(app, FilesDropped(paths.iter().map(file).collect()));
-}
-
-fn name_of(path: &std::path::Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-#[tauri::command]
-#[specta::specta]
-pub async fn attach_dropped(
-    chats: State<'_, Chats>,
-    dropped: State<'_, Dropped>,
-    chat: u32,
-    number: u32,
-) -> Result<Attachment, Failure> {
-    let path = dropped.0.lock().1.remove(&number);
-    let path = path.ok_or_else(|| Code::InvalidRequest.because("Drop the file again."))?;
-    chats.attach(chat, name_of(&path), move || Ok(ImageFile::read(&path)?)).await
-}
+use perch_history::{Attachment, FileChoice, FileInfo};
+use perch_pool::{Failure, FileCost, ImageFile, Pool, decode_base64};
+use tauri::State;
+use tauri::ipc::Channel;
 
 #[tauri::command]
 #[specta::specta]
@@ -77,4 +39,48 @@ pub async fn image_tokens(
     id: u32,
 ) -> Result<usize, Failure> {
     pool.image_tokens(&model, chats.image(id).await?).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn file_info(chats: State<'_, Chats>, id: u32) -> Result<FileInfo, Failure> {
+    Ok(chats.stored(move |history| history.file(id)).await?.info)
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn file_cost(
+    chats: State<'_, Chats>,
+    model: String,
+    id: u32,
+) -> Result<FileCost, Failure> {
+    chats.file_cost(&model, id).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn choose_of_file(
+    chats: State<'_, Chats>,
+    id: u32,
+    choice: FileChoice,
+) -> Result<FileInfo, Failure> {
+    chats.choose_of_file(id, choice).await
+}
+
+/// `progress` is told the percentage that is done.
+#[tauri::command]
+#[specta::specta]
+pub async fn transcribe_file(
+    chats: State<'_, Chats>,
+    id: u32,
+    progress: Channel<u8>,
+) -> Result<FileInfo, Failure> {
+    chats.transcribe(id, |share| drop(progress.send((100.0 * share) as u8))).await
+}
+
+/// Deletes a file that was attached and not sent.
+#[tauri::command]
+#[specta::specta]
+pub async fn release_file(chats: State<'_, Chats>, id: u32) -> Result<(), Failure> {
+    chats.discard_file(id).await
 }

@@ -3,7 +3,7 @@
 use tauri_specta::{Builder, ErrorHandlingMode, collect_commands, collect_events};
 
 use crate::commands::{self, connect, models, settings};
-use crate::{attachments, benchmarks, chat, events, mcp};
+use crate::{attachments, benchmarks, chat, events, incoming, mcp};
 
 pub fn builder() -> Builder<tauri::Wry> {
     Builder::new()
@@ -58,9 +58,15 @@ pub fn builder() -> Builder<tauri::Wry> {
             benchmarks::cancel_benchmark,
             attachments::image_tokens,
             attachments::attach_image,
-            attachments::attach_dropped,
+            incoming::attach_incoming,
+            incoming::upload_piece,
             attachments::attachment,
             attachments::release_attachment,
+            attachments::file_info,
+            attachments::file_cost,
+            attachments::choose_of_file,
+            attachments::transcribe_file,
+            attachments::release_file,
         ])
         .events(collect_events![
             events::OverviewChanged,

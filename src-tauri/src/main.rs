@@ -7,6 +7,7 @@ mod chat;
 mod commands;
 mod desktop;
 mod events;
+mod incoming;
 mod mcp;
 mod overview;
 mod publisher;
@@ -32,7 +33,11 @@ struct Cli {
     hidden: bool,
 }
 
+#[global_allocator]
+static ALLOCATOR: perch_pool::CappedAllocator = perch_pool::CappedAllocator;
+
 fn main() -> Result<()> {
+    perch_pool::serve_reader_if_asked();
     perch_benchmarks::self_check_if_asked();
     let cli = Cli::parse();
     let has_display =
@@ -53,7 +58,7 @@ fn main() -> Result<()> {
         // A second launch ends here, before it opens a pool.
         .plugin(tauri_plugin_single_instance::init(|app, _, _| window::show(app)))
         .manage(benchmarks::Cancel::default())
-        .manage(attachments::Dropped::default())
+        .manage(incoming::Incoming::default())
         .invoke_handler(bindings.invoke_handler())
         .on_window_event(window_events::on_event)
         .setup(move |app| {

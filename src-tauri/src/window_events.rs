@@ -2,8 +2,8 @@
 
 use tauri::{DragDropEvent, Manager, Window, WindowEvent};
 
-use crate::attachments::announce_dropped;
 use crate::events::{FilesHovering, emit};
+use crate::incoming::announce_dropped;
 
 pub fn on_event(window: &Window, event: &WindowEvent) {
     let app = window.app_handle();

@@ -9,7 +9,7 @@ BIN = Path(os.environ.get("PERCH_BIN_DIR", ROOT / "target/debug"))
 CORPUS = Path(os.environ.get("PERCH_CORPUS", ROOT.parent / "shared/corpus"))
 FIXTURES = ROOT / "tests/fixtures"
 TINY, WIDE, REAL = FIXTURES / "tiny", FIXTURES / "wide", FIXTURES / "real"
-MTP = FIXTURES / "mtp"
+MTP, MEDIA, DOCUMENTS = FIXTURES / "mtp", FIXTURES / "media", FIXTURES / "documents"
 REAL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -17,7 +17,8 @@ REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 REAL_MPNET = "sentence-transformers/all-mpnet-base-v2"
 REAL_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-REAL_MODELS = (REAL_LLM, REAL_VLM, REAL_EMBEDDER, REAL_MPNET, REAL_RERANKER)
+WHISPER, WHISPER_BASE = "openai/whisper-tiny", "openai/whisper-base"
+REAL_MODELS = (REAL_LLM, REAL_VLM, REAL_EMBEDDER, REAL_MPNET, REAL_RERANKER, WHISPER, WHISPER_BASE)
 
 
 def checkpoints(root):

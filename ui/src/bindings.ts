@@ -67,10 +67,19 @@ export const commands = {
 	cancelBenchmark: () => __TAURI_INVOKE<void>("cancel_benchmark"),
 	imageTokens: (model: string, id: number) => __TAURI_INVOKE<number>("image_tokens", { model, id }),
 	attachImage: (chat: number, name: string, base64: string) => __TAURI_INVOKE<Attachment>("attach_image", { chat, name, base64 }),
-	attachDropped: (chat: number, number: number) => __TAURI_INVOKE<Attachment>("attach_dropped", { chat, number }),
+	attachIncoming: (chat: number, number: number, name: string) => __TAURI_INVOKE<Attached>("attach_incoming", { chat, number, name }),
+	/**  Adds to the file that has this number, or begins one. Gives the number for the next call. */
+	uploadPiece: (number: number | null, base64: string) => __TAURI_INVOKE<number>("upload_piece", { number, base64 }),
 	attachment: (id: number) => __TAURI_INVOKE<Attachment>("attachment", { id }),
 	/**  Deletes an image that was attached and not sent. */
 	releaseAttachment: (id: number) => __TAURI_INVOKE<null>("release_attachment", { id }),
+	fileInfo: (id: number) => __TAURI_INVOKE<FileInfo>("file_info", { id }),
+	fileCost: (model: string, id: number) => __TAURI_INVOKE<FileCost>("file_cost", { model, id }),
+	chooseOfFile: (id: number, choice: FileChoice) => __TAURI_INVOKE<FileInfo>("choose_of_file", { id, choice }),
+	/**  `progress` is told the percentage that is done. */
+	transcribeFile: (id: number, progress: Channel<number>) => __TAURI_INVOKE<FileInfo>("transcribe_file", { id, progress }),
+	/**  Deletes a file that was attached and not sent. */
+	releaseFile: (id: number) => __TAURI_INVOKE<null>("release_file", { id }),
 };
 
 /** Events */
@@ -94,7 +103,7 @@ export type AccuracyOptions = {
 	thinks: boolean | null,
 };
 
-export type Action = { type: "send"; text: string; images: number[] } | { type: "edit"; message: number; text: string } | { type: "regenerate"; message: number; remedy: Remedy | null } | { type: "continue"; reply: number; remedy: Remedy | null } | { type: "stop" } | 
+export type Action = { type: "send"; text: string; images: number[]; files?: number[] } | { type: "edit"; message: number; text: string } | { type: "regenerate"; message: number; remedy: Remedy | null } | { type: "continue"; reply: number; remedy: Remedy | null } | { type: "stop" } | 
 /**  Of the call that `reply` waits on; `call` counts all of that reply's calls from 0. */
 { type: "approve"; reply: number; call: number; approval: Approval } | { type: "choose"; version: Version } | { type: "dismiss_setback" } | 
 /**  Lets the model see the whole chat again. */
@@ -103,6 +112,8 @@ export type Action = { type: "send"; text: string; images: number[] } | { type: 
 export type Agent = "claude" | "codex" | "opencode";
 
 export type Approval = "deny" | "once" | "always";
+
+export type Attached = { kind: "image"; attachment: Attachment } | { kind: "file"; attachment: FileInfo };
 
 export type Attachment = {
 	id: number,
@@ -267,6 +278,7 @@ export type Draft = {
 	text: string,
 	/**  The ids of attachments. */
 	images: number[],
+	files?: number[],
 	/**  The text of each message that is being edited, by the message's id. */
 	edits: { [key in number]: string },
 };
@@ -288,7 +300,8 @@ export type Exchange = {
 	id: number,
 	text: string,
 	images: number[],
-	/**  The user chose to go on without them. */
+	files: number[],
+	/**  The user chose to go on without the images, and without the pictures in the files. */
 	withholds_images: boolean,
 	/**  If set, the model's context starts here, with this summary of what came before. It may be empty. */
 	recap: string | null,
@@ -307,6 +320,43 @@ export type ExportFormat = "markdown" | "json";
 export type Failure = {
 	code: Code,
 	message: string,
+};
+
+/**  What of a file the user has chosen to send. */
+export type FileChoice = {
+	/**  As in `1-5, 8`. `None` is all. */
+	pages: string | null,
+	is_text_only: boolean,
+};
+
+export type FileCost = {
+	/**  Sound counts once it has a transcript. */
+	tokens: number,
+	/**  Each chosen page's number and tokens. */
+	pages: ([number, number])[],
+	/**  Why the model cannot be shown all of it. */
+	obstacle: Failure | null,
+};
+
+export type FileInfo = {
+	id: number,
+	name: string,
+	outline: FileOutline,
+	choice: FileChoice,
+	/**  Of its sound, once that is transcribed. */
+	transcript: string | null,
+};
+
+/**  What a file was found to hold when it was attached. */
+export type FileOutline = {
+	size_bytes: number,
+	/**  Of a document. */
+	pages: number | null,
+	/**  Of a video. */
+	seconds: number | null,
+	/**  Scanned pages, figures or frames. */
+	has_pictures: boolean,
+	has_sound: boolean,
 };
 
 export type FilesDropped = DroppedFile[];
@@ -369,7 +419,7 @@ export type Imported = {
 	skipped: string[],
 };
 
-export type Kind = "llm" | "vlm" | "embedding" | "reranker";
+export type Kind = "llm" | "vlm" | "embedding" | "reranker" | "speech";
 
 export type ListedChat = {
 	entry: ChatEntry,
@@ -552,6 +602,7 @@ export type Overview = {
 	download: Download | null,
 	unfinished_downloads: Download[],
 	starters: Starter[],
+	speech_starter: Starter,
 	hub: HubSettings,
 	hub_overrides: HubOverrides,
 	resources: ResourceSettings,

@@ -43,3 +43,11 @@ export function formatStats(summary: ReplySummary): string {
   const read = `prompt of ${formatCount(summary.prompt_tokens)} (${formatCount(summary.cached_tokens)} cached)`;
   return `${written} · ${read}${wait === null ? "" : ` in ${formatSeconds(wait)}`}`;
 }
+
+/** As in 1:05 or 1:02:05. */
+export function formatClock(seconds: number): string {
+  const whole = Math.round(seconds);
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  const padded = (count: number) => String(count).padStart(2, "0");
+  return `${hours ? `${hours}:${padded(minutes)}` : minutes}:${padded(whole % 60)}`;
+}

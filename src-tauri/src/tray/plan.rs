@@ -56,6 +56,7 @@ fn kind_name(kind: Kind) -> &'static str {
         Kind::Vlm => "VLM",
         Kind::Embedding => "embedding",
         Kind::Reranker => "reranker",
+        Kind::Speech => "speech",
     }
 }
 

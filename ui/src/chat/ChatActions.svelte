@@ -114,7 +114,7 @@
 {:else if asking === "delete"}
   <Sheet
     title="Delete “{title}”?"
-    text="Its messages and images cannot be brought back."
+    text="Its messages, images and files cannot be brought back."
     action="Delete"
     destructive
     onconfirm={() => chat.delete(id)}

@@ -20,8 +20,8 @@
   const isMissing = $derived(model?.state === "missing");
   const invitation = $derived(
     model?.kind === "vlm"
-      ? "Ask a question, or drop in an image."
-      : "Ask a question. This model reads text only.",
+      ? "Ask a question, or drop in an image, a document, a recording or a video."
+      : "Ask a question, or drop in a document or a recording. This model sees no images.",
   );
 
   /** The select also reports its own first value, which is no choice of the user's. */

@@ -1,13 +1,15 @@
 <script lang="ts">
   import ArrowUp from "@lucide/svelte/icons/arrow-up";
-  import ImagePlus from "@lucide/svelte/icons/image-plus";
+  import Paperclip from "@lucide/svelte/icons/paperclip";
   import Square from "@lucide/svelte/icons/square";
   import { shell } from "../app/shell.svelte";
   import type { ModelInfo } from "../bindings";
   import Banner from "../controls/Banner.svelte";
   import ChatControls from "./ChatControls.svelte";
+  import DraftFiles from "./DraftFiles.svelte";
   import DraftImages from "./DraftImages.svelte";
   import DraftNotes from "./DraftNotes.svelte";
+  import FileRemedies from "./FileRemedies.svelte";
   import UnseenImages from "./UnseenImages.svelte";
   import { chat, type OpenChat } from "./chat.svelte";
   import { Meter } from "./meter.svelte";
@@ -83,21 +85,22 @@
       text="This chat’s model, {picked}, is no longer here. Choose another above to go on."
     />
   {/if}
+  <FileRemedies {draft} used={meter.used} />
   <ChatControls {view} {models} />
   <div class="box">
     {#if draft.images.length > 0}<DraftImages {draft} tokens={meter.imageTokens} />{/if}
+    {#if draft.files.length > 0}<DraftFiles {draft} />{/if}
     <div class="line">
       <button
         class="icon-button"
-        aria-label="Attach images"
-        title="Attach images"
+        aria-label="Attach files"
+        title="Attach images, documents, recordings or videos"
         onclick={() => picker.click()}
       >
-        <ImagePlus size={17} />
+        <Paperclip size={17} />
       </button>
       <input
         type="file"
-        accept="image/*"
         multiple
         hidden
         data-testid="image-picker"

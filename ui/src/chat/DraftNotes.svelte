@@ -14,8 +14,8 @@
 
 <div class="inline caption notes">
   <p class="grow" role="status">
-    {#if draft.sending && draft.images.some(({ id }) => id === null)}
-      The message will be sent once its images are read.
+    {#if draft.sending && draft.isReading}
+      The message will be sent once its attachments are read.
     {:else if model}
       {model.state === "unloaded" ? "The model loads when you send" : STATE_LABELS[model.state]}
     {/if}

@@ -1,6 +1,6 @@
 <!-- Takes drops anywhere in the window: as native events on Linux, as HTML5 events on macOS. -->
 <script lang="ts">
-  import ImagePlus from "@lucide/svelte/icons/image-plus";
+  import FilePlus from "@lucide/svelte/icons/file-plus";
   import { onMount } from "svelte";
   import { shell } from "../app/shell.svelte";
   import { events } from "../bindings";
@@ -55,7 +55,10 @@
 />
 
 {#if hoveringNatively || enteredElements > 0}
-  <div><ImagePlus size={40} strokeWidth={1.25} />Drop images to add them to the chat</div>
+  <div>
+    <FilePlus size={40} strokeWidth={1.25} />Drop images, documents, recordings or videos to add
+    them to the chat
+  </div>
 {/if}
 
 <style>

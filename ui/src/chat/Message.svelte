@@ -3,6 +3,7 @@
   import Pencil from "@lucide/svelte/icons/pencil";
   import type { Exchange } from "../bindings";
   import IconButton from "../controls/IconButton.svelte";
+  import SentFile from "./SentFile.svelte";
   import Thumbnail from "./Thumbnail.svelte";
   import Versions from "./Versions.svelte";
   import { chat, type OpenChat } from "./chat.svelte";
@@ -27,6 +28,9 @@
 </script>
 
 <div class="message">
+  {#each exchange.files as file (file)}
+    <SentFile id={file} withholdsPictures={exchange.withholds_images} />
+  {/each}
   {#if exchange.images.length > 0}
     <div class="images">
       {#each exchange.images as image (image)}
@@ -59,7 +63,8 @@
         <button
           class="button primary"
           data-testid="resend"
-          disabled={!idle || (!edited.trim() && exchange.images.length === 0)}>Send</button
+          disabled={!idle ||
+            (!edited.trim() && exchange.images.length + exchange.files.length === 0)}>Send</button
         >
       </div>
     </form>

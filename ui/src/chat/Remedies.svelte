@@ -68,6 +68,7 @@
   });
 
   const text = $derived.by(() => {
+    if (blind) return failure.message.replace(" with `text_only`", "");
     if (kvBits) return failure.message.replace(KV_ADVICE, "");
     if (!isFull || !failed || !limit || /summary/.test(failure.message)) return failure.message;
     const what = hasEarlierTurns

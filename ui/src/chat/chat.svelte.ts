@@ -39,11 +39,12 @@ class Chats {
   }
 
   get hasUnseenImages(): boolean {
-    return !!this.open?.draft.images.length && this.model?.kind === "llm";
+    return !!this.open?.draft.hasImages && this.model?.kind === "llm";
   }
 
   get canSend(): boolean {
-    if (!this.open || !this.model || this.hasUnseenImages) return false;
+    if (!this.open || !this.model || this.hasUnseenImages || this.open.draft.hasUnreadFiles)
+      return false;
     return !this.open.draft.empty && !this.open.draft.sending && !this.open.view.busy;
   }
 
@@ -104,7 +105,7 @@ class Chats {
     // A new chat would not be among the results.
     if (!view.chat.title) this.search = "";
     await draft.send(
-      () => draft.images.length === 0 || findModel(model)?.kind === "vlm",
+      () => !draft.hasUnreadFiles && (!draft.hasImages || findModel(model)?.kind === "vlm"),
       async () => {
         // A model may have been picked a moment ago.
         await view.refresh();

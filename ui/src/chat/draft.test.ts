@@ -1,6 +1,6 @@
 import { beforeEach, expect, test, vi } from "vitest";
-import { commands, type Attachment } from "../bindings";
-import { deferred, image } from "../testing/fixtures";
+import { commands, type Attached, type Attachment } from "../bindings";
+import { deferred, image, pdf } from "../testing/fixtures";
 import { Draft } from "./draft.svelte";
 
 vi.mock("./files");
@@ -33,18 +33,19 @@ test("waits for every image, and sends them in order to its own chat", async () 
     type: "send",
     text: "Look",
     images: [1, 2],
+    files: [],
   });
   expect(draft.empty).toBe(true);
 });
 
 test("an image that fails holds the message back once, and says why", async () => {
-  const { draft, reads, send } = draftReading("a.txt");
+  const { draft, reads, send } = draftReading("a.png");
   reads[0].reject({ code: "invalid_image", message: "Not an image." });
   await send();
   expect([draft.text, draft.images, draft.problems]).toEqual([
     "Look",
     [],
-    ["a.txt: Not an image."],
+    ["a.png: Not an image."],
   ]);
   await send();
   expect(commands.actOnChat).toHaveBeenCalledOnce();
@@ -69,4 +70,22 @@ test("a message that cannot be stored stays, and so does what is typed as one is
   });
   await send();
   expect(draft.text).toBe("And");
+});
+
+test("files are sent in the order given, whichever is read first", async () => {
+  const { draft, send } = draftReading();
+  const reads = [deferred<Attached>(), deferred<Attached>()];
+  vi.mocked(commands.attachIncoming).mockImplementation((_, number) => reads[number].promise);
+  draft.addDropped([0, 1].map((number) => ({ number, name: `${number}.pdf` })));
+  expect(draft.hasImages).toBe(false);
+  reads[1].resolve({ kind: "file", attachment: pdf(4) });
+  setTimeout(() => reads[0].resolve({ kind: "file", attachment: pdf(5) }));
+  await send();
+  expect(commands.actOnChat).toHaveBeenCalledWith(7, {
+    type: "send",
+    text: "Look",
+    images: [],
+    files: [5, 4],
+  });
+  expect(draft.empty).toBe(true);
 });

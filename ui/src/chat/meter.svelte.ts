@@ -41,6 +41,20 @@ export class Meter {
       return () => clearTimeout(timer);
     });
 
+    $effect(() => {
+      void variant;
+      const name = isKnown && picked;
+      let isCurrent = true;
+      for (const file of draft.files.filter(({ info }) => info)) {
+        // If it cannot be counted, sending it says why.
+        const counted = name
+          ? commands.fileCost(name, file.id).catch(() => null)
+          : Promise.resolve(null);
+        void counted.then((cost) => isCurrent && (file.cost = cost));
+      }
+      return () => (isCurrent = false);
+    });
+
     let countedFor = "";
     $effect(() => {
       const ids = draft.imageIds;
@@ -55,7 +69,8 @@ export class Meter {
     const growing = view.live?.find(({ reply }) => reply.model === chat.picked)?.context_tokens;
     const history = growing || this.#history.value;
     const images = draft.imageIds.reduce((sum, id) => sum + (this.imageTokens[id] ?? 0), 0);
-    return history === null ? null : history + (this.#text.value ?? 0) + images;
+    const files = draft.files.reduce((sum, file) => sum + (file.cost?.tokens ?? 0), 0);
+    return history === null ? null : history + (this.#text.value ?? 0) + images + files;
   }
 
   async #countImages(model: string, ids: number[]): Promise<void> {

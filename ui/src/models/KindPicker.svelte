@@ -11,6 +11,7 @@
     vlm: { label: "VLM", help: `Text and images, for ${formatBytes(model.tower_bytes)} more` },
     embedding: { label: "Embedding", help: "Turns text into vectors" },
     reranker: { label: "Reranker", help: "Scores documents against a query" },
+    speech: { label: "Speech", help: "Transcribes recordings" },
   });
   const detection = $derived(`Detected as ${KINDS[model.detected_kind].label}. ${model.detection}`);
   const choices: { kind: Kind | null; label: string; help: string }[] = $derived([

@@ -40,6 +40,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     fields: [
       {
         key: "max_context_window",
+        suits: ({ kind }) => kind !== "speech",
         range: [2, LARGEST_WHOLE],
         type: "whole",
         label: "Context window",
@@ -74,7 +75,7 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
       },
       {
         key: "truncate",
-        suits: (model) => !canChat(model),
+        suits: ({ kind }) => kind === "embedding" || kind === "reranker",
         type: "flag",
         label: "Truncate long inputs",
         hint: "Cuts them to fit, instead of refusing them",

@@ -14,6 +14,7 @@ export const FILTERS = {
   llm: { label: "LLMs", keeps: ({ kind }) => kind === "llm" },
   embedding: { label: "Embedding", keeps: ({ kind }) => kind === "embedding" },
   reranker: { label: "Rerankers", keeps: ({ kind }) => kind === "reranker" },
+  speech: { label: "Speech", keeps: ({ kind }) => kind === "speech" },
   failed: { label: "Failed", keeps: ({ state }) => state === "failed" },
   missing: { label: "Missing", keeps: ({ state }) => state === "missing" },
 } satisfies Record<string, Filter>;

@@ -1,4 +1,4 @@
-import type { Attachment, ModelInfo, ModelSettings, ModelState } from "../bindings";
+import type { Attachment, FileInfo, ModelInfo, ModelSettings, ModelState } from "../bindings";
 
 export const INHERIT_ALL: ModelSettings = {
   model_type_override: null,
@@ -55,6 +55,17 @@ export function model(id: string, state: ModelState): ModelInfo {
 
 export function image(id: number): Attachment {
   return { id, name: `${id}.png`, width: 1, height: 1, thumbnail: "data:," };
+}
+
+export function pdf(id: number): FileInfo {
+  const outline = { size_bytes: 1, pages: 1, seconds: null, has_pictures: false, has_sound: false };
+  return {
+    id,
+    name: `${id}.pdf`,
+    outline,
+    choice: { pages: null, is_text_only: false },
+    transcript: null,
+  };
 }
 
 /** A promise that the test settles when it chooses. */

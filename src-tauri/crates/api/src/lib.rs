@@ -4,13 +4,16 @@
 mod access;
 mod anthropic;
 mod args;
+mod attachments;
+mod audio;
 mod benchmarks;
 mod blocks;
 mod body;
 mod common;
 mod error;
 mod fields;
-mod images;
+mod files;
+mod form;
 mod metrics;
 mod models;
 mod ollama;
@@ -42,7 +45,7 @@ pub use server::{Server, termination};
 #[derive(Default)]
 struct Policy {
     access: Arc<access::Access>,
-    images: Arc<images::ImagePolicy>,
+    images: Arc<attachments::ImagePolicy>,
 }
 
 #[derive(Clone)]
@@ -51,6 +54,7 @@ struct Shared {
     policy: Arc<parking_lot::Mutex<Policy>>,
     request_log: request_log::RequestLog,
     responses: responses::Store,
+    files: files::Store,
 }
 
 impl FromRef<Shared> for Pool {
@@ -62,6 +66,12 @@ impl FromRef<Shared> for Pool {
 impl FromRef<Shared> for responses::Store {
     fn from_ref(shared: &Shared) -> Self {
         shared.responses.clone()
+    }
+}
+
+impl FromRef<Shared> for files::Store {
+    fn from_ref(shared: &Shared) -> Self {
+        shared.files.clone()
     }
 }
 
@@ -86,6 +96,10 @@ fn routes(shared: Shared) -> Router {
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/embeddings", post(retrieval::embed))
         .route("/v1/rerank", post(retrieval::rerank))
+        .route("/v1/audio/transcriptions", post(audio::transcribe))
+        .route("/v1/audio/translations", post(audio::translate))
+        .route("/v1/files", get(files::list).post(files::upload))
+        .route("/v1/files/{id}", get(files::read).delete(files::delete))
         .route("/tokenize", post(tokenize::encode))
         .route("/detokenize", post(tokenize::decode))
         .merge(ollama::routes())

@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::access::Access;
-use crate::images::ImagePolicy;
+use crate::attachments::ImagePolicy;
 use crate::{Policy, RequestRecord, ServeArgs, Shared};
 
 /// A listener that was told to stop gives its port up a moment later.
@@ -84,6 +84,7 @@ impl Server {
                 policy: Arc::default(),
                 request_log: Default::default(),
                 responses: Default::default(),
+                files: Default::default(),
             },
             args: args.clone(),
             state: Mutex::new(State { settings, host: args.host.clone(), ..State::default() }),

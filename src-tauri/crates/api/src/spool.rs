@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Seek, Write};
 
-use perch_pool::{Code, Failure, Pool, Result};
+use perch_pool::{AttachedFile, Code, Failure, Pool, Result};
 use tempfile::SpooledTempFile;
 
 /// What stays in RAM is this fraction of the ceiling, so that a full queue takes little of it.
@@ -29,6 +29,11 @@ impl Spool {
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.1 += bytes.len() as u64;
         self.0.write_all(bytes).map_err(unbuffered)
+    }
+
+    pub fn into_file(mut self, name: &str) -> Result<AttachedFile> {
+        self.0.rewind().map_err(unbuffered)?;
+        Ok(AttachedFile::from_reader(self.0, name)?)
     }
 
     pub fn into_bytes(mut self) -> Result<Vec<u8>> {

@@ -25,7 +25,7 @@ pub(crate) enum Task {
     /// `Flush`, `Clear` and `ClearKinds` signal that they are done by dropping the sender.
     Flush(Sender<()>),
     Clear(Sender<()>),
-    ClearKinds([crate::Kind; 2], Sender<()>),
+    ClearKinds(&'static [crate::Kind], Sender<()>),
     Rescan,
     Busy(bool),
     Wake,

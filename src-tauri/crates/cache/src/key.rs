@@ -36,6 +36,8 @@ pub enum Kind {
     Features,
     /// The hash of an image file's pixels.
     Identity,
+    /// What was read from an attached file: a document's text, a picture of it, or a transcript.
+    Attachment,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -70,8 +72,14 @@ impl Label {
         let (kind, rest) = bytes.split_first()?;
         let (parent, symbols) = rest.split_first_chunk()?;
         Some(Self {
-            kind: *[Kind::Block, Kind::Checkpoint, Kind::Features, Kind::Identity]
-                .get(usize::from(*kind))?,
+            kind: *[
+                Kind::Block,
+                Kind::Checkpoint,
+                Kind::Features,
+                Kind::Identity,
+                Kind::Attachment,
+            ]
+            .get(usize::from(*kind))?,
             parent: Key(*parent),
             symbols: symbols.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect(),
         })

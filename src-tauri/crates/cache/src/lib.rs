@@ -167,7 +167,7 @@ impl Cache {
         }
     }
 
-    /// Stores an image's entry. `fill` appends `bytes` bytes; if it does not, nothing is stored.
+    /// Stores an entry for an image or an attachment. `fill` appends `bytes` bytes; if it does not, nothing is stored.
     pub fn put(&self, label: Label, bytes: u64, fill: impl FnOnce(&mut Vec<u8>)) {
         let rank = self.0.index.lock().stamp();
         self.store(label, rank, bytes, fill);
@@ -221,11 +221,13 @@ impl Cache {
     }
 
     pub fn clear_prefixes(&self) {
-        self.ask(|done| Task::ClearKinds([Kind::Block, Kind::Checkpoint], done));
+        self.ask(|done| Task::ClearKinds(&[Kind::Block, Kind::Checkpoint], done));
     }
 
     pub fn clear_images(&self) {
-        self.ask(|done| Task::ClearKinds([Kind::Features, Kind::Identity], done));
+        self.ask(|done| {
+            Task::ClearKinds(&[Kind::Features, Kind::Identity, Kind::Attachment], done)
+        });
     }
 
     fn ask(&self, task: fn(mpsc::Sender<()>) -> Task) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use perch_checkpoint::{Stamp, has_extension, read_json};
+use perch_checkpoint::{NPZ_FILE, Stamp, has_extension, is_whisper, read_json};
 
 use crate::revision::{preferred, revision_of};
 
@@ -83,12 +83,14 @@ fn visit(dir: &Path, depth: usize) -> Vec<Found> {
 /// A `config.json` that cannot be read may be a model's, and one that names no architecture is not.
 pub(crate) fn has_model_config(dir: &Path) -> bool {
     read_json(&dir.join("config.json")).map_or(true, |config| {
-        config.is_some_and(|own| own.get("model_type").or(own.get("architectures")).is_some())
+        config.is_some_and(|own| {
+            own.get("model_type").or(own.get("architectures")).is_some() || is_whisper(&own)
+        })
     })
 }
 
 fn is_complete(dir: &Path) -> bool {
-    has_extension(dir, "safetensors") && has_model_config(dir)
+    (has_extension(dir, "safetensors") || dir.join(NPZ_FILE).exists()) && has_model_config(dir)
 }
 
 /// Whether the folder means to be a model, even one that Perch cannot run.

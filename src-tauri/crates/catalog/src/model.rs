@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use perch_cache::Key;
 use perch_checkpoint::{
-    Checkpoint, Detection, Error, Stamp, decode_text, fingerprint, is_classifier, read_config,
-    read_json, sentence,
+    Checkpoint, Detection, Error, Stamp, decode_text, family_of, fingerprint, is_classifier,
+    is_whisper, read_config, read_json, sentence,
 };
 use perch_models::{Blueprint, Costs, DeviceKind, DraftBlueprint, Precision};
 use perch_settings::{Kind, ModelSettings};
@@ -143,7 +143,10 @@ impl Model {
         let is_encoder =
             blueprint.as_ref().is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
         let mut detected_kind = if detection.has_tower { Kind::Vlm } else { Kind::Llm };
-        if let Some((kind, reason)) = retrieval_kind(&dir, &name, &config, is_encoder) {
+        if is_whisper(&config) {
+            (detected_kind, detection.reason) =
+                (Kind::Speech, "The config describes a Whisper.".into());
+        } else if let Some((kind, reason)) = retrieval_kind(&dir, &name, &config, is_encoder) {
             (detected_kind, detection.reason) = (kind, reason.into());
         }
         let obstacle = match &blueprint {
@@ -161,7 +164,7 @@ impl Model {
                 .join("tokenizer.json")
                 .metadata()
                 .map_or(0, |file| file.len()),
-            family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
+            family: format!("{:.60}", family_of(&config)),
             quantization: quantization(&config),
             defaults: defaults(&dir, &config, window),
             blueprint: blueprint.map(Arc::new).map_err(sentence),
@@ -267,11 +270,16 @@ impl Model {
     }
 
     pub fn can_be(&self, kind: Kind) -> bool {
-        let is_encoder = self
-            .blueprint
-            .as_ref()
-            .is_ok_and(|blueprint| matches!(blueprint.costs, Costs::Encoder(_)));
-        kind == self.detected_kind || !is_encoder && (kind != Kind::Vlm || self.detection.has_tower)
+        let is_language_model = match &self.blueprint {
+            Ok(blueprint) => matches!(blueprint.costs, Costs::Decoder(_)),
+            Err(_) => self.detected_kind != Kind::Speech,
+        };
+        match kind {
+            _ if kind == self.detected_kind => true,
+            Kind::Speech => false,
+            Kind::Vlm => is_language_model && self.detection.has_tower,
+            Kind::Llm | Kind::Embedding | Kind::Reranker => is_language_model,
+        }
     }
 
     /// No override can make a model what its files are not.

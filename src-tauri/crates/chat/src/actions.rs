@@ -16,6 +16,8 @@ pub enum Action {
     Send {
         text: String,
         images: Vec<u32>,
+        #[serde(default)]
+        files: Vec<u32>,
     },
     Edit {
         message: u32,
@@ -75,11 +77,13 @@ impl Chats {
 
     async fn apply(&self, chat: u32, action: Action) -> Result<()> {
         match action {
-            Action::Send { text, images } if text.trim().is_empty() && images.is_empty() => {
+            Action::Send { text, images, files }
+                if text.trim().is_empty() && images.is_empty() && files.is_empty() =>
+            {
                 Err(Code::InvalidRequest.because("The message is empty."))
             }
-            Action::Send { text, images } => {
-                self.ask(chat, NewMessage::Next { text, images }).await
+            Action::Send { text, images, files } => {
+                self.ask(chat, NewMessage::Next { text, images, files }).await
             }
             Action::Edit { message, text } => {
                 self.ask(chat, NewMessage::Edit { of: message, text }).await
@@ -127,7 +131,9 @@ impl Chats {
             }
             Action::Delete => {
                 self.stop(chat);
-                self.stored(move |history| history.delete(chat)).await
+                self.stored(move |history| history.delete(chat)).await?;
+                self.0.files_deleted.send_replace(());
+                Ok(())
             }
         }
     }

@@ -3,6 +3,7 @@
 
 mod actions;
 mod calls;
+mod files;
 mod images;
 mod live;
 mod prompt;
@@ -21,6 +22,7 @@ use specta::Type;
 
 pub use actions::{Action, Remedy};
 pub use calls::Approval;
+pub use files::Attached;
 pub use live::LiveReply;
 
 use self::live::Run;
@@ -61,6 +63,8 @@ struct Shared {
     /// By chat.
     runs: Mutex<HashMap<u32, Run>>,
     in_view: Mutex<Option<u32>>,
+    /// Tells transcriptions that their files may be gone.
+    files_deleted: tokio::sync::watch::Sender<()>,
     on_change: Box<dyn Fn(Change) + Send + Sync>,
 }
 
@@ -91,6 +95,7 @@ impl Chats {
             history: Mutex::new(history),
             runs: Mutex::default(),
             in_view: Mutex::default(),
+            files_deleted: Default::default(),
             on_change: Box::new(on_change),
         })))
     }

@@ -87,7 +87,14 @@ impl Chats {
             let images =
                 if with_images && !exchange.withholds_images { &exchange.images[..] } else { &[] };
             has_images |= !images.is_empty();
-            let parts = self.parts(images, &exchange.text).await?;
+            let mut parts = Vec::new();
+            for &id in &exchange.files {
+                let (mut file, outline) = self.file(id).await?;
+                file.options.is_text_only |= !with_images || exchange.withholds_images;
+                has_images |= outline.has_pictures && !file.options.is_text_only;
+                parts.push(Part::File(Box::new(file)));
+            }
+            parts.extend(self.parts(images, &exchange.text).await?);
             match messages.last_mut() {
                 // Its reply was stopped before the first word.
                 Some(last) if last.role == Role::User => {

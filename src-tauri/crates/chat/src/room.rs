@@ -109,7 +109,8 @@ fn transcript(exchanges: &[Exchange]) -> String {
     let mut lines = Vec::new();
     for exchange in exchanges.iter().filter(|own| !own.was_refused()) {
         lines.push(format!(
-            "User: {}{}",
+            "User: {}{}{}",
+            "[a file] ".repeat(exchange.files.len()),
             "[an image] ".repeat(exchange.images.len()),
             exchange.text
         ));

@@ -20,6 +20,17 @@ pub fn is_classifier(config: &serde_json::Value) -> bool {
         .is_some_and(|name| name.ends_with("ForSequenceClassification"))
 }
 
+/// Whether the config describes a Whisper. Early MLX conversions name no `model_type`.
+pub fn is_whisper(config: &serde_json::Value) -> bool {
+    config["model_type"] == "whisper"
+        || config["model_type"].is_null() && config["n_audio_state"].is_number()
+}
+
+/// The config's `model_type`, for display.
+pub fn family_of(config: &serde_json::Value) -> &str {
+    config["model_type"].as_str().unwrap_or(if is_whisper(config) { "whisper" } else { "unknown" })
+}
+
 impl Checkpoint {
     pub fn detect(&self) -> Detection {
         let described = self.config["vision_config"].is_object();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::modules::{self, MODULE_CONFIG, MODULE_WEIGHTS};
 use crate::{SIDE_TABLE_FILE, shards};
 
-const CONFIGS: [&str; 15] = [
+const CONFIGS: [&str; 16] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -19,6 +19,7 @@ const CONFIGS: [&str; 15] = [
     "chat_template.json",
     "processor_config.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

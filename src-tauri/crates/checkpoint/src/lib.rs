@@ -6,6 +6,7 @@ mod detect;
 mod files;
 mod json;
 mod modules;
+mod npz;
 mod pooling;
 mod shards;
 mod stamp;
@@ -19,9 +20,10 @@ use serde_json::{Map, Value};
 
 pub use config::{Section, quant_method};
 pub use dense::{DenseActivation, DenseModule};
-pub use detect::{Detection, is_classifier};
+pub use detect::{Detection, family_of, is_classifier, is_whisper};
 pub use files::{files_in_use, fingerprint};
 pub use json::{decode_text, plain_cause, read_json};
+pub use npz::NPZ_FILE;
 pub use pooling::{Pooling, SentenceSettings};
 pub use safetensors::Dtype;
 pub use shards::has_extension;
@@ -84,11 +86,15 @@ pub fn read_config(dir: &Path) -> Result<Value> {
     }
 }
 
-/// The image processor's settings, which may be spread over two files.
+/// The image processor's settings, which may be spread over two files, with the video processor's
+/// under `video_processor`.
 pub fn read_processor_config(dir: &Path) -> Result<Value> {
     let processor = read_json(&dir.join("processor_config.json"))?.unwrap_or_default();
     let preprocessor = read_json(&dir.join("preprocessor_config.json"))?.unwrap_or_default();
-    let sources = [&processor, &preprocessor, &processor["image_processor"]];
+    // Images do not depend on it, so a fault in it is no reason to refuse them.
+    let video = read_json(&dir.join("video_preprocessor_config.json")).ok().flatten();
+    let video = serde_json::json!({"video_processor": video.unwrap_or_default()});
+    let sources = [&video, &processor, &preprocessor, &processor["image_processor"]];
     let fields = sources.into_iter().filter_map(Value::as_object).flat_map(Map::clone);
     Ok(Value::Object(fields.filter(|(_, value)| !value.is_null()).collect()))
 }

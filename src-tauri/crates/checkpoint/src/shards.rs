@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path};
 
-use crate::{Error, Result, read_json};
+use crate::{Error, NPZ_FILE, Result, read_json};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
@@ -45,10 +45,14 @@ pub(crate) fn find(dir: &Path) -> Result<Shards> {
     if let Some(file) = missing.first() {
         return Err(Error::Unfinished(format!("{file} is missing")));
     }
+    let has_npz = names.contains(NPZ_FILE);
     let loose: BTreeSet<_> = names
         .into_iter()
         .filter(|name| name.ends_with(".safetensors") && !name.starts_with("adapter"))
         .collect();
+    if loose.is_empty() && has_npz {
+        return unindexed([NPZ_FILE.to_owned()].into());
+    }
     if loose.is_empty() {
         return Err(
             foreign_format(dir).unwrap_or(Error::Unfinished("there are no weight files".into()))

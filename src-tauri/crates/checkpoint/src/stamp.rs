@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// Shards may sit in a subfolder.
 const DEPTH: usize = 2;
-const EXTENSIONS: [&str; 5] = ["safetensors", "json", "jinja", "gguf", "bin"];
+const EXTENSIONS: [&str; 6] = ["safetensors", "npz", "json", "jinja", "gguf", "bin"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Stamp {

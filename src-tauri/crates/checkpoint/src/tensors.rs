@@ -12,7 +12,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
-use crate::{Error, Result, modules, shards};
+use crate::{Error, NPZ_FILE, Result, modules, npz, shards};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -25,8 +25,8 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub bytes: usize,
-    file: Arc<Path>,
-    offset: u64,
+    pub(crate) file: Arc<Path>,
+    pub(crate) offset: u64,
 }
 
 impl Tensor {
@@ -75,7 +75,8 @@ impl Tensors {
         let shards = shards::find(dir)?;
         let mut tensors = BTreeMap::new();
         for file in &shards.files {
-            for (name, tensor) in read_header(&dir.join(file))? {
+            let read = if file == NPZ_FILE { npz::read_headers } else { read_header };
+            for (name, tensor) in read(&dir.join(file))? {
                 if shards.owners.get(&name) == Some(file) || !tensors.contains_key(&name) {
                     tensors.insert(name, tensor);
                 }

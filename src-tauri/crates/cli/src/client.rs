@@ -1,7 +1,10 @@
 //! Talks to a Perch over its HTTP API, so that there is one ledger however many terminals chat.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use perch_pool::{Home, Instance};
+use reqwest::multipart::Form;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde_json::Value;
 
@@ -61,28 +64,52 @@ impl Client {
         Ok(entry)
     }
 
+    /// Gives the file's id.
+    pub async fn upload(&self, file: &Path) -> Result<Value> {
+        let form = Form::new().file("file", file).await?;
+        let answer = send(self.request(Method::POST, &["v1", "files"]).multipart(form)).await?;
+        Ok(answer.json::<Value>().await?["id"].take())
+    }
+
     /// Calls `on_chunk` with each event of the stream that answers a POST.
     pub async fn stream(
         &self,
         path: &[&str],
         body: &Value,
-        mut on_chunk: impl FnMut(&Value) -> Result<()>,
+        on_chunk: impl FnMut(&Value) -> Result<()>,
     ) -> Result<()> {
-        let mut response = send(self.request(Method::POST, path).json(body)).await?;
-        let mut unread = Vec::new();
-        while let Some(bytes) = response.chunk().await.context("Perch stopped answering")? {
-            unread.extend(bytes);
-            while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-                let line: Vec<u8> = unread.drain(..=end).collect();
-                match line.trim_ascii().strip_prefix(b"data: ") {
-                    Some(b"[DONE]") => return Ok(()),
-                    Some(data) => on_chunk(&without_error(serde_json::from_slice(data)?)?)?,
-                    None => {}
-                }
+        read_events(self.request(Method::POST, path).json(body), on_chunk).await
+    }
+
+    /// The same, for a form.
+    pub async fn stream_form(
+        &self,
+        path: &[&str],
+        form: Form,
+        on_chunk: impl FnMut(&Value) -> Result<()>,
+    ) -> Result<()> {
+        read_events(self.request(Method::POST, path).multipart(form), on_chunk).await
+    }
+}
+
+async fn read_events(
+    request: RequestBuilder,
+    mut on_chunk: impl FnMut(&Value) -> Result<()>,
+) -> Result<()> {
+    let mut response = send(request).await?;
+    let mut unread = Vec::new();
+    while let Some(bytes) = response.chunk().await.context("Perch stopped answering")? {
+        unread.extend(bytes);
+        while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+            let line: Vec<u8> = unread.drain(..=end).collect();
+            match line.trim_ascii().strip_prefix(b"data: ") {
+                Some(b"[DONE]") => return Ok(()),
+                Some(data) => on_chunk(&without_error(serde_json::from_slice(data)?)?)?,
+                None => {}
             }
         }
-        bail!("Perch stopped before the reply was complete")
     }
+    bail!("Perch stopped before the reply was complete")
 }
 
 async fn send(request: RequestBuilder) -> Result<Response> {
@@ -97,7 +124,13 @@ async fn send(request: RequestBuilder) -> Result<Response> {
 
 fn without_error(body: Value) -> Result<Value> {
     match body["error"]["message"].as_str() {
-        Some(message) => Err(anyhow!(crate::printable(message))),
+        Some(message) => {
+            // The API names its own fields, and here they are flags.
+            let message = message
+                .replace("with `text_only`", "with --text-only")
+                .replace("fewer `pages`", "fewer --pages");
+            Err(anyhow!(crate::printable(&message)))
+        }
         None => Ok(body),
     }
 }

@@ -15,6 +15,7 @@ mod remove;
 mod serve;
 mod session;
 mod show;
+mod transcribe;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -41,6 +42,8 @@ enum Command {
     Serve(serve::Args),
     /// Chat in the terminal
     Chat(chat::Args),
+    /// Write down what is said in a recording or a video
+    Transcribe(transcribe::Args),
     /// Start a coding agent on a local model
     Launch(launch::Args),
     /// List the models that Perch finds
@@ -116,6 +119,7 @@ async fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(home, args).await,
         Command::Chat(args) => chat::run(&home, args).await,
+        Command::Transcribe(args) => transcribe::run(&home, args).await,
         Command::Launch(args) => launch::run(&home, args).await,
         Command::Models(args) => models::run(&home, args).await,
         Command::Ps(args) => loaded::list(&home, args).await,
@@ -140,7 +144,11 @@ fn print_completions(shell: Shell) -> Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
+#[global_allocator]
+static ALLOCATOR: perch_pool::CappedAllocator = perch_pool::CappedAllocator;
+
 fn main() -> Result<ExitCode> {
+    perch_pool::serve_reader_if_asked();
     perch_benchmarks::self_check_if_asked();
     let command = Cli::parse_from(chat::repeat_image_flag(std::env::args_os())).command;
     let runtime = tokio::runtime::Runtime::new()?;

@@ -8,12 +8,14 @@ use tokio::sync::oneshot;
 
 use crate::embedding::EmbeddingReply;
 use crate::job::Client;
+use crate::speech::{SpeechJob, SpeechReply};
 use crate::{EmbeddingJob, Job, load};
 
 pub(crate) enum Command {
     Load(load::Request),
     Generate(Box<Job>, Client),
     Embed(EmbeddingJob, EmbeddingReply),
+    Transcribe(SpeechJob, SpeechReply),
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
     WaitUntilFreed(oneshot::Sender<()>),

@@ -37,6 +37,7 @@ fn chunk_tokens(costs: &Costs) -> usize {
     match costs {
         Costs::Decoder(costs) => costs.chunk_tokens(0),
         Costs::Encoder(costs) => costs.chunk_tokens(),
+        Costs::Speech(costs) => costs.context_window(),
     }
 }
 
@@ -61,6 +62,7 @@ pub fn embedding_bytes(passages: &[Passage], costs: &Costs) -> u64 {
         let lengths = passages[batch.clone()].iter().map(|passage| passage.tokens.len());
         most = most.max(match costs {
             Costs::Encoder(costs) => costs.batch_bytes(&passages[batch.clone()]),
+            Costs::Speech(costs) => costs.window_bytes(),
             Costs::Decoder(costs) => {
                 let each = |length: usize| {
                     let count = length.min(chunk);

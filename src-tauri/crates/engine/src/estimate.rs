@@ -37,11 +37,10 @@ impl RequestEstimate {
         let largest = views().max().unwrap_or(0);
         // Features are kept only for the views that one chunk can overlap.
         let held_tokens = views().sum::<usize>().min(TextCosts::MAX_CHUNK + 2 * largest);
-        let encodings = prompt
-            .images
-            .iter()
-            .flat_map(|image| image.layout.view_sizes())
-            .filter_map(|size| Some(tower?.encode_bytes(size)));
+        let encodings = prompt.images.iter().flat_map(|image| {
+            let sizes = image.layout.view_sizes().into_iter();
+            sizes.filter_map(|size| Some(tower?.encode_frames_bytes(size, image.layout.frames())))
+        });
         let whole_image = if costs.spec().keeps_images_whole() { largest } else { 0 };
         Self {
             costs: costs.clone(),

@@ -129,6 +129,11 @@ pub struct Stats {
     pub images_encoded: usize,
     /// Attachments that the model got a placeholder for. The engine's caller fills it in.
     pub attachments_omitted: usize,
+    /// Files that had to be parsed or transcribed for this request. The engine's caller fills it in.
+    pub attachments_read: usize,
+    /// What the model was not given of them, in sentences. The engine's caller fills it in.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub attachment_notes: Vec<String>,
     /// Prompt tokens that did not have to be computed.
     pub cached_tokens: usize,
     /// How high its steps were estimated to take MLX's memory, above the level at admission.

@@ -14,6 +14,7 @@ mod sampler;
 mod schedule;
 mod sequence;
 mod speculative;
+mod speech;
 mod status;
 mod step;
 mod supervisor;
@@ -43,6 +44,7 @@ pub use job::{
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
+pub use speech::{SpeechJob, WindowTokens};
 pub use weights::Weights;
 
 use self::command::Command;
@@ -139,6 +141,11 @@ impl Engine {
     /// Returns a vector or scores for each passage. Dropping the future cancels it.
     pub async fn embed(&self, job: EmbeddingJob) -> Result<Vec<Vec<f32>>> {
         self.ask(|reply| Command::Embed(job, reply)).await?
+    }
+
+    /// Dropping the future cancels it.
+    pub async fn transcribe(&self, job: SpeechJob) -> Result<WindowTokens> {
+        self.ask(|reply| Command::Transcribe(job, reply)).await?
     }
 
     /// Compares each custom kernel with its reference implementation in MLX's own operations.

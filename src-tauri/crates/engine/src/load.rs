@@ -8,7 +8,7 @@ use std::sync::Arc;
 use perch_ledger::Reservation;
 use perch_models::{
     Blueprint, Costs, Decoder, DraftBlueprint, Drafter, LoadError, LoadEstimate, Loading,
-    TextEncoder, Tower,
+    SpeechModel, TextEncoder, Tower,
 };
 use tokio::sync::oneshot;
 
@@ -60,12 +60,14 @@ pub(crate) enum Loaded {
     Text(Rc<Decoder>, Rc<RefCell<Timings>>),
     Drafter(Rc<LoadedDrafter>),
     Encoder(Rc<TextEncoder>),
+    Speech(Rc<SpeechModel>),
     Tower(Rc<Tower>),
 }
 
 enum Partial {
     Text(Box<Loading<Decoder>>),
     Encoder(Box<Loading<TextEncoder>>),
+    Speech(Box<Loading<SpeechModel>>),
     Tower(Box<Loading<Tower>>),
     Drafter(Box<Loading<Drafter>>),
 }
@@ -95,12 +97,13 @@ impl Load {
         let Request { source, reservation, progress, .. } = &mut self.request;
         let mut partial = match (self.partial.take(), &*source) {
             (Some(partial), _) => partial,
-            (None, Source::Text(blueprint)) if matches!(blueprint.costs, Costs::Encoder(_)) => {
-                Partial::Encoder(Box::new(blueprint.load_encoder(reservation)?))
-            }
-            (None, Source::Text(blueprint)) => {
-                Partial::Text(Box::new(blueprint.load_text(reservation)?))
-            }
+            (None, Source::Text(blueprint)) => match blueprint.costs {
+                Costs::Decoder(_) => Partial::Text(Box::new(blueprint.load_text(reservation)?)),
+                Costs::Encoder(_) => {
+                    Partial::Encoder(Box::new(blueprint.load_encoder(reservation)?))
+                }
+                Costs::Speech(_) => Partial::Speech(Box::new(blueprint.load_speech(reservation)?)),
+            },
             (None, Source::Tower(blueprint)) => {
                 Partial::Tower(Box::new(blueprint.load_tower(reservation)?))
             }
@@ -111,6 +114,7 @@ impl Load {
         let done = match &mut partial {
             Partial::Text(loading) => loading.step()?,
             Partial::Encoder(loading) => loading.step()?,
+            Partial::Speech(loading) => loading.step()?,
             Partial::Tower(loading) => loading.step()?,
             Partial::Drafter(loading) => loading.step()?,
         };
@@ -126,6 +130,7 @@ impl Load {
                 decoder.prepare_kernels();
                 Loaded::Text(Rc::new(decoder), Rc::default())
             }
+            Partial::Speech(loading) => Loaded::Speech(Rc::new(loading.finish()?)),
             Partial::Tower(loading) => Loaded::Tower(Rc::new(loading.finish()?)),
             Partial::Drafter(loading) => {
                 Loaded::Drafter(Rc::new(LoadedDrafter::new(loading.finish()?)))

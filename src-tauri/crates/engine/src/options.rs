@@ -17,6 +17,7 @@ pub enum Stage {
     Save,
     /// Embedding or reranking.
     Embed,
+    Transcribe,
     /// Each round of the worker's loop that has a running sequence. It is outside any guard, so a
     /// panic in the probe restarts the engine. An error from the probe is ignored.
     Schedule,

@@ -1,10 +1,10 @@
-//! The engine thread's loop. Each round takes one step of a load, an embedding job and a model's
-//! batch, so that no job blocks another.
+//! The engine thread's loop. Each round takes one step of a load, an embedding job, a transcription
+//! and a model's batch, so that no job blocks another.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use perch_cache::Key;
 use perch_ledger::{Reservation, Shortfall};
@@ -18,6 +18,7 @@ use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::options::catch_panic;
 use crate::sequence::{Models, Sequence};
+use crate::speech::{SpeechJob, SpeechReply, SpeechTask};
 use crate::status::restarted;
 use crate::step::Progress;
 use crate::{EngineOptions, Error, Event, Job, Stage, Weights, device, prefix_key, schedule, step};
@@ -37,6 +38,9 @@ pub(crate) struct Worker<'a> {
     outbox: &'a mpsc::Sender<Command>,
     loads: VecDeque<Load>,
     embeddings: VecDeque<EmbeddingTask>,
+    transcriptions: VecDeque<SpeechTask>,
+    /// Until then, chats that have work go without sharing the device with transcriptions.
+    next_transcription: Instant,
     /// Oldest first.
     running: Vec<Sequence>,
     residents: HashMap<u64, Resident>,
@@ -60,6 +64,8 @@ impl<'a> Worker<'a> {
             outbox,
             loads: VecDeque::new(),
             embeddings: VecDeque::new(),
+            transcriptions: VecDeque::new(),
+            next_transcription: Instant::now(),
             running: Vec::new(),
             residents: HashMap::new(),
             headroom,
@@ -78,6 +84,7 @@ impl<'a> Worker<'a> {
                     Command::Load(request) => self.loads.push_back(Load::new(request)),
                     Command::Generate(job, client) => self.start(job, client),
                     Command::Embed(job, reply) => self.start_embedding(job, reply),
+                    Command::Transcribe(job, reply) => self.start_transcription(job, reply),
                     Command::CheckKernels(reply) => drop(reply.send(
                         self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
@@ -109,6 +116,7 @@ impl<'a> Worker<'a> {
             }
             self.advance_load();
             self.advance_embedding();
+            self.advance_transcription();
             self.close_finished();
             self.step_model();
             self.close_finished();
@@ -117,7 +125,7 @@ impl<'a> Worker<'a> {
 
     /// Sleeps if there is nothing to do.
     fn wait_for_command(&mut self, inbox: &mpsc::Receiver<Command>) -> Option<Command> {
-        if !self.loads.is_empty() || !self.embeddings.is_empty() || !self.all_are_blocked() {
+        if !self.loads.is_empty() || self.has_side_jobs() || !self.all_are_blocked() {
             return None;
         }
         let shortfall = self.blocked.drain().find_map(|(_, shortfall)| shortfall);
@@ -143,6 +151,10 @@ impl<'a> Worker<'a> {
 
     fn all_are_blocked(&self) -> bool {
         self.running.iter().all(|sequence| self.blocked.contains_key(&sequence.model()))
+    }
+
+    fn has_side_jobs(&self) -> bool {
+        !self.embeddings.is_empty() || !self.transcriptions.is_empty()
     }
 
     fn forget_cancelled_loads(&mut self) {
@@ -195,7 +207,41 @@ impl<'a> Worker<'a> {
         if matches!(outcome, Ok(false)) {
             return self.embeddings.push_back(task);
         }
-        if self.running.is_empty() && self.embeddings.is_empty() {
+        if self.running.is_empty() && !self.has_side_jobs() {
+            self.headroom.set_buffer_cache(0);
+        }
+        task.close(outcome.map(drop));
+    }
+
+    fn start_transcription(&mut self, job: SpeechJob, reply: SpeechReply) {
+        match self.residents.get(&job.weights.id()).map(|resident| &resident.weights) {
+            Some(Loaded::Speech(model)) => {
+                self.transcriptions.push_back(SpeechTask::new(model.clone(), job, reply));
+            }
+            _ => {
+                drop(job);
+                drop(reply.send(Err(restarted())));
+            }
+        }
+    }
+
+    /// Chats get as much time as each turn took, however short their own steps are.
+    fn advance_transcription(&mut self) {
+        let started = Instant::now();
+        if started < self.next_transcription && !self.all_are_blocked() {
+            return;
+        }
+        let Some(mut task) = self.transcriptions.pop_front() else { return };
+        self.headroom.adjust_buffer_cache(0);
+        let outcome = match task.reply.is_closed() {
+            true => Err(Error::Stopped),
+            false => self.options.guarded(Stage::Transcribe, || task.advance()),
+        };
+        self.next_transcription = Instant::now() + started.elapsed();
+        if matches!(outcome, Ok(false)) {
+            return self.transcriptions.push_back(task);
+        }
+        if self.running.is_empty() && !self.has_side_jobs() {
             self.headroom.set_buffer_cache(0);
         }
         task.close(outcome.map(drop));

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use crate::{Call, CallState, Ending, History, Reply, Result};
+use crate::{Call, CallState, Ending, FileInfo, History, Reply, Result};
 
 const EXPORT_VERSION: u32 = 1;
 
@@ -67,6 +67,7 @@ impl History {
             blocks.extend([
                 "## You".into(),
                 self.pictures(&exchange.images)?,
+                self.file_blocks(&exchange.files)?,
                 closed(&exchange.text),
             ]);
             for reply in [&exchange.reply].into_iter().chain(&exchange.beside) {
@@ -96,6 +97,20 @@ impl History {
         Ok([heading, code_block(&call.arguments), result, self.pictures(&call.images)?])
     }
 
+    /// Each file's name, and its transcript if it has one.
+    fn file_blocks(&self, ids: &[u32]) -> Result<String> {
+        let mut blocks = Vec::new();
+        for &id in ids {
+            let FileInfo { name, choice, transcript, .. } = self.file(id)?.info;
+            let pages = choice.pages.map(|pages| format!(", pages {pages}")).unwrap_or_default();
+            blocks.push(format!("**File: {}**{pages}", escaped(&name)));
+            blocks.extend(
+                transcript.filter(|text| !text.is_empty()).map(|text| code_block(text.trim_end())),
+            );
+        }
+        Ok(blocks.join("\n\n"))
+    }
+
     fn pictures(&self, ids: &[u32]) -> Result<String> {
         let picture = |&id: &u32| {
             self.attachment(id)
@@ -104,13 +119,18 @@ impl History {
         Ok(ids.iter().map(picture).collect::<Result<Vec<_>>>()?.join("\n\n"))
     }
 
-    /// The chosen versions as JSON, with each image's original file.
+    /// The chosen versions as JSON, with each image's original file. Other files are only named.
     pub fn json(&self, id: u32) -> Result<String> {
         let (chat, mut exchanges) = (self.chat(id, usize::MAX)?, Vec::new());
+        let entry = |&id: &u32| {
+            let FileInfo { name, choice, transcript, .. } = self.file(id)?.info;
+            Ok(json!({"name": name, "pages": choice.pages, "transcript": transcript}))
+        };
         for exchange in &chat.exchanges {
             exchanges.push(json!({
                 "text": exchange.text,
                 "images": self.files(&exchange.images)?,
+                "files": exchange.files.iter().map(entry).collect::<Result<Value>>()?,
                 "reply": self.reply_json(&exchange.reply)?,
                 "beside": exchange.beside.as_ref().map(|reply| self.reply_json(reply)).transpose()?,
             }));

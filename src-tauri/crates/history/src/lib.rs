@@ -3,6 +3,7 @@
 
 mod columns;
 mod export;
+mod files;
 mod images;
 mod schema;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod versions;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
+pub use files::{FileChoice, FileInfo, FileOutline, StoredFile};
 pub use types::*;
 pub use versions::{NewMessage, Version};
 
@@ -39,7 +41,8 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-pub struct History(Connection);
+/// With the folder of its attached files.
+pub struct History(Connection, std::path::PathBuf);
 
 fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -56,6 +59,7 @@ impl History {
             "SELECT id, title, updated, is_unseen FROM chats WHERE title != '' AND (?1 = '' OR has_words(?1,
                  title || ' ' || system_prompt || ' ' ||
                  coalesce((SELECT group_concat(text, ' ') FROM messages WHERE chat = chats.id), '') || ' ' ||
+                 coalesce((SELECT group_concat(name, ' ') FROM files WHERE chat = chats.id AND is_sent), '') || ' ' ||
                  coalesce((SELECT group_concat(json_extract(step.value, '$.text'), ' ')
                            FROM replies, json_each(steps) AS step WHERE chat = chats.id), '')))
              ORDER BY updated DESC, id DESC LIMIT ?2",
@@ -135,7 +139,7 @@ impl History {
     }
 
     pub fn withhold_images(&self, chat: u32, withholds: bool) -> Result<()> {
-        let update = "UPDATE messages SET withholds_images = ?2 WHERE chat = ?1 AND withholds_images != ?2 AND images != '[]'";
+        let update = "UPDATE messages SET withholds_images = ?2 WHERE chat = ?1 AND withholds_images != ?2 AND (images != '[]' OR files != '[]')";
         self.0.execute(update, params![chat, withholds])?;
         Ok(())
     }
@@ -181,8 +185,9 @@ impl History {
         )
     }
 
-    /// Deletes the chat and its images.
+    /// Deletes the chat, its images and its files.
     pub fn delete(&self, id: u32) -> Result<()> {
+        self.delete_files("chat = ?1", id)?;
         self.0.execute("DELETE FROM chats WHERE id = ?1", [id])?;
         // Otherwise SQLite's write-ahead log would keep the deleted text.
         Ok(self.0.execute_batch("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")?)

@@ -10,10 +10,11 @@ use rusqlite::{Connection, ErrorCode};
 use crate::{Error, History, Result};
 
 /// Each takes the file from the version of its index to the next.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
     include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
 ];
 
 impl History {
@@ -38,15 +39,18 @@ impl History {
 
     /// A history that is not saved, for when the file cannot be opened.
     pub fn in_memory() -> Result<Self> {
-        Self::prepared(Connection::open_in_memory()?)
+        Self::prepared(
+            Connection::open_in_memory()?,
+            std::env::temp_dir().join("perch-attachments"),
+        )
     }
 
     fn at(path: &Path) -> Result<Self> {
         File::options().create(true).append(true).mode(0o600).open(path)?;
-        Self::prepared(Connection::open(path)?)
+        Self::prepared(Connection::open(path)?, path.with_file_name("attachments"))
     }
 
-    fn prepared(mut connection: Connection) -> Result<Self> {
+    fn prepared(mut connection: Connection, folder: PathBuf) -> Result<Self> {
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if version as usize > MIGRATIONS.len() {
             return Err(Error::Newer(version));
@@ -68,7 +72,7 @@ impl History {
                 (call.get::<String>(0)?.to_lowercase(), call.get::<String>(1)?.to_lowercase());
             Ok(query.split_whitespace().all(|word| text.contains(word)))
         })?;
-        let mut history = Self(connection);
+        let mut history = Self(connection, folder);
         history.close_interrupted()?;
         Ok(history)
     }

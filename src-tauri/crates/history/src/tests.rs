@@ -9,7 +9,7 @@ fn models(count: usize) -> Vec<String> {
 }
 
 fn next(text: &str, images: &[u32]) -> NewMessage {
-    NewMessage::Next { text: text.into(), images: images.into() }
+    NewMessage::Next { text: text.into(), images: images.into(), files: Vec::new() }
 }
 
 fn attach(history: &mut History, chat: u32, bytes: &[u8]) -> u32 {
@@ -51,8 +51,12 @@ fn a_chat_and_its_draft_outlive_their_process() {
         history.add_message(id, &next("Look\n here", &[sent]), &models(1)).unwrap();
     replies[0].steps.push(Step { text: "Half a".into(), ..Step::default() });
     history.put_reply(&replies[0]).unwrap();
-    let draft =
-        Draft { text: "And".into(), images: vec![unsent], edits: [(1, "See".into())].into() };
+    let draft = Draft {
+        text: "And".into(),
+        images: vec![unsent],
+        files: Vec::new(),
+        edits: [(1, "See".into())].into(),
+    };
     history.set_draft(id, &draft).unwrap();
     // As after a kill: nothing is closed.
     std::mem::forget(history);

@@ -141,6 +141,7 @@ impl Tree {
                 id,
                 text: row.get(0)?,
                 images: json(row, 1)?,
+                files: json(row, 4)?,
                 withholds_images: row.get(2)?,
                 recap: row.get(3)?,
                 versions: self.versions(id).iter().map(|own| own.id).collect(),
@@ -149,7 +150,8 @@ impl Tree {
                 reply_versions: versions.iter().map(|own| own.id).collect(),
             })
         };
-        let select = "SELECT text, images, withholds_images, recap FROM messages WHERE id = ?1";
+        let select =
+            "SELECT text, images, withholds_images, recap, files FROM messages WHERE id = ?1";
         Ok(connection.prepare_cached(select)?.query_row([id], exchange)?)
     }
 }

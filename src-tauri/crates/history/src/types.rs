@@ -57,6 +57,9 @@ pub struct Draft {
     pub text: String,
     /// The ids of attachments.
     pub images: Vec<u32>,
+    // A draft that was never saved, or was saved in format 3, has none.
+    #[serde(default)]
+    pub files: Vec<u32>,
     /// The text of each message that is being edited, by the message's id.
     pub edits: BTreeMap<u32, String>,
 }
@@ -68,7 +71,8 @@ pub struct Exchange {
     pub id: u32,
     pub text: String,
     pub images: Vec<u32>,
-    /// The user chose to go on without them.
+    pub files: Vec<u32>,
+    /// The user chose to go on without the images, and without the pictures in the files.
     pub withholds_images: bool,
     /// If set, the model's context starts here, with this summary of what came before. It may be empty.
     pub recap: Option<String>,

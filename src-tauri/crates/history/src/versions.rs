@@ -5,6 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Deserialize;
 
 use crate::columns::{Json, json};
+use crate::files::claim_file;
 use crate::tree::{ReplyNode, Tree, read_reply};
 use crate::{Draft, Error, History, INTERRUPTED, Reply, ReplyFailure, Result, Setback, one_line};
 
@@ -13,8 +14,8 @@ const FIRST_TITLE_LENGTH: usize = 60;
 #[derive(Debug, Clone)]
 pub enum NewMessage {
     /// At the chat's end. It takes the place of the draft.
-    Next { text: String, images: Vec<u32> },
-    /// Another version of a message, with the same images.
+    Next { text: String, images: Vec<u32>, files: Vec<u32> },
+    /// Another version of a message, with the same attachments.
     Edit { of: u32, text: String },
 }
 
@@ -39,20 +40,25 @@ impl History {
         let mut draft: Draft = draft.optional()?.ok_or(Error::Missing("chat"))?;
         let id = |row: &Row| row.get::<_, u32>(0);
         let added = match message {
-            NewMessage::Next { text, images } => {
+            NewMessage::Next { text, images, files } => {
                 let tree = Tree::read(&change, chat)?;
                 let parent =
                     tree.path().last().and_then(|&last| tree.chosen_reply(last)).map(|own| own.id);
                 let names = images.iter().map(|&image| claim_image(&change, chat, image));
+                let names = names.chain(files.iter().map(|&file| claim_file(&change, chat, file)));
                 name_chat(&change, chat, text, &names.collect::<Result<Vec<_>>>()?)?;
                 draft = Draft { edits: draft.edits, ..Draft::default() };
-                let insert = "INSERT INTO messages (chat, parent, text, images) VALUES (?1, ?2, ?3, ?4) RETURNING id";
-                change.query_row(insert, params![chat, parent, text, Json(images)], id)?
+                let insert = "INSERT INTO messages (chat, parent, text, images, files) VALUES (?1, ?2, ?3, ?4, ?5) RETURNING id";
+                change.query_row(
+                    insert,
+                    params![chat, parent, text, Json(images), Json(files)],
+                    id,
+                )?
             }
             NewMessage::Edit { of, text } => {
                 draft.edits.remove(of);
-                let insert = "INSERT INTO messages (chat, parent, text, images, withholds_images, recap)
-                    SELECT chat, parent, ?3, images, withholds_images, recap FROM messages WHERE chat = ?1 AND id = ?2
+                let insert = "INSERT INTO messages (chat, parent, text, images, files, withholds_images, recap)
+                    SELECT chat, parent, ?3, images, files, withholds_images, recap FROM messages WHERE chat = ?1 AND id = ?2
                     RETURNING id";
                 change
                     .query_row(insert, params![chat, of, text], id)
@@ -153,7 +159,7 @@ fn claim_image(change: &Connection, chat: u32, image: u32) -> Result<String> {
         .ok_or(Error::Missing("image"))
 }
 
-/// After its first message, or that message's images.
+/// After its first message, or that message's attachments.
 fn name_chat(change: &Connection, chat: u32, text: &str, images: &[String]) -> Result<()> {
     let title =
         [one_line(text), one_line(&images.join(", "))].into_iter().find(|own| !own.is_empty());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use perch_checkpoint::read_config;
+use perch_checkpoint::{family_of, read_config};
 use perch_models::{Precision, bytes_left_on_disk};
 use serde::Serialize;
 use serde_json::Value;
@@ -109,7 +109,7 @@ impl Hub {
         let loaded = weights.saturating_sub(bytes_left_on_disk(&config));
         let memory_bytes = loaded.saturating_mul(widening(&config, precision));
         Ok(RepoPreview {
-            family: format!("{:.60}", config["model_type"].as_str().unwrap_or("unknown")),
+            family: format!("{:.60}", family_of(&config)),
             has_vision: config["vision_config"].is_object(),
             unsupported,
             size_bytes: transfer::total_bytes(&files),

@@ -27,7 +27,7 @@ pub use outline::Outline;
 pub use overrides::{HubOverride, HubOverrides};
 pub use progress::Download;
 pub use source::{Source, without_hub_host};
-pub use starter::{Starter, starters};
+pub use starter::{Starter, speech_starter, starters};
 
 use self::listing::RemoteFile;
 use self::progress::Progress;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use perch_checkpoint::SIDE_TABLE_FILE;
+use perch_checkpoint::{NPZ_FILE, SIDE_TABLE_FILE};
 use reqwest::StatusCode;
 use reqwest::header::{CONTENT_LENGTH, ETAG};
 use serde_json::Value;
@@ -40,7 +40,7 @@ impl RemoteFile {
 }
 
 fn is_weights(path: &str) -> bool {
-    path.ends_with(".safetensors") || path == SIDE_TABLE_FILE
+    path.ends_with(".safetensors") || [SIDE_TABLE_FILE, NPZ_FILE].contains(&path)
 }
 
 pub(crate) struct Listing {
@@ -64,7 +64,7 @@ impl Repository {
             false => Value::Null,
         };
         let wanted = choose(&names, &index);
-        if !wanted.iter().any(|name| name.ends_with(".safetensors")) {
+        if !wanted.iter().any(|name| name.ends_with(".safetensors") || *name == NPZ_FILE) {
             return Err(failed(format!(
                 "{} has no safetensors weights. Use a safetensors or MLX version of it.",
                 self.source
@@ -158,6 +158,7 @@ fn choose<'a>(names: &BTreeSet<&'a str>, index: &Value) -> Vec<&'a str> {
         Some((_, "safetensors")) if name.contains('/') => is_of_model(name),
         Some((_, "safetensors")) => !index_holds && (name.starts_with("model") || !has_usual),
         Some((_, "json" | "jinja" | "txt")) => is_of_model(name),
+        _ if *name == NPZ_FILE => !names.iter().any(|other| other.ends_with(".safetensors")),
         _ => *name == SIDE_TABLE_FILE,
     };
     names.iter().copied().filter(is_wanted).filter(|name| name.split('/').all(is_plain)).collect()

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use futures_util::{StreamExt, stream};
-use perch_checkpoint::{read_config, read_processor_config, sentence};
+use perch_checkpoint::{NPZ_FILE, is_whisper, read_config, read_processor_config, sentence};
 use perch_models::{check_config, is_drafter_only};
 use tempfile::TempDir;
 
@@ -35,6 +35,8 @@ pub(crate) fn problem_in_configs(dir: &Path, listing: &Listing) -> Option<String
     match checked {
         // It uses the tokenizer of the model that it drafts for.
         Ok(config) if is_drafter_only(&config) => None,
+        // Perch carries its tokenizer.
+        Ok(config) if is_whisper(&config) => None,
         Ok(_) => listing.lack_of_tokenizer.clone(),
         Err(cause) => Some(sentence(cause)),
     }
@@ -84,6 +86,10 @@ impl Outline {
 
 /// With the length that precedes it. A fault in the connection is left for the download to report.
 async fn read_header(remote: &Repository, file: &RemoteFile) -> Option<Vec<u8>> {
+    // An archive lists its contents at its end.
+    if file.path == NPZ_FILE {
+        return None;
+    }
     let read = |count| async move {
         let attempt = || transfer::read_start(remote, file, count);
         let bytes = remote.retrying(RetryLimits::QUESTION, attempt).await;

@@ -43,6 +43,11 @@ const STARTERS: [(u64, &str, u64, &str); 8] = [
     (0, "HuggingFaceTB/SmolLM2-135M-Instruct", 272, "The smallest that chats. Text only."),
 ];
 
+const SPEECH_STARTERS: [(u64, &str, u64, &str); 2] = [
+    (10, "mlx-community/whisper-large-v3-turbo", 1610, "Transcribes speech in 100 languages."),
+    (0, "openai/whisper-base", 295, "Transcribes clear speech, even on a CPU."),
+];
+
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 pub struct Starter {
     pub repo: String,
@@ -52,16 +57,25 @@ pub struct Starter {
     pub summary: String,
 }
 
-/// A few that run well in this working set. The first is a small vision model.
-pub fn starters(working_set: u64) -> Vec<Starter> {
-    let suited = STARTERS.into_iter().filter(|(least, ..)| *least <= working_set / GIB);
-    let starter = |(_, repo, megabytes, summary): (u64, &str, u64, &str)| Starter {
+fn starter((_, repo, megabytes, summary): (u64, &str, u64, &str)) -> Starter {
+    Starter {
         repo: repo.into(),
         name: repo.rsplit('/').next().unwrap_or(repo).into(),
         size_bytes: megabytes * 1_000_000,
         summary: summary.into(),
-    };
+    }
+}
+
+/// A few that run well in this working set. The first is a small vision model.
+pub fn starters(working_set: u64) -> Vec<Starter> {
+    let suited = STARTERS.into_iter().filter(|(least, ..)| *least <= working_set / GIB);
     suited.take(SHOWN).map(starter).collect()
+}
+
+/// The speech model to offer in this working set.
+pub fn speech_starter(working_set: u64) -> Starter {
+    let [large, small] = SPEECH_STARTERS;
+    starter(if large.0 <= working_set / GIB { large } else { small })
 }
 
 #[cfg(test)]

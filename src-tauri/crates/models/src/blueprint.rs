@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::device::Device;
 use crate::encoder::{EncoderCosts, TextEncoder, TextEncoderSpec};
 use crate::families::{self, Family};
+use crate::speech::{SpeechCosts, SpeechModel, SpeechSpec};
 use crate::vision::VisionSpec;
 use crate::weights::Manifest;
 use crate::{Decoder, DecoderSpec, LoadEstimate, Loading, Precision, TextCosts, Tower, TowerCosts};
@@ -77,6 +78,7 @@ pub fn bytes_left_on_disk(config: &Value) -> u64 {
 enum Network {
     Decoder(ModelSpec),
     Encoder(TextEncoderSpec),
+    Speech(SpeechSpec),
 }
 
 impl Network {
@@ -92,6 +94,9 @@ impl Network {
             return Err(Error::Unsupported("it is an assistant; name it as the `draft_model` of the model that it was trained for".into()));
         }
         families::check_weight_format(config)?;
+        if let Some(spec) = families::speech(Section(config)) {
+            return spec.map(Self::Speech);
+        }
         match families::encoder(Section(config)) {
             Some(spec) => spec.map(Self::Encoder),
             None => ModelSpec::read(config, processor).map(Self::Decoder),
@@ -103,12 +108,13 @@ impl Network {
 pub enum Costs {
     Decoder(TextCosts),
     Encoder(EncoderCosts),
+    Speech(SpeechCosts),
 }
 
 #[derive(Debug)]
 pub struct Blueprint {
     pub checkpoint: Arc<Checkpoint>,
-    /// The memory to load the language model or the encoder.
+    /// The memory to load the language model, the encoder or the speech model.
     pub text_estimate: LoadEstimate,
     pub costs: Costs,
     /// The vision tower's estimates, or the reason that it cannot be used.
@@ -137,6 +143,9 @@ impl Blueprint {
             Network::Encoder(spec) => {
                 Ok(Costs::Encoder(TextEncoder::declare(manifest, spec)?.costs().clone()))
             }
+            Network::Speech(spec) => {
+                Ok(Costs::Speech(SpeechModel::declare(manifest, spec)?.costs().clone()))
+            }
             Network::Decoder(spec) => {
                 Ok(Costs::Decoder(Decoder::declare(manifest, &spec.text)?.costs().clone()))
             }
@@ -160,6 +169,7 @@ impl Blueprint {
         match &self.costs {
             Costs::Decoder(costs) => costs.spec().context_window,
             Costs::Encoder(costs) => costs.context_window(),
+            Costs::Speech(costs) => costs.context_window(),
         }
     }
 
@@ -188,6 +198,13 @@ impl Blueprint {
             return Err(Error::Unsupported("it is not an encoder".into()));
         };
         self.load(reservation, |manifest| TextEncoder::declare(manifest, spec))
+    }
+
+    pub fn load_speech(&self, reservation: &Reservation) -> Result<Loading<SpeechModel>> {
+        let Network::Speech(spec) = &self.network else {
+            return Err(Error::Unsupported("it is not a speech model".into()));
+        };
+        self.load(reservation, |manifest| SpeechModel::declare(manifest, spec))
     }
 
     pub fn load_tower(&self, reservation: &Reservation) -> Result<Loading<Tower>> {

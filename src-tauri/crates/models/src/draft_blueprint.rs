@@ -31,6 +31,7 @@ fn language_model(blueprint: &Blueprint) -> Result<Arc<DecoderSpec>> {
     match &blueprint.costs {
         Costs::Decoder(costs) => Ok(costs.shared_spec()),
         Costs::Encoder(_) => Err(Error::Unsupported("an encoder writes no text".into())),
+        Costs::Speech(_) => Err(Error::Unsupported("a speech model continues no text".into())),
     }
 }
 

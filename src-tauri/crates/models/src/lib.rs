@@ -15,6 +15,7 @@ mod kernel_checks;
 mod layers;
 mod ops;
 mod pacer;
+mod speech;
 mod text;
 mod vision;
 mod weights;
@@ -30,6 +31,7 @@ pub use families::sampling::{SamplingDefaults, recommended_sampling};
 pub use features::Features;
 pub use kernel_checks::{KernelCheck, check_kernels};
 pub use ops::{ArrayExt, array_1d};
+pub use speech::{SpeechCosts, SpeechEncoding, SpeechModel, SpeechState, choose_token};
 pub use text::{
     Decoder, DecoderSpec, Drafter, ImageRows, KvBits, Output, Savepoint, Segment, SequenceState,
     TextCosts,

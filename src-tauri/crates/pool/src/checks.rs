@@ -63,6 +63,7 @@ pub(crate) fn embeddable(
     let rows = model.blueprint.as_ref().ok().map(|blueprint| match &blueprint.costs {
         Costs::Decoder(costs) => costs.spec().embedding_rows(),
         Costs::Encoder(costs) => costs.vocabulary(),
+        Costs::Speech(costs) => costs.special_tokens().end,
     });
     let Some(token) = tokens.into_iter().find(|&token| rows.is_some_and(|rows| token >= rows))
     else {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use perch_catalog::{Model, choose_revision};
-use perch_checkpoint::{Checkpoint, Error as FileError, sentence};
+use perch_checkpoint::{Checkpoint, Error as FileError, is_whisper, read_config, sentence};
 use perch_hub::{Outline, Source};
 use perch_models::{Blueprint, Precision, is_drafter_only};
 use perch_prompt::Prompter;
@@ -25,12 +25,16 @@ fn check(
     precision: Precision,
     with_tokenizer: bool,
 ) -> perch_checkpoint::Result<()> {
+    let is_whisper = is_whisper(&read_config(outline.dir())?);
+    if is_whisper && !outline.has_all_headers {
+        return Ok(());
+    }
     let checkpoint = Checkpoint::open(outline.dir())?;
     // Its tensors can be checked only against the model that it drafts for.
     if is_drafter_only(&checkpoint.config) {
         return Ok(());
     }
-    if with_tokenizer {
+    if with_tokenizer && !is_whisper {
         Prompter::open(&checkpoint, None)?;
     }
     if outline.has_all_headers {

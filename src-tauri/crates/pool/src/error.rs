@@ -53,6 +53,11 @@ impl Failure {
     pub fn about(self, subject: impl std::fmt::Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
+
+    /// The quotes keep the name out of the logs.
+    pub fn about_file(self, file: &perch_prompt::AttachedFile) -> Self {
+        if file.name.is_empty() { self } else { self.about(format_args!("\"{}\"", file.name)) }
+    }
 }
 
 impl From<perch_prompt::Error> for Failure {
@@ -60,10 +65,20 @@ impl From<perch_prompt::Error> for Failure {
         use perch_prompt::Error::*;
         match error {
             InvalidImage(message) => Code::InvalidImage.because(message),
+            InvalidAttachment(message) => Code::InvalidAttachment.because(message),
+            Storage(message) => Code::StorageError.because(message),
             InvalidRequest(message) => Code::InvalidRequest.because(message),
             VisionUnavailable(message) => Code::VisionUnavailable.because(message),
             TooLong(message) => Code::ContextLengthExceeded.because(message),
         }
+    }
+}
+
+impl From<perch_media::Error> for Failure {
+    fn from(error: perch_media::Error) -> Self {
+        let is_system = matches!(error, perch_media::Error::System(_));
+        if is_system { Code::StorageError } else { Code::InvalidAttachment }
+            .because(error.to_string())
     }
 }
 

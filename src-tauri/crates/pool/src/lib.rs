@@ -9,6 +9,7 @@ mod configuring;
 mod downloads;
 mod error;
 mod facts;
+mod files;
 mod fit;
 mod guard;
 mod keep_alive;
@@ -19,6 +20,7 @@ mod notifier;
 mod overview;
 mod reserving;
 mod retrieval;
+mod speech;
 mod status;
 mod switching;
 mod watchers;
@@ -42,6 +44,7 @@ pub use chat::{
 pub use configuring::Imported;
 pub use error::{Code, Failure, Result, blocking};
 pub use facts::ModelFacts;
+pub use files::{FileContents, FileCost};
 pub use fit::{Fit, Preview, Room};
 pub use guard::{Hold, Sample, Ticket};
 pub use keep_alive::KeepAliveGuard;
@@ -53,10 +56,12 @@ pub use perch_catalog::{Folder, Origin, OtherApps};
 pub use perch_engine::{EngineOptions, Stats};
 pub use perch_hub::{Download, HubHit, HubOverrides, Source, Starter, without_hub_host};
 pub use perch_ledger::{Bytes, Reservation};
+pub use perch_media::{CappedAllocator, serve_if_asked as serve_reader_if_asked};
 pub use perch_models::{DeviceKind, KernelCheck, Precision};
 pub use perch_prompt::{
-    Conversation, Delta, Demands, ImageFile, MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Message,
-    OutputFormat, Part, RawInput, Role, Tool, ToolChoice, decode_base64,
+    AttachedFile, Conversation, Delta, Demands, FileFacts, FileFormat, FileOptions, ImageFile,
+    Language, MAX_FILE_BYTES, MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Message, OutputFormat, PageRanges,
+    Part, RawInput, Role, SpeechOptions, Tool, ToolChoice, decode_base64, decode_base64_file,
 };
 pub use perch_residency::KeepAlive;
 pub use perch_settings::{
@@ -64,6 +69,7 @@ pub use perch_settings::{
     ResourceSettings, ServerSettings, Tier,
 };
 pub use retrieval::{EmbedRequest, RerankRequest, Retrieved, normalise};
+pub use speech::{Segment, TranscribeRequest, Transcript};
 pub use status::{Activity, MemoryReading, Status};
 
 use self::guard::Guard;
@@ -92,6 +98,7 @@ struct Shared {
     options: PoolOptions,
     hub: Hub,
     tally: caches::Tally,
+    file_locks: files::KeyLocks,
     readings: watch::Sender<MemoryReading>,
     tasks: Mutex<JoinSet<()>>,
 }
@@ -120,9 +127,11 @@ impl Pool {
             options.resources,
             options.engine.clone(),
         )?;
-        let (tally, readings, tasks) = Default::default();
-        let pool =
-            Self { guard, shared: Arc::new(Shared { home, options, hub, tally, readings, tasks }) };
+        let (tally, file_locks, readings, tasks) = Default::default();
+        let pool = Self {
+            guard,
+            shared: Arc::new(Shared { home, options, hub, tally, file_locks, readings, tasks }),
+        };
         pool.rescan().await.map_err(io::Error::other)?;
         pool.read_memory();
         let mut tasks = pool.shared.tasks.lock();

@@ -87,6 +87,11 @@ impl Pool {
         blocking(move || pool.catalog().own_files(&model)).await
     }
 
+    /// The speech model to offer here.
+    pub fn speech_starter(&self) -> Starter {
+        perch_hub::speech_starter(self.guard.core().reading.system.working_set.unwrap_or(0))
+    }
+
     /// A few models that run well here. The first is a small vision model.
     pub fn starters(&self) -> Vec<Starter> {
         perch_hub::starters(self.guard.core().reading.system.working_set.unwrap_or(0))

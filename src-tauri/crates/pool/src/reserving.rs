@@ -5,7 +5,7 @@ use std::sync::Arc;
 use perch_catalog::Model;
 
 use crate::guard::{Parts, Purpose};
-use crate::{Code, Hold, ImageFile, Pool, Reservation, Result, Ticket, blocking, checks};
+use crate::{Code, Hold, ImageFile, Kind, Pool, Reservation, Result, Ticket, blocking, checks};
 
 impl Pool {
     /// Memory for a request's body or image files; see [`Ticket::keep`]. `name` is checked first,
@@ -65,7 +65,9 @@ impl Pool {
 
     /// Opens the tokenizer. The model is not unloaded for later requests while the result is held.
     pub(crate) async fn hold_tokenizer(&self, ticket: &Ticket, model: &Arc<Model>) -> Result<Hold> {
-        checks::runnable(model, &self.settings().model(&model.key))?;
+        let settings = self.settings().model(&model.key);
+        checks::runnable(model, &settings)?;
+        checks::serves(model, &settings, &[Kind::Llm, Kind::Vlm, Kind::Embedding, Kind::Reranker])?;
         self.guard.ask(ticket, Parts::tokenizer(model), Purpose::Prepare).await
     }
 

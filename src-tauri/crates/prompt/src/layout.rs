@@ -3,16 +3,18 @@
 
 use std::borrow::Cow;
 
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::RgbImage;
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Result, VideoForm};
 
 /// The longer side may be this many times the shorter.
 const MAX_ASPECT_RATIO: u32 = 200;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub width: u32,
     pub height: u32,
@@ -29,6 +31,13 @@ impl Size {
 
     pub fn longest(self) -> u32 {
         self.width.max(self.height)
+    }
+
+    /// Shrunk in proportion, if need be, until no side is longer than `side`.
+    pub fn within(self, side: u32) -> Self {
+        let longest = u64::from(self.longest().max(side));
+        let shrink = |length: u32| (u64::from(length) * u64::from(side) / longest).max(1) as u32;
+        Self { width: shrink(self.width), height: shrink(self.height) }
     }
 
     pub(crate) fn check_aspect_ratio(self) -> Result<()> {
@@ -71,6 +80,8 @@ pub enum Cut {
     Padded(Size),
     /// Squares of this side, row by row, and perhaps an overview.
     Tiles(u32, Option<Overview>),
+    /// This many frames of a video, each below the one before, which make one view together.
+    Frames(u32),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,6 +115,11 @@ pub trait ImageProcessor: std::fmt::Debug + Send + Sync {
         ""
     }
 
+    /// `None` if the model takes a video's frames as images.
+    fn video_form(&self) -> Option<&VideoForm> {
+        None
+    }
+
     /// `max_side` caps the longer side that the model sees.
     fn layout(&self, size: Size, max_side: Option<u32>) -> Layout;
 }
@@ -114,6 +130,7 @@ impl Layout {
         match self.cut {
             Cut::Whole => vec![self.size],
             Cut::Padded(size) => vec![size],
+            Cut::Frames(count) => vec![Size { height: self.size.height / count, ..self.size }],
             Cut::Tiles(side, overview) => {
                 let tile = Size::square(side);
                 let overview = overview.map(|overview| {
@@ -126,8 +143,24 @@ impl Layout {
         }
     }
 
+    /// How many frames each view holds.
+    pub fn frames(&self) -> u32 {
+        if let Cut::Frames(count) = self.cut { count } else { 1 }
+    }
+
     pub fn views_bytes(&self) -> u64 {
-        self.view_sizes().into_iter().map(|size| 3 * size.area()).sum()
+        let area: u64 = self.view_sizes().into_iter().map(Size::area).sum();
+        3 * area * u64::from(self.frames())
+    }
+
+    /// How many tokens it takes in a prompt, if each piece of text is one.
+    pub fn tokens(&self) -> usize {
+        let tokens = |piece: &Piece| match piece {
+            Piece::Text(_) | Piece::Token(_) => 1,
+            Piece::Slots(grid) => grid.area() as usize,
+            Piece::Rows(grid, _) => grid.area() as usize + grid.height as usize - 1,
+        };
+        self.pieces.iter().map(tokens).sum()
     }
 
     /// The most that resizing holds beside the decoded picture.
@@ -153,7 +186,7 @@ impl Layout {
                 }
             })?;
         match self.cut {
-            Cut::Whole => Ok(vec![sized]),
+            Cut::Whole | Cut::Frames(_) => Ok(vec![sized]),
             Cut::Padded(size) => {
                 let mut view = RgbImage::new(size.width, size.height);
                 image::imageops::replace(&mut view, &sized, 0, 0);
@@ -178,7 +211,7 @@ impl Layout {
 }
 
 /// Width first, then height, rounding to 8 bits in between, as Pillow does.
-pub(crate) fn resize(picture: &RgbImage, size: Size, filter: Filter) -> Result<RgbImage> {
+pub fn resize(picture: &RgbImage, size: Size, filter: Filter) -> Result<RgbImage> {
     let algorithm = match filter {
         Filter::Nearest => ResizeAlg::Nearest,
         Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
@@ -189,10 +222,12 @@ pub(crate) fn resize(picture: &RgbImage, size: Size, filter: Filter) -> Result<R
     };
     let options = ResizeOptions::new().resize_alg(algorithm);
     let pass = |source: &RgbImage, width: u32, height: u32| {
-        let view = ImageRef::new(source.width(), source.height(), source, PixelType::U8x3).ok()?;
-        let mut target = Image::new(width, height, PixelType::U8x3);
-        Resizer::new().resize(&view, &mut target, &options).ok()?;
-        RgbImage::from_raw(width, height, target.into_vec())
+        // The untyped form would compile the kernels of every pixel type, which takes minutes.
+        let view = TypedImageRef::<U8x3>::from_buffer(source.width(), source.height(), source);
+        let mut resized = RgbImage::new(width, height);
+        let mut target = TypedImage::from_buffer(width, height, &mut resized).ok()?;
+        Resizer::new().resize_typed(&view.ok()?, &mut target, &options).ok()?;
+        Some(resized)
     };
     let narrowed = match picture.width() == size.width {
         true => Some(Cow::Borrowed(picture)),

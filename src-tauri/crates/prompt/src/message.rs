@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{ImageFile, Tool};
+use crate::{AttachedFile, ImageFile, Tool};
 
 /// Typical markup around a message, a tool or an image.
 const ITEM_BYTES: usize = 48;
@@ -34,6 +34,8 @@ impl Role {
 pub enum Part {
     Text(String),
     Image(ImageFile),
+    /// It has to be read into text and images before the prompt is written.
+    File(Box<AttachedFile>),
 }
 
 #[derive(Debug, Clone)]
@@ -56,7 +58,7 @@ impl Message {
     pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| match part {
             Part::Text(text) => Some(text.as_str()),
-            Part::Image(_) => None,
+            _ => None,
         })
     }
 
@@ -72,7 +74,7 @@ impl Message {
     pub(crate) fn images(&self) -> impl Iterator<Item = &ImageFile> {
         self.parts.iter().filter_map(|part| match part {
             Part::Image(file) => Some(file),
-            Part::Text(_) => None,
+            _ => None,
         })
     }
 }
@@ -96,6 +98,11 @@ impl Conversation {
         self.messages.iter().flat_map(Message::images)
     }
 
+    pub fn files(&self) -> impl Iterator<Item = &AttachedFile> {
+        let parts = self.messages.iter().flat_map(|message| &message.parts);
+        parts.filter_map(|part| if let Part::File(file) = part { Some(&**file) } else { None })
+    }
+
     /// The last message, if the reply goes on from it.
     pub(crate) fn begun_reply(&self) -> Option<&Message> {
         let can_go_on =
@@ -108,7 +115,7 @@ impl Conversation {
     pub fn text_bytes(&self) -> usize {
         let part = |part: &Part| match part {
             Part::Text(text) => VALUE_BYTES + quoted_bytes(text),
-            Part::Image(_) => ITEM_BYTES,
+            Part::Image(_) | Part::File(_) => ITEM_BYTES,
         };
         let messages = self.messages.iter().map(|message| {
             message.parts.iter().map(part).sum::<usize>() + fields_bytes(&message.fields, 0)

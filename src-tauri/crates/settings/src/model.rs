@@ -30,6 +30,7 @@ pub enum Kind {
     Vlm,
     Embedding,
     Reranker,
+    Speech,
 }
 
 impl Kind {
@@ -39,6 +40,7 @@ impl Kind {
             Self::Vlm => "a VLM",
             Self::Embedding => "an embedding model",
             Self::Reranker => "a reranker",
+            Self::Speech => "a speech model",
         }
     }
 }

@@ -4,12 +4,12 @@ use perch_pool::{ChatRequest, Message, Part, Result, Role};
 use serde_json::Value;
 
 use super::tools::{self, Deferred};
+use crate::attachments::{AttachmentReader, FileSource};
 use crate::common;
 use crate::fields::Fields;
-use crate::images::ImageReader;
 use crate::tools::add_call;
 
-pub(super) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
+pub(super) fn read(body: &Fields, images: &AttachmentReader) -> Result<ChatRequest> {
     body.refuse(&["mcp_servers", "container"])?;
     // The protocol's way to fill the cache. The prefill yields one token, which is not sent.
     let max_tokens = common::max_tokens(body, "max_tokens")?.map(|most| most.max(1));
@@ -66,7 +66,7 @@ fn extend(parts: &mut Vec<Part>, block: Vec<Part>) {
 }
 
 struct Reader<'a> {
-    images: &'a ImageReader,
+    images: &'a AttachmentReader,
     deferred: Deferred,
 }
 
@@ -87,20 +87,30 @@ impl Reader<'_> {
         let part = match (block.require("type")?, block.raw("source")["type"].as_str()) {
             ("text", _) => Part::Text(block.require("text")?),
             ("image", Some("url")) => self.images.read(source()?.require("url")?, block)?,
-            ("image", Some("file")) => self.images.unreadable("images by their file id", block)?,
+            ("image", Some("file")) => {
+                self.images.read_file(FileSource::Id(source()?.require("file_id")?), "", block)?
+            }
             ("image", _) => self.images.read(source()?.require("data")?, block)?,
             ("document", Some(kind @ ("text" | "content"))) => {
                 let body =
                     self.parts(&source()?, if kind == "text" { "data" } else { "content" })?;
                 return headed(block, [("title", "Title"), ("context", "Context")], body);
             }
-            ("document", _) => self.images.unreadable("PDFs and other documents", block)?,
+            ("document", kind) => {
+                let source = match kind {
+                    Some("url") => FileSource::Url(source()?.require("url")?),
+                    Some("file") => FileSource::Id(source()?.require("file_id")?),
+                    _ => FileSource::Base64(source()?.require("data")?),
+                };
+                let file = self.images.read_file(source, "", block)?;
+                return headed(block, [("title", "Title"), ("context", "Context")], vec![file]);
+            }
             ("search_result", _) => {
                 let body = self.parts(block, "content")?;
                 return headed(block, [("title", "Title"), ("source", "Source")], body);
             }
             ("tool_reference", _) => self.deferred.refer_to(block.require("tool_name")?),
-            _ => self.images.unknown(block, "text, images and tool traffic")?,
+            _ => self.images.unknown(block, "text, images, documents and tool traffic")?,
         };
         Ok(vec![part])
     }

@@ -18,11 +18,11 @@ use serde_json::{Map, Value};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::outline::Outline;
+use crate::attachments::{AttachmentReader, ImagePolicy};
 use crate::error::{ApiError, invalid};
 use crate::fields::Fields;
-use crate::images::{ImagePolicy, ImageReader};
 use crate::spool::Spool;
-use crate::{Shared, ollama, request_log};
+use crate::{Shared, files, ollama, request_log};
 
 const MAX_BODY_BYTES: u64 = 256 << 20;
 /// Smaller bodies pass as the process's overhead.
@@ -32,13 +32,14 @@ const COPIES: u64 = 3;
 /// Each JSON value gets a node when it is parsed, and a part or a message when it is translated.
 const BYTES_PER_VALUE: u64 = 400;
 /// How long a client may pause, and how long it may take in all.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct Body {
     fields: Map<String, Value>,
     pool: Pool,
     images: Arc<ImagePolicy>,
+    uploads: files::Store,
     ticket: Ticket,
     /// With how much of it the request still needs once it is translated.
     memory: Option<(Hold, u64)>,
@@ -49,18 +50,18 @@ impl Body {
     /// address, those are fetched and `read` runs again. The ticket holds the request's memory.
     pub async fn translate<T: Send + 'static>(
         self,
-        read: impl Fn(&Fields, &ImageReader) -> Result<T> + Send + Sync + 'static,
+        read: impl Fn(&Fields, &AttachmentReader) -> Result<T> + Send + Sync + 'static,
     ) -> Result<(T, Ticket)> {
-        let Self { fields, pool, images, ticket, memory } = self;
+        let Self { fields, pool, images, uploads, ticket, memory } = self;
         let model =
             format!("{:.1000}", Fields::new(&fields).raw("model").as_str().unwrap_or_default());
         let work = Arc::new((fields, read, memory));
-        let pass = async |reader: ImageReader| {
+        let pass = async |reader: AttachmentReader| {
             let work = work.clone();
             blocking(move || work.1(&Fields::new(&work.0), &reader).map(|own| (own, reader)))
                 .await?
         };
-        let (mut translated, reader) = pass(ImageReader::default()).await?;
+        let (mut translated, reader) = pass(AttachmentReader::new(uploads)).await?;
         if reader.has_links() {
             drop(translated);
             translated = pass(reader.fetch(&images, &pool, &ticket, &model).await?).await?.0;
@@ -118,6 +119,7 @@ impl FromRequest<Shared> for Body {
             Value::Object(fields) => Ok(Self {
                 fields,
                 images: shared.policy.lock().images.clone(),
+                uploads: shared.files.clone(),
                 pool,
                 ticket,
                 memory,
@@ -154,6 +156,6 @@ async fn receive(
 }
 
 /// A client that is cut off while it sends never reads the answer.
-fn discard(rest: BodyDataStream) {
+pub(crate) fn discard(rest: BodyDataStream) {
     tokio::spawn(timeout(IDLE_TIMEOUT, rest.all(|chunk| std::future::ready(chunk.is_ok()))));
 }

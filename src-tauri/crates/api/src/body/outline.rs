@@ -9,6 +9,8 @@ use perch_pool::{MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
 const MAX_STRING_BYTES: usize = 1024;
 /// The keys under which the protocols put an image's base64.
 const IMAGE_KEYS: [&[u8]; 3] = [b"url", b"image_url", b"data"];
+/// Those under which they put only other files'.
+const FILE_KEYS: [&[u8]; 2] = [b"file_data", b"video_url"];
 /// Ollama's key for a list of them.
 const IMAGE_LIST_KEY: &[u8] = b"images";
 
@@ -109,6 +111,7 @@ impl Outline {
             key if IMAGE_KEYS.contains(&key) || self.image_list == Some(self.depth) => {
                 self.longest_image = self.longest_image.max(self.string_bytes)
             }
+            key if FILE_KEYS.contains(&key) => {}
             _ => self.text_bytes += self.string_bytes,
         }
     }

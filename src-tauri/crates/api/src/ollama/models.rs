@@ -56,7 +56,8 @@ fn entry(name: &str, model: &ModelInfo, facts: &ModelFacts) -> Value {
 pub(super) async fn tags(State(pool): State<Pool>) -> Json<Value> {
     let mut entries = Vec::new();
     for model in pool.models() {
-        if model.kind == Kind::Reranker || model.state == ModelState::Missing {
+        if matches!(model.kind, Kind::Reranker | Kind::Speech) || model.state == ModelState::Missing
+        {
             continue;
         }
         // Its folder may have gone since the list was made.

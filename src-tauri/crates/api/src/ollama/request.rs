@@ -4,8 +4,8 @@ use perch_pool::{ChatRequest, Message, OutputFormat, Part, RawInput, Result, Rol
 use serde_json::{Value, json};
 
 use super::{model_name, options};
+use crate::attachments::AttachmentReader;
 use crate::fields::Fields;
-use crate::images::ImageReader;
 use crate::{common, tools};
 
 /// A call that no result has answered yet.
@@ -14,7 +14,7 @@ struct OpenCall {
     name: String,
 }
 
-pub(super) fn chat(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
+pub(super) fn chat(body: &Fields, images: &AttachmentReader) -> Result<ChatRequest> {
     if !body.strings("images")?.is_empty() {
         return Err(body.invalid("images", "belongs in a message"));
     }
@@ -38,7 +38,7 @@ pub(super) fn chat(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
     Ok(request)
 }
 
-pub(super) fn generate(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
+pub(super) fn generate(body: &Fields, images: &AttachmentReader) -> Result<ChatRequest> {
     body.refuse(&["width", "height", "steps"])?;
     for (name, advice) in [
         ("suffix", "write the model's fill-in-the-middle tokens into a `raw` prompt"),
@@ -98,9 +98,11 @@ fn function<'a>(fields: &Fields<'a>) -> Result<Fields<'a>> {
 }
 
 /// The `images`, and then the text under `name`.
-fn parts(fields: &Fields, name: &str, images: &ImageReader) -> Result<Vec<Part>> {
+fn parts(fields: &Fields, name: &str, images: &AttachmentReader) -> Result<Vec<Part>> {
     let sources: Vec<&str> = fields.get("images")?.unwrap_or_default();
-    let image = |(index, source)| images.read(source, &fields.at(&format!("images[{index}]")));
+    let image = |(index, source)| {
+        images.read_image_or_file(source, &fields.at(&format!("images[{index}]")))
+    };
     let text = text(fields, name)?.map(|text| Ok(Part::Text(text.into())));
     sources.into_iter().enumerate().map(image).chain(text).collect()
 }
@@ -110,7 +112,7 @@ fn parts(fields: &Fields, name: &str, images: &ImageReader) -> Result<Vec<Part>>
 fn message(
     fields: &Fields,
     index: usize,
-    images: &ImageReader,
+    images: &AttachmentReader,
     open_calls: &mut Vec<OpenCall>,
 ) -> Result<Message> {
     let role = match &*fields.require::<&str>("role")?.to_lowercase() {
@@ -162,7 +164,7 @@ mod tests {
             let results = answered.iter().map(|name| json!({"role": "tool", "tool_name": name}));
             let messages: Value = [json!({"role": "assistant", "tool_calls": calls})].into_iter().chain(results).collect();
             let body = json!({"messages": messages});
-            let request = chat(&Fields::new(body.as_object().unwrap()), &ImageReader::default()).unwrap();
+            let request = chat(&Fields::new(body.as_object().unwrap()), &AttachmentReader::default()).unwrap();
             let (reply, results) = request.conversation.messages.split_first().unwrap();
             let mut calls = reply.fields["tool_calls"].as_array().unwrap().clone();
             for result in results {

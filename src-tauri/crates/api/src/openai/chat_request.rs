@@ -3,12 +3,12 @@
 use perch_pool::{ChatRequest, Message, Result, Role, Tool};
 
 use super::parts;
+use crate::attachments::AttachmentReader;
 use crate::common;
 use crate::fields::Fields;
-use crate::images::ImageReader;
 use crate::tools::{self, add_call};
 
-pub(crate) fn read(body: &Fields, images: &ImageReader) -> Result<ChatRequest> {
+pub(crate) fn read(body: &Fields, images: &AttachmentReader) -> Result<ChatRequest> {
     if !body.children("functions")?.is_empty() {
         return Err(body.invalid("functions", "is not supported; use `tools`"));
     }
@@ -50,7 +50,7 @@ fn function(fields: &Fields) -> Result<Tool> {
     }
 }
 
-fn message(fields: &Fields, images: &ImageReader) -> Result<Message> {
+fn message(fields: &Fields, images: &AttachmentReader) -> Result<Message> {
     let role = parts::role(fields)?;
     let is_silent = matches!(role, Role::Assistant | Role::Tool) && fields.raw("content").is_null();
     if fields.raw("images").as_array().is_some_and(|images| !images.is_empty()) {
@@ -110,7 +110,7 @@ mod tests {
         #[test]
         fn a_malformed_field_is_named(name in "messages|stop|seed|logit_bias|top_k|tools|tool_choice|response_format", value in any_json()) {
             let body = json!({&name: value});
-            if let Err(failure) = read(&Fields::new(body.as_object().unwrap()), &ImageReader::default()) {
+            if let Err(failure) = read(&Fields::new(body.as_object().unwrap()), &AttachmentReader::default()) {
                 prop_assert!(failure.message.contains(&name), "{}", failure.message);
             }
         }

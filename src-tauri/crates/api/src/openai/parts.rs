@@ -1,10 +1,10 @@
 //! Roles and content, as Chat Completions and Responses both write them.
 
-use perch_pool::{Part, Result, Role};
+use perch_pool::{Code, Part, Result, Role};
 use serde_json::Value;
 
+use crate::attachments::{AttachmentReader, FileSource};
 use crate::fields::Fields;
-use crate::images::ImageReader;
 
 pub(crate) fn role(fields: &Fields) -> Result<Role> {
     match fields.require("role")? {
@@ -16,7 +16,7 @@ pub(crate) fn role(fields: &Fields) -> Result<Role> {
     }
 }
 
-pub(crate) fn content(fields: &Fields, name: &str, images: &ImageReader) -> Result<Vec<Part>> {
+pub(crate) fn content(fields: &Fields, name: &str, images: &AttachmentReader) -> Result<Vec<Part>> {
     match fields.raw(name) {
         Value::String(text) => Ok(vec![Part::Text(text.clone())]),
         Value::Array(_) => {
@@ -26,12 +26,12 @@ pub(crate) fn content(fields: &Fields, name: &str, images: &ImageReader) -> Resu
     }
 }
 
-fn part(fields: &Fields, images: &ImageReader) -> Result<Part> {
+fn part(fields: &Fields, images: &AttachmentReader) -> Result<Part> {
     match fields.require("type")? {
         "text" | "input_text" | "output_text" => Ok(Part::Text(fields.require("text")?)),
         "refusal" => Ok(Part::Text(fields.require("refusal")?)),
         "input_image" if fields.raw("image_url").is_null() && fields.raw("file_id").is_string() => {
-            images.unreadable("images by their file id", fields)
+            images.read_file(FileSource::Id(fields.require("file_id")?), "", fields)
         }
         "image_url" | "input_image" => {
             let source = fields.raw("image_url");
@@ -43,9 +43,32 @@ fn part(fields: &Fields, images: &ImageReader) -> Result<Part> {
                 fields,
             )
         }
-        "file" | "input_file" => images.unreadable("PDFs and other files", fields),
-        "input_audio" | "audio_url" => images.unreadable("sound", fields),
-        "video_url" | "input_video" => images.unreadable("video", fields),
-        _ => images.unknown(fields, "text and images"),
+        kind @ ("file" | "input_file" | "input_audio" | "audio_url" | "video_url"
+        | "input_video") => file(fields, kind, images),
+        _ => images.unknown(fields, "text, images, files, sound and video"),
+    }
+}
+
+/// Chat Completions puts a file's fields in an object named after its type, and Responses in the part.
+fn file(part: &Fields, kind: &str, reader: &AttachmentReader) -> Result<Part> {
+    let nested = if part.raw(kind).is_object() { part.child(kind)? } else { None };
+    let fields = nested.as_ref().unwrap_or(part);
+    let text = |names: &[&str]| names.iter().find_map(|name| fields.raw(name).as_str());
+    let source = text(&["file_data", "data"])
+        .map(FileSource::Base64)
+        .or(text(&["file_url", "url", "video_url", "audio_url"]).map(FileSource::Url))
+        .or(text(&["file_id"]).map(FileSource::Id));
+    let needed = match kind {
+        "file" | "input_file" => "file_data",
+        "input_audio" => "data",
+        _ => "url",
+    };
+    let named_by_format = text(&["format"]).map(|format| format!("recording.{format}"));
+    let name = text(&["filename"]).or(named_by_format.as_deref()).unwrap_or_default();
+    match source {
+        Some(source) => reader.read_file(source, name, fields),
+        None => {
+            reader.omit(Code::InvalidAttachment.because(format!("It has no `{needed}`.")), fields)
+        }
     }
 }

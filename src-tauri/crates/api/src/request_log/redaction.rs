@@ -29,6 +29,8 @@ pub(super) fn redact(failure: &Failure, template: &str) -> String {
             let (subject, sentence) = split_subject(&failure.message);
             format!("{subject}{}", redact_sentence(sentence, template))
         }
+        // The subject is an attached file's name.
+        _ if failure.message.starts_with('"') => without_quotes(&failure.message),
         // A panic's message may hold the string that it was about.
         DeviceError if !failure.message.starts_with("MLX") => redact_sentence(&failure.message, ""),
         _ => failure.message.clone(),

@@ -18,11 +18,11 @@ pub(crate) use store::Store;
 use self::request::ItemReader;
 use self::toolbox::Toolbox;
 use self::writer::Writer;
+use crate::attachments::AttachmentReader;
 use crate::blocks::{Blocks, random_id, unix_time};
 use crate::body::Body;
 use crate::error::ApiResult;
 use crate::fields::Fields;
-use crate::images::ImageReader;
 use crate::replies::Replies;
 use crate::sse::{self, EventWriter, Framing};
 
@@ -72,7 +72,7 @@ impl Running {
     /// Stores it just as the next request would read it, had the client sent the output back.
     fn keep(&mut self) {
         let Some(mut conversation) = self.kept.take() else { return };
-        let (response, images) = (&self.writer.response, ImageReader::default());
+        let (response, images) = (&self.writer.response, AttachmentReader::default());
         let mut reader = ItemReader::new(&images, &self.store, Toolbox::default());
         let mut output =
             response["output"].as_array().into_iter().flatten().filter_map(Value::as_object);

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::Store;
 use super::toolbox::{INPUT, SEARCH, Toolbox, flat_name};
+use crate::attachments::AttachmentReader;
 use crate::common;
 use crate::fields::Fields;
-use crate::images::ImageReader;
 use crate::openai::parts;
 use crate::tools::{add_call, read_choice};
 
@@ -53,7 +53,7 @@ pub(super) fn read(body: &Fields, reader: &mut ItemReader) -> Result<ChatRequest
 
 /// Turns items into messages. Reasoning, text and calls that follow each other make one turn.
 pub(super) struct ItemReader<'a> {
-    images: &'a ImageReader,
+    images: &'a AttachmentReader,
     store: &'a Store,
     referenced: HashSet<String>,
     pub toolbox: Toolbox,
@@ -61,7 +61,7 @@ pub(super) struct ItemReader<'a> {
 }
 
 impl<'a> ItemReader<'a> {
-    pub fn new(images: &'a ImageReader, store: &'a Store, toolbox: Toolbox) -> Self {
+    pub fn new(images: &'a AttachmentReader, store: &'a Store, toolbox: Toolbox) -> Self {
         Self { images, store, referenced: HashSet::new(), toolbox, messages: Vec::new() }
     }
 

@@ -11,6 +11,7 @@ const MAX_RESPONSES: usize = 256;
 const MAX_BYTES: usize = 128 << 20;
 /// Nor do they take more than this fraction of the memory ceiling.
 const SHARE_OF_CEILING: u64 = 16;
+const FILE_DISCOUNT: usize = 32;
 /// A parsed value of an earlier tool call, with its key.
 const BYTES_PER_VALUE: usize = 160;
 
@@ -34,6 +35,9 @@ impl Store {
     pub(super) fn put(&self, response: &Value, conversation: Conversation, ceiling: u64) {
         let most = MAX_BYTES.min((ceiling / SHARE_OF_CEILING) as usize);
         let images: usize = conversation.images().map(|image| image.bytes().len()).sum();
+        // Files are on disk, which is not without end either.
+        let files: usize =
+            conversation.files().map(|file| file.facts.size as usize / FILE_DISCOUNT).sum();
         let fields = conversation.messages.iter().flat_map(|message| message.fields.values());
         let nodes = fields.map(count_values).sum::<usize>() * BYTES_PER_VALUE;
         let id_of = |value: &Value| value["id"].as_str().unwrap_or_default().to_owned();
@@ -41,7 +45,7 @@ impl Store {
         let items: Vec<_> = output.map(|item| (id_of(item), item.to_string())).collect();
         let (id, response) = (id_of(response), response.to_string());
         let texts = response.len() + items.iter().map(|(_, item)| item.len()).sum::<usize>();
-        let bytes = images + conversation.text_bytes() + nodes + texts;
+        let bytes = images + files + conversation.text_bytes() + nodes + texts;
         let mut stored = self.0.lock();
         stored.push_back(Arc::new(Stored { id, response, items, conversation, bytes }));
         while stored.len() > MAX_RESPONSES

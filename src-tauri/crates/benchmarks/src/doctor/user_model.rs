@@ -1,7 +1,8 @@
 //! The checks on the user's own model, as it is loaded.
 
 use perch_pool::{
-    Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role, Stats, Ticket,
+    AttachedFile, Bytes, ChatRequest, EmbedRequest, Kind, Message, RawInput, RerankRequest, Role,
+    SpeechOptions, Stats, Ticket, TranscribeRequest,
 };
 
 use super::{CheckResult, check, pass_if};
@@ -24,6 +25,9 @@ pub(super) async fn run_checks(target: &Target, add: &mut (impl FnMut(Check) + S
     if let Err(failure) = target.pool.load_beside_others(&target.name).await {
         return add(check(named("it loads"), Err(failure)));
     }
+    if target.info.kind == Kind::Speech {
+        return add(check(named("it answers"), transcribes(target).await));
+    }
     if !target.chats() {
         return add(check(named("it answers"), embeds_or_reranks(target).await));
     }
@@ -32,6 +36,34 @@ pub(super) async fn run_checks(target: &Target, add: &mut (impl FnMut(Check) + S
     add(check(named("it sees a colour"), checks.sees().await));
     add(check(named("the cache hits"), checks.cache_hits().await));
     add(check(named("estimates cover peaks"), checks.estimates()));
+}
+
+/// Two seconds of beeps, which pass for speech as far as the model. The engine refuses logits that
+/// are not numbers.
+async fn transcribes(Target { pool, name, .. }: &Target) -> CheckResult {
+    const RATE: u32 = 16_000;
+    // A pitch of its own each time, so that no cache answers for the model.
+    let pitch = 0.1 + fastrand::f32() / 10.0;
+    let sample =
+        |index: u32| ((index as f32 * pitch).sin() * (index / 4000 % 2 * 8000) as f32) as i16;
+    let wav: [&[u8]; 9] = [
+        b"RIFF",
+        &(36 + 4 * RATE).to_le_bytes(),
+        // PCM, one channel.
+        b"WAVEfmt \x10\0\0\0\x01\0\x01\0",
+        &RATE.to_le_bytes(),
+        &(2 * RATE).to_le_bytes(),
+        // Two bytes a sample, of 16 bits.
+        b"\x02\0\x10\0",
+        b"data",
+        &(4 * RATE).to_le_bytes(),
+        &Vec::from_iter((0..2 * RATE).flat_map(|index| sample(index).to_le_bytes())),
+    ];
+    let file = AttachedFile::from_reader(&wav.concat()[..], "beeps.wav")?;
+    let request =
+        TranscribeRequest { model: name.clone(), file, options: SpeechOptions::default() };
+    let transcript = pool.transcribe(&Ticket::default().sparing(), &request, &|_, _| ()).await?;
+    pass_if(transcript.seconds == 2.0, format!("it heard {:.1} s of beeps", transcript.seconds))
 }
 
 async fn embeds_or_reranks(Target { pool, name, info, .. }: &Target) -> CheckResult {

@@ -1,9 +1,10 @@
 //! What a line of input means: a message, or a command such as `/clear`.
 
-pub const NAMES: [&str; 4] = ["/bye", "/clear", "/help", "/image"];
+pub const NAMES: [&str; 5] = ["/bye", "/clear", "/file", "/help", "/image"];
 /// Opens and closes a message of several lines.
 pub const FENCE: &str = r#"""""#;
 pub const HELP: &str = r#"/image FILE...  Add images to the next message; you can drag them here
+/file FILE...   The same for documents, recordings and videos
 /clear          Start a new conversation
 /help           Show this list
 /bye            Leave; so does Ctrl-D
@@ -18,6 +19,7 @@ pub enum Line<'a> {
     Message(&'a str),
     /// With the paths as they were typed.
     Image(&'a str),
+    File(&'a str),
     Clear,
     Help,
     Bye,
@@ -33,6 +35,7 @@ impl<'a> Line<'a> {
         match (word, rest.trim()) {
             _ if line.trim().is_empty() => Self::Blank,
             ("/image", paths) => Self::Image(paths),
+            ("/file", paths) => Self::File(paths),
             ("/clear", "") => Self::Clear,
             ("/help" | "/?", "") => Self::Help,
             ("/bye" | "/exit" | "/quit", "") => Self::Bye,

@@ -1,14 +1,15 @@
 //! The messages so far, and streaming the next reply to the terminal.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
-use super::Options;
+use super::{Options, files};
 use crate::client::Client;
-use crate::output::{note, printable, spinner};
+use crate::output::{note, printable, spinner, text};
 
 pub struct Conversation<'a> {
     client: &'a Client,
@@ -17,35 +18,61 @@ pub struct Conversation<'a> {
     /// The user's and the model's turns, without the system message.
     turns: Vec<Value>,
     /// Content parts that go with the next message.
-    images: Vec<Value>,
+    attachments: Vec<Value>,
+    /// The ids of the files that the server keeps for it.
+    uploads: Vec<String>,
+    /// What has been said of its attachments. The server repeats it with each reply.
+    notes: Vec<String>,
 }
 
 impl<'a> Conversation<'a> {
     pub fn new(client: &'a Client, model: String, options: Options, images: Vec<Value>) -> Self {
-        Self { client, model, options, turns: Vec::new(), images }
+        Self {
+            client,
+            model,
+            options,
+            turns: Vec::new(),
+            attachments: images,
+            uploads: Vec::new(),
+            notes: Vec::new(),
+        }
     }
 
     pub fn attach(&mut self, images: Vec<Value>) {
-        self.images.extend(images);
+        self.attachments.extend(images);
     }
 
-    pub fn unsent_images(&self) -> usize {
-        self.images.len()
+    pub async fn attach_files(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let parts = files::upload(self.client, paths, &self.options.file_choice).await?;
+        self.uploads.extend(parts.iter().map(|part| text(&part["file"]["file_id"])));
+        self.attachments.extend(parts);
+        Ok(())
     }
 
-    pub fn drop_unsent_images(&mut self) {
-        self.images.clear();
+    /// One that cannot be deleted goes when the server quits.
+    pub async fn delete_uploads(self) {
+        for id in &self.uploads {
+            drop(self.client.delete(&["v1", "files", id]).await);
+        }
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.attachments.len()
+    }
+
+    pub fn drop_unsent(&mut self) {
+        self.attachments.clear();
     }
 
     pub fn clear(&mut self) {
         self.turns.clear();
-        self.images.clear();
+        self.attachments.clear();
     }
 
     /// Prints the reply until it ends or `stop` completes. What was printed stays in the
     /// conversation. A turn that fails, or is stopped before its first word, leaves no trace.
     pub async fn ask(&mut self, text: &str, stop: impl Future<Output = ()>) -> Result<()> {
-        let parts = self.images.iter().cloned().chain([json!({"type": "text", "text": text})]);
+        let parts = self.attachments.iter().cloned().chain([json!({"type": "text", "text": text})]);
         let question = json!({"role": "user", "content": parts.collect::<Value>()});
         let system = self.options.system.iter();
         let system = system.map(|text| json!({"role": "system", "content": text}));
@@ -54,6 +81,7 @@ impl<'a> Conversation<'a> {
             "model": self.model,
             "messages": messages.collect::<Value>(),
             "stream": true,
+            "stream_options": {"include_usage": true},
             "max_tokens": self.options.max_tokens,
             "temperature": self.options.temperature,
             "reasoning_effort": self.options.effort,
@@ -64,10 +92,16 @@ impl<'a> Conversation<'a> {
             outcome = self.client.stream(&path, &body, |chunk| reply.print(chunk)) => (outcome, false),
             () = stop => (Ok(()), true),
         };
+        let notes = std::mem::take(&mut reply.notes);
         let text = reply.finish(was_stopped)?;
+        notes
+            .iter()
+            .filter(|own| !self.notes.contains(own))
+            .for_each(|own| note(&format!("warning: {own}")));
+        self.notes.extend(notes);
         outcome?;
         if !(was_stopped && text.is_empty()) {
-            self.images.clear();
+            self.attachments.clear();
             self.turns.extend([question, json!({"role": "assistant", "content": text})]);
         }
         Ok(())
@@ -81,11 +115,14 @@ struct Reply {
     waiting: Option<ProgressBar>,
     is_thinking: bool,
     was_cut: bool,
+    notes: Vec<String>,
 }
 
 impl Reply {
     fn print(&mut self, chunk: &Value) -> Result<()> {
         let choice = &chunk["choices"][0];
+        self.notes
+            .extend(chunk["stats"]["attachment_notes"].as_array().into_iter().flatten().map(text));
         let [thought, delta] = ["reasoning_content", "content"]
             .map(|name| choice["delta"][name].as_str().unwrap_or_default());
         let delta = if self.text.is_empty() { delta.trim_start() } else { delta };

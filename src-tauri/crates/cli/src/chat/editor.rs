@@ -122,7 +122,7 @@ impl Completer for ChatHelper {
         _: &Context<'_>,
     ) -> rustyline::Result<(usize, Vec<Pair>)> {
         let typed = &line[..cursor];
-        if typed.starts_with("/image ") {
+        if typed.starts_with("/image ") || typed.starts_with("/file ") {
             return FilenameCompleter::new().complete_path(line, cursor);
         }
         let names = NAMES.iter().filter(|name| !typed.is_empty() && name.starts_with(typed));

@@ -55,7 +55,7 @@ fn is_image(argument: &OsString) -> bool {
 /// A dragged file arrives quoted, escaped with backslashes or as a `file:` URL, depending on the
 /// terminal. A pasted path arrives as it is, spaces and all.
 pub fn paths_in(typed: &str) -> Result<Vec<PathBuf>> {
-    ensure!(!typed.is_empty(), "/image needs a file, as in `/image ~/Desktop/photo.png`");
+    ensure!(!typed.is_empty(), "The command needs a file, as in `/image ~/Desktop/photo.png`");
     let whole = expand(typed);
     let words = shlex::split(typed).unwrap_or_default();
     let split: Vec<PathBuf> = words.iter().map(|word| expand(word)).collect();

@@ -13,7 +13,7 @@ use super::editor::{Input, LineEditor};
 use super::images;
 use crate::output::note;
 
-pub async fn run(home: &Home, conversation: Conversation<'_>) -> Result<()> {
+pub async fn run(home: &Home, conversation: &mut Conversation<'_>) -> Result<()> {
     // From here on, Ctrl-C does not kill the process, even between replies.
     let _interrupts = signal(SignalKind::interrupt())?;
     let mut terminated = signal(SignalKind::terminate())?;
@@ -23,7 +23,7 @@ pub async fn run(home: &Home, conversation: Conversation<'_>) -> Result<()> {
     }
 }
 
-async fn converse(mut editor: LineEditor, mut conversation: Conversation<'_>) -> Result<()> {
+async fn converse(mut editor: LineEditor, conversation: &mut Conversation<'_>) -> Result<()> {
     note(&format!("Chatting with {}. Type /help for help, and /bye to leave.", conversation.model));
     loop {
         let line = match editor.read().await? {
@@ -46,8 +46,9 @@ async fn converse(mut editor: LineEditor, mut conversation: Conversation<'_>) ->
                 note("Started a new conversation.");
                 continue;
             }
-            Line::Image(typed) => attach(&mut conversation, typed),
-            Line::Message(text) => ask(&mut conversation, text).await,
+            Line::Image(typed) => attach(conversation, typed, true).await,
+            Line::File(typed) => attach(conversation, typed, false).await,
+            Line::Message(text) => ask(conversation, text).await,
             Line::Unknown(typed) => Err(anyhow!(
                 "{typed:.60} is not a command; /help lists them. To send it, put a space first."
             )),
@@ -61,19 +62,24 @@ async fn converse(mut editor: LineEditor, mut conversation: Conversation<'_>) ->
     }
 }
 
-fn attach(conversation: &mut Conversation<'_>, typed: &str) -> Result<()> {
+async fn attach(conversation: &mut Conversation<'_>, typed: &str, are_images: bool) -> Result<()> {
     let paths = images::paths_in(typed)?;
-    conversation.attach(images::read(&paths)?);
+    match are_images {
+        true => conversation.attach(images::read(&paths)?),
+        false => conversation.attach_files(&paths).await?,
+    }
     paths.iter().for_each(|path| note(&format!("Added {} to the next message.", path.display())));
     Ok(())
 }
 
 async fn ask(conversation: &mut Conversation<'_>, text: &str) -> Result<()> {
     match conversation.ask(text, async { drop(ctrl_c().await) }).await {
-        // If the images were the cause, keeping them would fail every later message too.
-        Err(error) if conversation.unsent_images() > 0 => {
-            conversation.drop_unsent_images();
-            bail!("{error:#}\nThe images were taken off the message; /image adds them again.")
+        // If the attachments were the cause, keeping them would fail every later message too.
+        Err(error) if conversation.unsent() > 0 => {
+            conversation.drop_unsent();
+            bail!(
+                "{error:#}\nThe attachments were taken off the message; /image and /file add them again."
+            )
         }
         outcome => outcome,
     }

@@ -3,6 +3,7 @@
 mod commands;
 mod conversation;
 mod editor;
+mod files;
 mod images;
 mod interactive;
 mod piped;
@@ -34,6 +35,9 @@ pub struct Args {
     /// Add images to the first message: --image a.png b.png; may be repeated
     #[arg(long = "image", value_name = "FILE")]
     images: Vec<PathBuf>,
+    /// Add a document, a recording or a video to the first message; may be repeated
+    #[arg(long = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// Wait for piped text however late it starts, and not only for 10 seconds
     #[arg(long)]
     wait_for_stdin: bool,
@@ -58,11 +62,14 @@ struct Options {
     /// How much a reasoning model thinks; a model gets the nearest level that it has
     #[arg(long, value_name = "LEVEL", value_parser = ["none", "minimal", "low", "medium", "high", "xhigh", "max"])]
     effort: Option<String>,
+    #[command(flatten)]
+    file_choice: files::FileChoice,
 }
 
 pub async fn run(home: &Home, args: Args) -> Result<()> {
     // Bad input is reported before any model is downloaded or loaded.
     let images = images::read(&args.images)?;
+    files::check(&args.files)?;
     let is_terminal = io::stdin().is_terminal();
     let prompt = args.prompt.or((!args.words.is_empty()).then(|| args.words.join(" ")));
     let message = match prompt {
@@ -73,11 +80,17 @@ pub async fn run(home: &Home, args: Args) -> Result<()> {
     let work = async |client: &Client, model: String| {
         client.model(&model).await?;
         let mut conversation = Conversation::new(client, model, args.options, images);
-        match message {
-            Some(message) => conversation.ask(&message, std::future::pending()).await,
-            None if is_terminal => interactive::run(home, conversation).await,
-            None => answer_lines(conversation).await,
-        }
+        let outcome = async {
+            conversation.attach_files(&args.files).await?;
+            match message {
+                Some(message) => conversation.ask(&message, std::future::pending()).await,
+                None if is_terminal => interactive::run(home, &mut conversation).await,
+                None => answer_lines(&mut conversation).await,
+            }
+        };
+        let outcome = outcome.await;
+        conversation.delete_uploads().await;
+        outcome
     };
     with_model_for(purpose, home, args.model, args.folders, work).await
 }
@@ -96,7 +109,7 @@ async fn with_piped_text(prompt: String, waits: bool) -> Result<String> {
 }
 
 /// Each line is answered as it arrives, so another program can hold a conversation through pipes.
-async fn answer_lines(mut conversation: Conversation<'_>) -> Result<()> {
+async fn answer_lines(conversation: &mut Conversation<'_>) -> Result<()> {
     let (sender, mut lines) = tokio::sync::mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
         let mut text = PipedText::of_stdin();
@@ -114,14 +127,15 @@ async fn answer_lines(mut conversation: Conversation<'_>) -> Result<()> {
             Line::Clear => conversation.clear(),
             Line::Help => crate::output::note(commands::HELP),
             Line::Image(typed) => conversation.attach(images::read(&images::paths_in(typed)?)?),
+            Line::File(typed) => conversation.attach_files(&images::paths_in(typed)?).await?,
             Line::Message(_) | Line::Unknown(_) => {
                 conversation.ask(&line, std::future::pending()).await?
             }
         }
     }
     ensure!(
-        conversation.unsent_images() == 0,
-        "the images were not sent, because no message came with them; use --prompt"
+        conversation.unsent() == 0,
+        "the images or files were not sent, because no message came with them; use --prompt"
     );
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use perch_cache::{Key, Kind, Label};
 use perch_models::{Encoding, Features, ImageRows};
-use perch_prompt::{RgbImage, Size};
+use perch_prompt::{FramePosition, RgbImage, Size};
 
 use super::Sequence;
 use super::fetch::CacheFetch;
@@ -21,6 +21,8 @@ pub(super) struct View {
     pub slots: Range<usize>,
     grid: Size,
     size: Size,
+    frames: u32,
+    frame_position: Option<FramePosition>,
     stage: Stage,
 }
 
@@ -46,7 +48,10 @@ impl View {
         let mut views = Vec::new();
         for (index, (image, pixels)) in job.prompt.images.iter().zip(&job.image_keys).enumerate() {
             let layout = &image.layout;
-            let resizing = format!("{:?}", (layout.via, layout.size, layout.cut, layout.filter));
+            let mut resizing =
+                format!("{:?}", (layout.via, layout.size, layout.cut, layout.filter));
+            // The key also stands for the view in the prefix cache, where its position matters.
+            resizing.extend(image.frame_position.map(|position| format!("{position:?}")));
             for (number, ((slots, grid), size)) in
                 image.slots.iter().cloned().zip(layout.view_sizes()).enumerate()
             {
@@ -57,7 +62,17 @@ impl View {
                     &number.to_le_bytes(),
                 ]);
                 let stage = Self::fetching(key);
-                views.push(Self { image: index, key, slots, grid, size, stage });
+                let (frames, frame_position) = (layout.frames(), image.frame_position);
+                views.push(Self {
+                    image: index,
+                    key,
+                    slots,
+                    grid,
+                    size,
+                    frames,
+                    frame_position,
+                    stage,
+                });
             }
         }
         views
@@ -79,7 +94,7 @@ impl View {
     /// The part of its features that falls in `chunk`.
     pub fn rows(&self, chunk: &Range<usize>) -> Option<ImageRows<'_>> {
         let Stage::Ready(features) = &self.stage else { return None };
-        ImageRows::within(features, (&self.slots, self.grid), chunk)
+        ImageRows::within(features, (&self.slots, self.grid, self.frame_position), chunk)
     }
 }
 
@@ -153,7 +168,7 @@ impl Sequence {
         };
         let is_cached = matches!(view.stage, Stage::Fetching(_));
         tower.costs().features_bytes(view.size)
-            + if is_cached { 0 } else { tower.costs().encode_bytes(view.size) }
+            + if is_cached { 0 } else { tower.costs().encode_frames_bytes(view.size, view.frames) }
     }
 
     /// One step of work on the first view that has no features.
@@ -171,7 +186,7 @@ impl Sequence {
                 view.stage = features.map_or(Stage::Fetching(CacheFetch::Done(None)), Stage::Ready);
             }
             Stage::Pixels(pixels) => {
-                view.stage = Stage::Encoding(tower.begin(pixels, reservation)?)
+                view.stage = Stage::Encoding(tower.begin(pixels, view.frames, reservation)?)
             }
             _ => {}
         }

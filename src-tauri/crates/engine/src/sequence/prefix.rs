@@ -239,11 +239,7 @@ impl Sequence {
                 (Phase::Unplanned, self.prefix.attempts + 1);
             return Ok(());
         }
-        decoder.resume(
-            &mut self.state.0,
-            tokens,
-            self.job.prompt.images.iter().flat_map(|image| &image.slots),
-        );
+        decoder.resume(&mut self.state.0, tokens, &self.job.prompt.images);
         (self.prefix.phase, self.prefix.checkpointed) = (Phase::Computing, tokens);
         self.stats.cached_tokens = tokens;
         self.advanced();

@@ -25,12 +25,14 @@ mod qwen3_next;
 mod qwen3_vl;
 mod qwen4;
 pub(crate) mod sampling;
+mod whisper;
 
-use perch_checkpoint::{Error, Result, Section, quant_method};
+use perch_checkpoint::{Error, Result, Section, is_whisper, quant_method};
 use serde_json::Value;
 
 use crate::DecoderSpec;
 use crate::encoder::TextEncoderSpec;
+use crate::speech::SpeechSpec;
 use crate::text::AssistantSpec;
 use crate::vision::VisionSpec;
 
@@ -130,6 +132,11 @@ pub(crate) fn encoder(config: Section) -> Option<Result<TextEncoderSpec>> {
         .map(|(_, read)| read(config))
 }
 
+/// `None` if the config is not a speech model's.
+pub(crate) fn speech(config: Section) -> Option<Result<SpeechSpec>> {
+    is_whisper(config.0).then(|| whisper::speech(config))
+}
+
 pub(crate) fn find(config: Section) -> Result<&'static Family> {
     let model_type = config
         .name("model_type")?
@@ -139,6 +146,7 @@ pub(crate) fn find(config: Section) -> Result<&'static Family> {
             .iter()
             .map(|family| family.model_types[0])
             .chain(ENCODERS.iter().map(|encoder| encoder.0))
+            .chain(["whisper"])
             .collect();
         Error::Unsupported(format!(
             "the family `{model_type:.60}` is not supported (Perch runs {})",

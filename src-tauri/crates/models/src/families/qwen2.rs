@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use perch_checkpoint::{Result, Section};
+use perch_prompt::Timing;
 use perch_prompt::processors::Area;
 
 use super::common::{self, Defaults};
@@ -53,7 +54,7 @@ pub(super) fn vision(
         activation: Activation::read(tower, "hidden_act", Activation::QuickGelu)?,
         ..qwen3_vl::encoder(tower, hidden, [32, 14], text)?
     };
-    assemble(config, processor, encoder, None)
+    assemble(config, processor, encoder, None, Timing::Order)
 }
 
 /// Qwen2.5-VL's blocks are gated, and most of them attend within windows.
@@ -75,6 +76,7 @@ pub(super) fn windowed_vision(
         processor,
         encoder,
         Some((side, tower.counts("fullatt_block_indexes")?.unwrap_or(vec![7, 15, 23, 31]))),
+        Timing::Seconds(tower.number("tokens_per_second", 4.0)? as f32),
     )
 }
 
@@ -83,6 +85,7 @@ fn assemble(
     processor: Section,
     encoder: EncoderSpec,
     windows: Option<(u32, Vec<i32>)>,
+    timing: Timing,
 ) -> Result<VisionSpec> {
     let architecture = Qwen2Spec {
         frames: config.child("vision_config").size("temporal_patch_size", 2)?,
@@ -90,15 +93,14 @@ fn assemble(
         windows,
     };
     let placeholder = common::token(config, "image_token_id", 151_655)?;
+    let video = qwen3_vl::video_form(config, processor, &encoder, 151_656, timing);
     Ok(VisionSpec {
         architecture: Arc::new(architecture),
         normalisation: Normalisation::read_clip(processor)?,
-        processor: Arc::new(Area::new(
-            processor,
-            placeholder,
-            encoder.token_side(),
-            [3136.0, 1_003_520.0],
-        )?),
+        processor: Arc::new(
+            Area::new(processor, placeholder, encoder.token_side(), [3136.0, 1_003_520.0])?
+                .with_video(video),
+        ),
         encoder: encoder.checked()?,
     })
 }

@@ -84,5 +84,5 @@ pub(super) fn vision(
     processor: Section,
     text: &DecoderSpec,
 ) -> Result<VisionSpec> {
-    qwen3_vl::tower(config, processor, text, Vec::new(), 248_056)
+    qwen3_vl::tower(config, processor, text, Vec::new(), [248_056, 248_057])
 }

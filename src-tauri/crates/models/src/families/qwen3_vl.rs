@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use perch_checkpoint::{Error, Result, Section};
 use perch_prompt::processors::Area;
+use perch_prompt::{Timing, VideoForm};
 
 use super::common::{self, Defaults};
 use super::qwen3;
@@ -70,6 +71,19 @@ pub(super) fn encoder(
     })
 }
 
+/// A fault in the video settings leaves the model able to take images, and frames as images.
+pub(super) fn video_form(
+    config: Section,
+    processor: Section,
+    encoder: &EncoderSpec,
+    default_token: u32,
+    timing: Timing,
+) -> Option<VideoForm> {
+    let token = common::token(config, "video_token_id", default_token).ok()?;
+    let group = config.child("vision_config").size("temporal_patch_size", 2).ok()? as u32;
+    VideoForm::read(processor, token, [encoder.token_side(), group], timing).ok()
+}
+
 pub(super) fn vision(
     config: Section,
     processor: Section,
@@ -79,7 +93,7 @@ pub(super) fn vision(
         .child("vision_config")
         .counts("deepstack_visual_indexes")?
         .unwrap_or(vec![8, 16, 24]);
-    tower(config, processor, text, deepstack, 151_655)
+    tower(config, processor, text, deepstack, [151_655, 151_656])
 }
 
 pub(super) fn tower(
@@ -87,7 +101,7 @@ pub(super) fn tower(
     processor: Section,
     text: &DecoderSpec,
     deepstack: Vec<i32>,
-    image_token: u32,
+    [image_token, video_token]: [u32; 2],
 ) -> Result<VisionSpec> {
     let tower = config.child("vision_config");
     let encoder = EncoderSpec {
@@ -107,15 +121,19 @@ pub(super) fn tower(
         )?,
         deepstack,
     };
+    let video = video_form(config, processor, &encoder, video_token, Timing::Timestamps);
     Ok(VisionSpec {
         architecture: Arc::new(architecture),
         normalisation: Normalisation::read(processor, true)?,
-        processor: Arc::new(Area::new(
-            processor,
-            common::token(config, "image_token_id", image_token)?,
-            encoder.token_side(),
-            [65_536.0, 16_777_216.0],
-        )?),
+        processor: Arc::new(
+            Area::new(
+                processor,
+                common::token(config, "image_token_id", image_token)?,
+                encoder.token_side(),
+                [65_536.0, 16_777_216.0],
+            )?
+            .with_video(video),
+        ),
         encoder,
     })
 }

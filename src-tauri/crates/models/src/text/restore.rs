@@ -1,11 +1,9 @@
 //! Fills a sequence's state from cached blocks and checkpoints.
 
-use std::ops::Range;
-
 use mlx_rs::Dtype;
 use mlx_rs::error::Result;
 use perch_ledger::Reservation;
-use perch_prompt::Size;
+use perch_prompt::{FramePosition, PromptImage};
 
 use super::{Decoder, SequenceState};
 use crate::bytes::take_array;
@@ -73,19 +71,15 @@ impl Decoder {
         pacer.finish(state.arrays())
     }
 
-    /// Completes a restore. `images` gives the positions and the grid of each view of the prompt.
-    pub fn resume<'a>(
-        &self,
-        state: &mut SequenceState,
-        tokens: usize,
-        images: impl Iterator<Item = &'a (Range<usize>, Size)>,
-    ) {
+    /// Completes a restore of the first `tokens` of a prompt with these images.
+    pub fn resume(&self, state: &mut SequenceState, tokens: usize, images: &[PromptImage]) {
         (state.tokens, state.position) = (tokens, tokens);
-        for (slots, grid) in
-            images.filter(|(slots, _)| self.spec().has_image_axes() && slots.start < tokens)
-        {
-            state.position -= slots.end.min(tokens) - slots.start;
-            state.position += if slots.end <= tokens { grid.longest() as usize } else { 0 };
+        for image in images.iter().filter(|_| self.spec().has_image_axes()) {
+            for (slots, grid) in image.slots.iter().filter(|(slots, _)| slots.start < tokens) {
+                let position = image.frame_position.unwrap_or(FramePosition::of_image(*grid));
+                state.position += if slots.end <= tokens { position.advance as usize } else { 0 };
+                state.position -= slots.end.min(tokens) - slots.start;
+            }
         }
     }
 }

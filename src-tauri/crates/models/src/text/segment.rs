@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 use perch_ledger::Reservation;
-use perch_prompt::Size;
+use perch_prompt::{FramePosition, Size};
 
 use super::SelfAttention;
 use crate::{Features, SequenceState};
@@ -69,15 +69,15 @@ impl<'a> Segment<'a> {
                 next += 1;
                 continue;
             };
+            let FramePosition { time, advance } = image.position;
             let width = image.grid.width;
             positions.extend(
-                image
-                    .rows
-                    .clone()
-                    .map(|cell| [next, next + cell as u32 / width, next + cell as u32 % width]),
+                image.rows.clone().map(|cell| {
+                    [next + time, next + cell as u32 / width, next + cell as u32 % width]
+                }),
             );
             if image.rows.end as u64 == image.grid.area() {
-                next += image.grid.longest();
+                next += advance;
             }
         }
         (positions, next as usize)
@@ -130,6 +130,7 @@ pub struct Output {
 pub struct ImageRows<'a> {
     pub(super) features: &'a Features,
     grid: Size,
+    position: FramePosition,
     /// Which of the view's positions these are.
     rows: Range<usize>,
     /// Positions per grid row: its width, plus one if a line-break token follows each row.
@@ -142,7 +143,7 @@ impl<'a> ImageRows<'a> {
     /// `slots` and `segment` are positions in the sequence.
     pub fn within(
         features: &'a Features,
-        (slots, grid): (&Range<usize>, Size),
+        (slots, grid, position): (&Range<usize>, Size, Option<FramePosition>),
         segment: &Range<usize>,
     ) -> Option<Self> {
         let (start, end) = (slots.start.max(segment.start), slots.end.min(segment.end));
@@ -150,6 +151,7 @@ impl<'a> ImageRows<'a> {
         (start < end).then(|| Self {
             features,
             grid,
+            position: position.unwrap_or(FramePosition::of_image(grid)),
             rows: start - slots.start..end - slots.start,
             stride,
             at: start - segment.start,

@@ -41,8 +41,17 @@ impl TowerCosts {
     /// The temporaries of the patch embedding: the pixels, reordered and converted, and the
     /// positions.
     pub(super) fn embedding_bytes(&self, view: Size) -> u64 {
+        self.pixel_bytes(view) + 5 * 4 * self.patches(view) * self.spec.hidden as u64
+    }
+
+    fn pixel_bytes(&self, view: Size) -> u64 {
         let narrowed = if self.device.element == 4 { 0 } else { self.device.element };
-        3 * view.area() * (2 + 4 + narrowed) + 5 * 4 * self.patches(view) * self.spec.hidden as u64
+        3 * view.area() * (2 + 4 + narrowed)
+    }
+
+    /// [`Self::encode_bytes`] for a view that holds this many frames of a video.
+    pub fn encode_frames_bytes(&self, view: Size, frames: u32) -> u64 {
+        self.encode_bytes(view) + u64::from(frames - 1) * self.pixel_bytes(view)
     }
 
     /// The temporaries of a block's attention and of its MLP. The second also covers a patch

@@ -125,9 +125,10 @@ impl Tower {
         Ok(Features { depths: depths.collect::<Result<_>>()? })
     }
 
-    pub fn begin(&self, view: &RgbImage, scratch: &Reservation) -> Result<Encoding> {
-        let size = Size { width: view.width(), height: view.height() };
-        scratch.assert_covers(self.costs.encode_bytes(size));
+    /// The view holds this many `frames` of a video, each below the one before, or one image.
+    pub fn begin(&self, view: &RgbImage, frames: u32, scratch: &Reservation) -> Result<Encoding> {
+        let size = Size { width: view.width(), height: view.height() / frames };
+        scratch.assert_covers(self.costs.encode_frames_bytes(size, frames));
         let grid = PatchGrid::new(size, &self.spec.encoder);
         let patches = grid.cut(view, &self.spec.normalisation)?.as_dtype(self.dtype)?;
         let (hidden, rotation) = self.outer.embed(&patches, &grid)?;

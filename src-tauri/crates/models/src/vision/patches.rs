@@ -78,20 +78,20 @@ impl PatchGrid {
         (0..self.rows * self.columns).map(cell).collect()
     }
 
-    /// `[patches, patch * patch * 3]`, in float32.
+    /// `[patches, frames * patch * patch * 3]`, in float32. A view may hold several frames, each
+    /// below the one before.
     pub fn cut(&self, view: &RgbImage, normalisation: &Normalisation) -> Result<Array> {
         let (patch, merge) = (self.patch, self.merge as i32);
-        let shape =
-            [self.rows as i32 / merge, merge, patch, self.columns as i32 / merge, merge, patch, 3];
+        let [down, across] = [self.rows, self.columns].map(|count| count as i32 / merge);
         let pixels = array_1d(view.as_raw())
-            .reshape(&shape)?
-            .transpose_axes(&[0, 3, 1, 4, 2, 5, 6])?
+            .reshape(&[-1, down, merge, patch, across, merge, patch, 3])?
+            .transpose_axes(&[1, 4, 2, 5, 0, 3, 6, 7])?
             .reshape(&[-1, 3])?;
         let values = pixels
             .as_dtype(Dtype::Float32)?
             .multiply(array_1d(&normalisation.scale))?
             .add(array_1d(&normalisation.shift))?;
-        values.reshape(&[-1, patch * patch * 3])
+        values.reshape(&[(self.rows * self.columns) as i32, -1])
     }
 }
 
@@ -103,6 +103,35 @@ pub(super) fn patch_embedding(
     match scope.shape("weight")?.len() {
         2 => Linear::as_stored(scope, 3 * spec.patch * spec.patch, spec.hidden),
         _ => strided_convolution(scope, [3, spec.hidden], spec.patch, frames),
+    }
+}
+
+/// A patch embedding that takes a still image, or a group of a video's frames.
+#[derive(Debug)]
+pub(super) struct VideoEmbedding {
+    still: Linear,
+    still_inputs: i32,
+    frames: Linear,
+}
+
+impl VideoEmbedding {
+    pub fn declare(scope: &Scope, spec: &EncoderSpec, frames: i32) -> Declared<Self> {
+        let (still, side) = (patch_embedding(scope, spec, Some(frames))?, spec.patch);
+        let weight = match scope.shape("weight")? {
+            stored if stored == [spec.hidden, frames, side, side, 3] => {
+                scope.prepared("weight", &stored, |weight| weight.flatten(1, None))?
+            }
+            stored => scope.prepared("weight", &stored, |weight| {
+                weight.move_axis(1, -1)?.flatten(1, None)?.contiguous()
+            })?,
+        };
+        let bias = scope.has("bias").then(|| scope.float("bias", &[spec.hidden])).transpose()?;
+        let frames = Linear::new(Matrix::Dense(weight), bias);
+        Ok(Self { still, still_inputs: 3 * side * side, frames })
+    }
+
+    pub fn apply(&self, patches: &Array) -> Result<Array> {
+        if patches.dim(1) == self.still_inputs { &self.still } else { &self.frames }.apply(patches)
     }
 }
 

@@ -5,9 +5,9 @@ use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
-use super::patches::{PatchGrid, patch_embedding};
+use super::patches::{PatchGrid, VideoEmbedding};
 use super::{EncoderSpec, OuterLayers, TowerArchitecture};
-use crate::layers::{Activation, Linear, Matrix, Mlp, Norm, RopeSpec, Rotation};
+use crate::layers::{Activation, Matrix, Mlp, Norm, RopeSpec, Rotation};
 use crate::ops::array_1d;
 use crate::weights::{Aliases, Manifest, Scope};
 
@@ -62,7 +62,7 @@ impl Merger {
 #[derive(Debug)]
 struct Qwen {
     spec: QwenSpec,
-    patch_embedding: Linear,
+    patch_embedding: VideoEmbedding,
     positions: Matrix,
     deepstack: Vec<Merger>,
     merger: Merger,
@@ -80,10 +80,10 @@ impl TowerArchitecture for QwenSpec {
         };
         let outer = Qwen {
             spec: self.clone(),
-            patch_embedding: patch_embedding(
+            patch_embedding: VideoEmbedding::declare(
                 &tower.at("patch_embed.proj"),
                 spec,
-                Some(self.frames),
+                self.frames,
             )?,
             positions: Matrix::declare(&tower.at("pos_embed"), &[self.positions, spec.hidden])?,
             deepstack: (0..self.deepstack.len()).map(deep).collect::<Declared<_>>()?,

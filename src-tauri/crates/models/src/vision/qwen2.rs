@@ -7,10 +7,10 @@ use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
 
 use super::encoder::EncoderBlock;
-use super::patches::{PatchGrid, patch_embedding};
+use super::patches::{PatchGrid, VideoEmbedding};
 use super::qwen::{Merger, ROOTS};
 use super::{EncoderSpec, OuterLayers, TowerArchitecture};
-use crate::layers::{Linear, RopeSpec, Rotation};
+use crate::layers::{RopeSpec, Rotation};
 use crate::ops::array_1d;
 use crate::weights::{Aliases, Manifest};
 
@@ -27,7 +27,7 @@ pub(crate) struct Qwen2Spec {
 #[derive(Debug)]
 struct Qwen2 {
     spec: Qwen2Spec,
-    patch_embedding: Linear,
+    patch_embedding: VideoEmbedding,
     merger: Merger,
 }
 
@@ -40,10 +40,10 @@ impl TowerArchitecture for Qwen2Spec {
         let tower = manifest.root(&ROOTS, "blocks").with_aliases(ALIASES);
         let outer = Qwen2 {
             spec: self.clone(),
-            patch_embedding: patch_embedding(
+            patch_embedding: VideoEmbedding::declare(
                 &tower.at("patch_embed.proj"),
                 spec,
-                Some(self.frames),
+                self.frames,
             )?,
             merger: Merger::declare(&tower.at("merger"), spec, spec.hidden)?,
         };

@@ -37,7 +37,7 @@ impl Bench {
         let mut features = Vec::new();
         for view in prompt.images.iter().flat_map(|image| image.render(&plenty).unwrap()) {
             let tower = blueprint.load_tower(&plenty).unwrap().finish().unwrap();
-            let mut encoding = tower.begin(&view, &plenty).unwrap();
+            let mut encoding = tower.begin(&view, 1, &plenty).unwrap();
             features.extend(
                 std::iter::repeat_with(|| tower.advance(&mut encoding, &plenty).unwrap())
                     .flatten()
@@ -70,7 +70,7 @@ impl Bench {
                 }
             }
             let images = views.iter().filter_map(|((slots, grid), features)| {
-                ImageRows::within(features, (slots, *grid), &(start..end))
+                ImageRows::within(features, (slots, *grid, None), &(start..end))
             });
             let segment = Segment {
                 images: images.collect(),

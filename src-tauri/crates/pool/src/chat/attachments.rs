@@ -41,11 +41,26 @@ impl ChatRequest {
 }
 
 impl Pool {
+    /// Tells the user what the model was not given of files that it did get.
+    pub(super) fn report_notes(&self, notes: &[String]) {
+        for note in notes {
+            if self.notifier().notices().iter().all(|notice| notice.text != *note) {
+                self.notifier().post(note.clone());
+            }
+        }
+    }
+
     /// One notice stands for each model, however many steps send the same history again.
     pub(super) fn report_omitted(&self, model: &str, causes: &[String]) {
         let Some(cause) = causes.last() else { return };
+        // A file's name goes before its cause.
+        let cause = cause
+            .strip_prefix('"')
+            .and_then(|own| own.rsplit_once("\": "))
+            .map_or(&**cause, |own| own.1);
         // What follows a colon may quote an address from the request, and notices are logged.
-        let cause = cause.split_once(": ").map_or(cause.clone(), |(start, _)| format!("{start}."));
+        let cause =
+            cause.split_once(": ").map_or(cause.to_owned(), |(start, _)| format!("{start}."));
         let subject = format!("A request to {model} had ");
         let text = match causes.len() {
             1 => format!("{subject}an attachment that the model was not shown. {cause}"),

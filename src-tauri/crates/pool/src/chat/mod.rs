@@ -11,7 +11,7 @@ mod text;
 use std::time::Instant;
 
 use perch_cache::{Claim, Key};
-use perch_engine::{Job, RequestEstimate, prefix_key};
+use perch_engine::{Job, RequestEstimate, Stats, prefix_key};
 use perch_models::{Costs, KvBits};
 use perch_prompt::Constraint;
 use perch_residency::Component;
@@ -20,6 +20,7 @@ pub use attachments::placeholder;
 pub use reasoning::ReasoningChoices;
 pub use reply::{ChatEvent, FinishReason, Observer, Reply, Summary};
 pub use request::ChatRequest;
+pub(crate) use request::MAX_IMAGES;
 pub use text::{TokenChoice, TokenLogprob};
 
 use self::pixels::PixelSource;
@@ -47,10 +48,13 @@ impl Pool {
         loop {
             // Damage shows only as an image is decoded. An agent's request then starts again without it.
             let conversation = &request.conversation;
-            let spare = (!conversation.tools.is_empty() && conversation.images().next().is_some())
-                .then(|| request.clone());
-            let mut damaged = Vec::new();
+            let has_attachments =
+                conversation.images().next().is_some() || conversation.files().next().is_some();
+            let may_restart = !conversation.tools.is_empty() && has_attachments;
+            let (mut spare, mut damaged) = (None, Vec::new());
             let started = async {
+                self.read_files(&mut request, None).await?;
+                spare = may_restart.then(|| request.clone());
                 let prepared = self.prepare(&mut request, None).await?;
                 on_queued
                     .take()
@@ -138,11 +142,19 @@ impl Pool {
             return Err(Code::InvalidImage.because("An image is damaged."));
         }
         self.report_omitted(&request.model, &request.omitted);
+        self.report_notes(&request.file_notes);
 
         let (prompt_tokens, images) = (prompt.tokens.len(), prompt.images.len());
         let (name, ignores_end, vocabulary) =
             (request.model.clone(), request.ignores_end, prompter.vocabulary());
-        let (omitted, room) = (request.omitted.len(), window - prompt_tokens);
+        let room = window - prompt_tokens;
+        let known = Stats {
+            queue_seconds,
+            attachments_omitted: request.omitted.len(),
+            attachments_read: request.files_read,
+            attachment_notes: request.file_notes.clone(),
+            ..Stats::default()
+        };
         let max_tokens = options.max_tokens.map_or(usize::MAX, |most| most as usize);
         let text =
             ReplyText::new(vocabulary.clone(), prompt.reply_format, request, is_continuation);
@@ -167,7 +179,7 @@ impl Pool {
         Ok(ReplyTask {
             pool: self.clone(),
             images,
-            omitted,
+            known,
             is_window_bound: room < max_tokens,
             model: name,
             job,
@@ -176,7 +188,6 @@ impl Pool {
             pixels: Some(pixels),
             text,
             prompt_tokens,
-            queue_seconds,
         }
         .start())
     }

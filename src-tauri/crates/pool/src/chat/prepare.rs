@@ -34,6 +34,7 @@ impl Pool {
         request: &mut ChatRequest,
         window: Option<usize>,
     ) -> Result<Prepared> {
+        self.read_files(request, window).await?;
         request.check()?;
         let model = self.find_or_default(&request.model).await?;
         let settings = self.settings().model(&model.key);

@@ -121,7 +121,8 @@ impl Reply {
 pub(super) struct ReplyTask {
     pub pool: Pool,
     pub images: usize,
-    pub omitted: usize,
+    /// The figures that the engine leaves to its caller.
+    pub known: Stats,
     /// The context window leaves fewer tokens than `max_tokens`.
     pub is_window_bound: bool,
     pub model: String,
@@ -132,7 +133,6 @@ pub(super) struct ReplyTask {
     pub pixels: Option<PixelSource>,
     pub text: ReplyText,
     pub prompt_tokens: usize,
-    pub queue_seconds: f64,
 }
 
 impl ReplyTask {
@@ -250,8 +250,10 @@ impl ReplyTask {
             prompt_tokens: self.prompt_tokens,
             completion_tokens: self.text.tokens,
             stats: Stats {
-                queue_seconds: self.queue_seconds,
-                attachments_omitted: self.omitted,
+                queue_seconds: self.known.queue_seconds,
+                attachments_omitted: self.known.attachments_omitted,
+                attachments_read: self.known.attachments_read,
+                attachment_notes: self.known.attachment_notes.clone(),
                 ..stats
             },
         }

@@ -11,7 +11,7 @@ use crate::{Code, Kind, ModelSettings, Result, Ticket};
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_IMAGES: usize = 512;
+pub(crate) const MAX_IMAGES: usize = 512;
 const MAX_TOOLS: usize = 512;
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
 /// Claude Code opens its system prompt with this line, which changes and would defeat the cache.
@@ -39,6 +39,9 @@ pub struct ChatRequest {
     pub omits_cut_call: bool,
     /// For each attachment that has become a [`super::placeholder`], the cause.
     pub omitted: Vec<String>,
+    /// Both are filled in as its files are read. See [`perch_engine::Stats`].
+    pub files_read: usize,
+    pub file_notes: Vec<String>,
     pub ticket: Ticket,
 }
 

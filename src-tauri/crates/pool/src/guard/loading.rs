@@ -8,7 +8,8 @@ use perch_catalog::{Fault, Model};
 use perch_checkpoint::sentence;
 use perch_engine::{Error as EngineError, Source};
 use perch_ledger::{Bytes, Reservation};
-use perch_prompt::Prompter;
+use perch_models::Costs;
+use perch_prompt::{Prompter, SpeechTokenizer};
 use perch_residency::{Cause, Component, Event, Part};
 use perch_settings::ModelSettings;
 use tokio::task::JoinHandle;
@@ -190,9 +191,18 @@ async fn open_tokenizer(model: Arc<Model>, reservation: Reservation) -> Result<C
     let open = move || {
         let _reservation = reservation;
         let opened = model.blueprint.clone().and_then(|blueprint| {
-            Prompter::open(&blueprint.checkpoint, blueprint.image_processor()).map_err(sentence)
+            let checkpoint = &blueprint.checkpoint;
+            let contents = match &blueprint.costs {
+                Costs::Speech(costs) => {
+                    SpeechTokenizer::open(checkpoint, costs.special_tokens().clone())
+                        .map(|tokenizer| Contents::SpeechTokenizer(Arc::new(tokenizer)))
+                }
+                _ => Prompter::open(checkpoint, blueprint.image_processor())
+                    .map(|prompter| Contents::Tokenizer(Arc::new(prompter))),
+            };
+            contents.map_err(sentence)
         });
-        opened.map(|prompter| Contents::Tokenizer(Arc::new(prompter))).map_err(|reason| {
+        opened.map_err(|reason| {
             model.record_fault(Fault::Text, reason.clone());
             Failure::broken_model(&model.id, &reason)
         })

@@ -5,19 +5,22 @@ use std::sync::Arc;
 
 use perch_catalog::Model;
 use perch_engine::{Source, Weights};
-use perch_prompt::Prompter;
+use perch_prompt::{Prompter, SpeechTokenizer};
 use perch_residency::{Component, Part};
 use perch_settings::{Kind, ModelSettings};
 
 /// Parsing `tokenizer.json` takes up to this many times its size. What it keeps afterwards is
 /// measured with the rest of the process.
 pub(crate) const TOKENIZER_EXPANSION: u64 = 14;
+/// Whisper's own vocabulary, as tables.
+const SPEECH_TOKENIZER_BYTES: u64 = 10 << 20;
 const RESTARTS_SHIFT: u32 = 40;
 
 /// A part once it is loaded.
 #[derive(Clone)]
 pub(super) enum Contents {
     Tokenizer(Arc<Prompter>),
+    SpeechTokenizer(Arc<SpeechTokenizer>),
     Weights(Weights),
 }
 
@@ -35,7 +38,8 @@ impl Parts {
     }
 
     pub fn tokenizer(model: &Arc<Model>) -> Self {
-        let peak = model.tokenizer_file_bytes * TOKENIZER_EXPANSION;
+        let peak = model.tokenizer_file_bytes * TOKENIZER_EXPANSION
+            + if model.detected_kind == Kind::Speech { SPEECH_TOKENIZER_BYTES } else { 0 };
         let part =
             Part { component: Component::Tokenizer, version: model.version, peak, resident: 0 };
         Self { model: Some(model.clone()), sources: vec![(part, None)] }

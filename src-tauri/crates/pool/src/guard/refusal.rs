@@ -20,6 +20,8 @@ pub(crate) enum Purpose {
     Load,
     /// Embedding or reranking.
     Embed(u64),
+    /// One window of a recording.
+    Transcribe(u64),
     /// `host_bytes`, for pixels and a grammar, are held beside the engine's own. See [`Need::Run`] for `credit`.
     Chat {
         estimate: Box<RequestEstimate>,
@@ -36,7 +38,7 @@ impl Purpose {
             Self::Scratch(bytes, _) => Need::Scratch(bytes),
             Self::Prepare => Need::Prepare,
             Self::Load => Need::Load,
-            Self::Embed(bytes) => Need::Run { bytes, credit: 0 },
+            Self::Embed(bytes) | Self::Transcribe(bytes) => Need::Run { bytes, credit: 0 },
             Self::Chat { ref estimate, host_bytes, credit, .. } => {
                 Need::Run { bytes: estimate.admission() + host_bytes, credit }
             }
@@ -51,6 +53,7 @@ impl Purpose {
                 Self::Input(_) => {
                     ("Reading the request", "Send less at once, or free some memory.".into())
                 }
+                Self::Transcribe(_) => ("Transcribing", "Use a smaller speech model.".into()),
                 _ => ("The request", "Send shorter inputs.".into()),
             };
         };
@@ -151,7 +154,9 @@ impl Guard {
                 false => format!(" Unpinning {pinned} would free {bytes}."),
             };
         }
-        if waiter.spares_models && !matches!(waiter.purpose, Purpose::Input(_)) {
+        if waiter.spares_models
+            && !matches!(waiter.purpose, Purpose::Input(_) | Purpose::Scratch(..))
+        {
             advice += " A benchmark unloads no model to make room; unload one yourself.";
         }
         let message = format!(

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use perch_engine::{Error as EngineError, Weights};
 use perch_ledger::Reservation;
-use perch_prompt::Prompter;
+use perch_prompt::{Prompter, SpeechTokenizer};
 use perch_residency::{Ask, Component, Event, Part};
 use tokio::sync::oneshot;
 
@@ -73,10 +73,17 @@ impl Hold {
         }
     }
 
+    pub(crate) fn speech_tokenizer(&self) -> Result<Arc<SpeechTokenizer>> {
+        match self.find(Component::Tokenizer) {
+            Some(Contents::SpeechTokenizer(tokenizer)) => Ok(tokenizer.clone()),
+            _ => Err(EngineError::Stopped.into()),
+        }
+    }
+
     pub(crate) fn weights(&self, component: Component) -> Option<Weights> {
         match self.find(component)? {
             Contents::Weights(weights) => Some(weights.clone()),
-            Contents::Tokenizer(_) => None,
+            Contents::Tokenizer(_) | Contents::SpeechTokenizer(_) => None,
         }
     }
 

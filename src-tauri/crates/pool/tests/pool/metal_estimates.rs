@@ -25,6 +25,7 @@ fn row(name: &str, spec: &ModelSpec) -> String {
         PromptImage {
             file: ImageFile::read(&fixtures().join("images/67x101-0.png")).unwrap(),
             slots,
+            frame_position: None,
             layout,
         }
     });

@@ -16,6 +16,23 @@ const LENIENT: GeneralPurpose = GeneralPurpose::new(
 
 /// Takes a data URL or bare base64: in either alphabet, wrapped, percent-encoded, padded or not.
 pub fn decode_base64(text: &str) -> Result<Vec<u8>> {
+    let symbols = symbols(text);
+    if symbols.len() / 4 * 3 > MAX_IMAGE_BYTES {
+        return Err(too_large());
+    }
+    LENIENT
+        .decode(symbols)
+        .map_err(|error| Error::InvalidImage(format!("The image is not valid base64: {error}")))
+}
+
+/// The same, for any file.
+pub fn decode_base64_file(text: &str) -> Result<Vec<u8>> {
+    LENIENT
+        .decode(symbols(text))
+        .map_err(|error| Error::InvalidAttachment(format!("The file is not valid base64: {error}")))
+}
+
+fn symbols(text: &str) -> Vec<u8> {
     // Base64 has no comma, so this also drops a `data:` prefix that was added twice.
     let payload = text.rsplit_once(',').map_or(text, |(_, payload)| payload).trim();
     let mut symbols = Vec::with_capacity(payload.len());
@@ -28,12 +45,7 @@ pub fn decode_base64(text: &str) -> Result<Vec<u8>> {
             _ => symbols.push(byte),
         }
     }
-    if symbols.len() / 4 * 3 > MAX_IMAGE_BYTES {
-        return Err(too_large());
-    }
-    LENIENT
-        .decode(symbols)
-        .map_err(|error| Error::InvalidImage(format!("The image is not valid base64: {error}")))
+    symbols
 }
 
 pub(super) fn png_data_url(png: &[u8]) -> String {

@@ -13,16 +13,16 @@ use std::sync::Arc;
 use image::{ImageFormat, RgbImage};
 use perch_ledger::{Bytes, MIB, Reservation};
 
-pub use encoding::decode_base64;
+pub use encoding::{decode_base64, decode_base64_file};
 
 use crate::layout::resize;
-use crate::{Error, Filter, Result, Size};
+use crate::{Error, Filter, Frames, Result, Size};
 
 pub const MAX_IMAGE_BYTES: usize = 50 << 20;
 const MAX_PIXELS: u64 = 200_000_000;
 
 #[derive(Debug, Clone, Copy)]
-enum Format {
+pub(crate) enum Format {
     Portable(ImageFormat),
     /// Only the operating system can decode it.
     System(&'static str),
@@ -41,6 +41,7 @@ pub struct ImageFile {
     format: Format,
     size: Size,
     bytes_per_pixel: u64,
+    pub(crate) frames: Option<Frames>,
 }
 
 impl std::fmt::Debug for ImageFile {
@@ -78,7 +79,11 @@ impl ImageFile {
             Format::System(name) => system::header(&bytes, name)?,
         };
         check_size(size)?;
-        Ok(Self { bytes: Arc::new(bytes), format, size, bytes_per_pixel })
+        Ok(Self { bytes: Arc::new(bytes), format, size, bytes_per_pixel, frames: None })
+    }
+
+    pub(crate) fn of_video(self, frames: Frames) -> Self {
+        Self { frames: Some(frames), ..self }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -114,11 +119,8 @@ impl ImageFile {
 
     /// A PNG data URL whose longer side is at most `side`.
     pub fn thumbnail(&self, side: u32, reservation: &Reservation) -> Result<String> {
-        let longest = u64::from(self.size.longest().max(side));
-        let shrink = |length: u32| (u64::from(length) * u64::from(side) / longest).max(1) as u32;
-        let size = Size { width: shrink(self.size.width), height: shrink(self.size.height) };
         let mut png = Cursor::new(Vec::new());
-        resize(&self.decode(reservation)?, size, Filter::Bicubic)?
+        resize(&self.decode(reservation)?, self.size.within(side), Filter::Bicubic)?
             .write_to(&mut png, ImageFormat::Png)
             .map_err(|error| {
                 Error::InvalidImage(format!("No preview can be made of the image: {error}"))
@@ -127,7 +129,7 @@ impl ImageFile {
     }
 }
 
-fn sniff(bytes: &[u8]) -> Result<Format> {
+pub(crate) fn sniff(bytes: &[u8]) -> Result<Format> {
     use ImageFormat::*;
     if let Some(name) = container_brand(bytes) {
         return Ok(Format::System(name));

@@ -2,7 +2,7 @@
 
 use perch_checkpoint::{Result, Section};
 
-use crate::{Filter, ImageProcessor, Layout, Piece, Size};
+use crate::{Filter, ImageProcessor, Layout, Piece, Size, VideoForm};
 
 #[derive(Debug)]
 pub struct Area {
@@ -12,34 +12,41 @@ pub struct Area {
     least_pixels: f64,
     most_pixels: f64,
     filter: Filter,
+    video: Option<VideoForm>,
 }
 
 impl Area {
     /// The range of areas applies where the processor names none.
-    pub fn new(
-        processor: Section,
-        placeholder: u32,
-        unit: u32,
-        [least, most]: [f64; 2],
-    ) -> Result<Self> {
-        let size = processor.child("size");
-        // The `size` keys are misnamed: they hold areas.
-        let bound = |key, edge, default| {
-            processor.number(key, size.number(edge, size.number(key, default)?)?)
-        };
-        Ok(Self {
-            placeholder,
-            unit,
-            least_pixels: bound("min_pixels", "shortest_edge", least)?.clamp(1.0, 1e8),
-            most_pixels: bound("max_pixels", "longest_edge", most)?.max(1.0),
-            filter: super::filter(processor, Filter::Bicubic)?,
-        })
+    pub fn new(processor: Section, placeholder: u32, unit: u32, range: [f64; 2]) -> Result<Self> {
+        let [least_pixels, most_pixels] = area_range(processor, range)?;
+        let filter = super::filter(processor, Filter::Bicubic)?;
+        Ok(Self { placeholder, unit, least_pixels, most_pixels, filter, video: None })
     }
+
+    pub fn with_video(self, video: Option<VideoForm>) -> Self {
+        Self { video, ..self }
+    }
+}
+
+/// The least and the most pixels, with defaults for each.
+pub(crate) fn area_range(processor: Section, [least, most]: [f64; 2]) -> Result<[f64; 2]> {
+    let size = processor.child("size");
+    // The `size` keys are misnamed: they hold areas.
+    let bound =
+        |key, edge, default| processor.number(key, size.number(edge, size.number(key, default)?)?);
+    Ok([
+        bound("min_pixels", "shortest_edge", least)?.clamp(1.0, 1e8),
+        bound("max_pixels", "longest_edge", most)?.max(1.0),
+    ])
 }
 
 impl ImageProcessor for Area {
     fn placeholder(&self) -> u32 {
         self.placeholder
+    }
+
+    fn video_form(&self) -> Option<&VideoForm> {
+        self.video.as_ref()
     }
 
     fn layout(&self, size: Size, max_side: Option<u32>) -> Layout {

@@ -11,6 +11,7 @@ mod tiles;
 use perch_checkpoint::{Error, Result, Section};
 
 pub use area::Area;
+pub(crate) use area::area_range;
 pub use budget::Budget;
 pub use fixed::Fixed;
 pub use mosaic::Mosaic;
@@ -21,7 +22,7 @@ pub use tiles::Tiles;
 use crate::{Cut, Filter, Layout, Piece, Size};
 
 /// A grid of at least one cell, shrunk in proportion until it is at most `max_side` pixels long.
-fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
+pub(crate) fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
     let longest = cells[0].max(cells[1]).max(1.0);
     let allowed = max_side.map_or(longest, |side| longest.min(f64::from(side / unit)));
     let [width, height] = cells.map(|count| (count * allowed / longest).round().max(1.0) as u32);
@@ -29,7 +30,12 @@ fn capped(cells: [f64; 2], unit: u32, max_side: Option<u32>) -> Size {
 }
 
 /// `rounded`, unless its area is out of the range: then a grid of the image's shape just within it.
-fn within_area(size: Size, rounded: [f64; 2], unit: u32, [least, most]: [f64; 2]) -> [f64; 2] {
+pub(crate) fn within_area(
+    size: Size,
+    rounded: [f64; 2],
+    unit: u32,
+    [least, most]: [f64; 2],
+) -> [f64; 2] {
     let (unit, area, sides) =
         (f64::from(unit), size.area() as f64, [size.width, size.height].map(f64::from));
     match rounded[0] * rounded[1] * unit * unit {

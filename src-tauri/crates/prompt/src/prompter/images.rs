@@ -1,7 +1,8 @@
 //! Puts the tokens for images into a prompt.
 
 use super::{Prompt, PromptImage, PromptOptions, Prompter, too_long};
-use crate::{Error, ImageFile, Piece, Result};
+use crate::video::STILL_SIDE;
+use crate::{Error, Frames, ImageFile, Piece, Result};
 
 impl Prompter {
     fn image_token(&self, spelling: &str) -> Result<u32> {
@@ -53,7 +54,24 @@ impl Prompter {
         for between in tokens.split(|&token| token == placeholder) {
             prompt.tokens.extend(between);
             let Some(file) = files.next() else { break };
-            let layout = processor.layout(file.size(), options.max_image_side);
+            let mut slot_token = processor.slot_token();
+            let (layout, frame_position) = match (file.frames, processor.video_form()) {
+                (Some(Frames::Group { index, is_last, seconds }), Some(form)) => {
+                    slot_token = form.token;
+                    form.layout(file.size(), (index, is_last, seconds))
+                }
+                (frames, _) => {
+                    let sides = options.max_image_side.into_iter();
+                    let side = sides.chain(frames.map(|_| STILL_SIDE)).min();
+                    (processor.layout(file.size(), side), None)
+                }
+            };
+            // Groups that count from one position stand within one pair of the template's markers.
+            if let Some(previous) = prompt.images.last()
+                && previous.frame_position.is_some_and(|own| own.advance == 0)
+            {
+                prompt.tokens.truncate(previous.slots[0].0.end);
+            }
             let mut slots = Vec::new();
             for piece in &layout.pieces {
                 let start = prompt.tokens.len();
@@ -72,16 +90,15 @@ impl Prompter {
                         };
                         for row in 0..grid.height {
                             prompt.tokens.extend(separator.filter(|_| row > 0));
-                            prompt.tokens.extend(std::iter::repeat_n(
-                                processor.slot_token(),
-                                grid.width as usize,
-                            ));
+                            prompt
+                                .tokens
+                                .extend(std::iter::repeat_n(slot_token, grid.width as usize));
                         }
                         slots.push((start..prompt.tokens.len(), *grid));
                     }
                 }
             }
-            prompt.images.push(PromptImage { file: file.clone(), layout, slots });
+            prompt.images.push(PromptImage { file: file.clone(), layout, slots, frame_position });
         }
         Ok(prompt)
     }

@@ -27,8 +27,8 @@ use self::token_cache::TokenCache;
 use crate::constraint::Grammars;
 use crate::escape::{Escaper, unused_guard};
 use crate::{
-    Conversation, Error, ImageFile, ImageProcessor, Layout, ReplyFormat, Result, Role, Size,
-    Vocabulary, harmony,
+    Conversation, Error, FramePosition, ImageFile, ImageProcessor, Layout, ReplyFormat, Result,
+    Role, Size, Vocabulary, harmony,
 };
 
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -58,6 +58,7 @@ pub struct PromptImage {
     pub layout: Layout,
     /// For each view, the positions that its features fill, and the grid that they form.
     pub slots: Vec<(Range<usize>, Size)>,
+    pub frame_position: Option<FramePosition>,
 }
 
 impl PromptImage {

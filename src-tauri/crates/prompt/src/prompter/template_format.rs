@@ -171,7 +171,7 @@ impl TemplateFormat {
     pub(super) fn message(&self, message: &Message, escape: &dyn Fn(&str) -> String) -> Value {
         let part = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": escape(text)}),
-            Part::Image(_) => json!({"type": "image"}),
+            Part::Image(_) | Part::File(_) => json!({"type": "image"}),
         };
         let content = if self.takes_strings && message.images().next().is_none() {
             escape(&message.texts().collect::<String>()).into()

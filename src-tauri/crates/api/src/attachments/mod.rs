@@ -1,6 +1,7 @@
-//! Images as requests carry them: as base64, as a web address, or as a file.
+//! Attachments as requests carry them: as base64, as a web address, as a path or as an upload's id.
 
 mod address;
+mod file;
 mod web;
 
 use std::cell::{Cell, RefCell};
@@ -8,12 +9,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use perch_pool::{
-    Code, Failure, ImageFile, MAX_IMAGE_BYTES, Part, Pool, Result, Ticket, blocking, decode_base64,
-    placeholder,
+    AttachedFile, Code, Failure, ImageFile, MAX_IMAGE_BYTES, Part, Pool, Result, Ticket, blocking,
+    decode_base64, placeholder,
 };
 use reqwest::Url;
 
+pub(crate) use file::FileSource;
+
 use crate::fields::Fields;
+use crate::files;
 use crate::spool::Spool;
 
 const MAX_WEB_IMAGES: usize = 32;
@@ -25,13 +29,16 @@ pub(crate) struct ImagePolicy {
     pub allows_private_urls: bool,
 }
 
-/// Images that a request names by path or address are *links*. A first pass over the request
+/// Attachments that a request names by path or address are *links*. A first pass over the request
 /// collects them, so that each is read once, and all under one reservation.
 #[derive(Default)]
-pub(crate) struct ImageReader {
+pub(crate) struct AttachmentReader {
     /// Each with the place in the request that first names it.
     links: RefCell<BTreeMap<Url, String>>,
     fetched: BTreeMap<Url, Result<ImageFile>>,
+    file_links: RefCell<BTreeMap<Url, String>>,
+    fetched_files: BTreeMap<Url, Result<AttachedFile>>,
+    uploads: files::Store,
     allows_placeholders: Cell<bool>,
     /// The cause of each placeholder so far.
     omitted: RefCell<Vec<String>>,
@@ -46,7 +53,11 @@ fn refused(message: impl Into<String>) -> Failure {
     Code::InvalidImage.because(message)
 }
 
-impl ImageReader {
+impl AttachmentReader {
+    pub fn new(uploads: files::Store) -> Self {
+        Self { uploads, ..Self::default() }
+    }
+
     /// `fields` is the part that holds it, for an error to name. A link that is not fetched yet
     /// gives an empty text.
     pub fn read(&self, source: &str, fields: &Fields) -> Result<Part> {
@@ -85,12 +96,6 @@ impl ImageReader {
         Ok(part)
     }
 
-    /// For an attachment of a kind that no model here reads; `kind` is a plural.
-    pub fn unreadable(&self, kind: &str, fields: &Fields) -> Result<Part> {
-        let message = format!("Perch cannot read {kind}. Send its contents as text or as images.");
-        self.omit(Code::InvalidAttachment.because(message), fields)
-    }
-
     /// For a `type` that is new to Perch. `known` lists what it reads.
     pub fn unknown(&self, fields: &Fields, known: &str) -> Result<Part> {
         let kind = format!("{:.60}", fields.raw("type").as_str().unwrap_or_default());
@@ -101,7 +106,7 @@ impl ImageReader {
     }
 
     pub fn has_links(&self) -> bool {
-        !self.links.borrow().is_empty()
+        !self.links.borrow().is_empty() || !self.file_links.borrow().is_empty()
     }
 
     /// Gives a reader that has all the links of the first pass.
@@ -113,9 +118,13 @@ impl ImageReader {
         model: &str,
     ) -> Result<Self> {
         let (links, goes_on) = (self.links.into_inner(), self.allows_placeholders.get());
-        if links.keys().filter(|url| url.scheme() != "file").count() > MAX_WEB_IMAGES {
-            let limit =
-                format!("request may name at most {MAX_WEB_IMAGES} images by their address.");
+        let file_links = self.file_links.into_inner();
+        if links.keys().chain(file_links.keys()).filter(|url| url.scheme() != "file").count()
+            > MAX_WEB_IMAGES
+        {
+            let limit = format!(
+                "request may name at most {MAX_WEB_IMAGES} images and files by their address."
+            );
             return Err(match goes_on {
                 // An agent answers this error by compacting its history.
                 true => Code::ContextLengthExceeded
@@ -124,11 +133,13 @@ impl ImageReader {
             });
         }
         let _place = pool.reserve(ticket, 0, "Fetching the images").await?;
+        let fetched_files = file::fetch_all(file_links, policy, pool, goes_on).await?;
         let (mut sources, mut fetched, mut bytes) = (Vec::new(), BTreeMap::new(), 0);
         for (url, place) in links {
             let source = match url.scheme() {
                 "file" => policy.allowed(&url.to_file_path().unwrap_or_default()).map(Source::File),
-                _ => web::fetch(url.clone(), policy.allows_private_urls, Spool::new(pool))
+                _ => web::IMAGE
+                    .fetch(url.clone(), policy.allows_private_urls, Spool::new(pool))
                     .await
                     .map(Source::Web),
             };
@@ -147,7 +158,7 @@ impl ImageReader {
             };
             sources.push((url, source));
         }
-        ticket.keep(pool.reserve_input(ticket, model, bytes, true).await?, bytes);
+        ticket.keep(pool.reserve_input(ticket, model, bytes, !sources.is_empty()).await?, bytes);
         let ticket = ticket.clone();
         let open = move || {
             // The memory stays reserved until the reading ends, even if the client leaves.
@@ -161,7 +172,7 @@ impl ImageReader {
             }
             Result::Ok(fetched)
         };
-        Ok(Self { fetched: blocking(open).await??, ..Self::default() })
+        Ok(Self { fetched: blocking(open).await??, fetched_files, ..Self::new(self.uploads) })
     }
 }
 
