@@ -87,5 +87,5 @@ def test_a_kill_half_way_through_the_migration_loses_nothing(tmp_path):
         wait_for(lambda: app.texts("message")[0] == f"Question {count - 20}")
         app.open_chat("What is this?")
         app.wait("exchange", " img")
-    assert query(tmp_path, "PRAGMA user_version") == [(3,)]
+    assert query(tmp_path, "PRAGMA user_version") == [(4,)]
     assert query(tmp_path, "SELECT count(*) FROM replies") == [(count + 2,)]

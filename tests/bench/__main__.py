@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import agent, mac, overhead, race, screenshots, speculative_decoding, window, work
+from bench import agent, attachments, mac, overhead, race, screenshots, speculative_decoding, window, work
 from bench.contenders import NAMES
 from bench.setting import ON_CPU, Setting
 from support.gpu_checkpoints import REAL_DEPTH, SMALL
@@ -20,6 +20,8 @@ BENCHMARKS = {
     "drafting": speculative_decoding.measure,
     "screenshots": screenshots.measure,
     "agent": agent.measure,
+    "documents": attachments.documents,
+    "speech": attachments.speech,
     "window": window.measure,
 }
 DEFAULT = [name for name in BENCHMARKS if name != ("mac" if ON_CPU else "work")]

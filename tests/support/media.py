@@ -78,13 +78,13 @@ def transcribe(api: Api, data: bytes, route: str = "transcriptions", **fields: s
     return api.http.post(f"/v1/audio/{route}", **form)
 
 
-def convert_to_mlx(source: Path, folder: Path) -> Path:
+def convert_to_mlx(source: Path, folder: Path, dtype: str = "float16") -> Path:
     """As mlx-community publishes Whisper: OpenAI's names in `weights.npz`, and no tokenizer."""
     tensors = {}
     for name, tensor in load_file(source / "model.safetensors").items():
         for old, new in MLX_NAMES.items():
             name = name.replace(old, new)
-        tensors[name] = (tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor).astype("f2", "C")
+        tensors[name] = (tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor).astype(dtype, "C")
     del tensors["encoder.embed_positions.weight"]
     folder.mkdir(parents=True)
     np.savez(folder / "weights.npz", alignment_heads=np.array([[2, 2, 3], [0, 1, 2]]).T, **tensors)

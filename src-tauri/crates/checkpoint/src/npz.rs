@@ -58,8 +58,10 @@ fn read_header(entry: &mut impl Read) -> Option<(Dtype, Vec<usize>, u64)> {
     };
     let sizes = between("'shape': (", ')')?.split(',').map(str::trim).filter(|own| !own.is_empty());
     let shape: Vec<usize> = sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?;
-    // Whisper's table of alignment heads is saved column by column, and is never read.
-    let is_readable = between("'fortran_order': ", ',')? == "False" || dtype == Dtype::I64;
+    // MLX marks a vector as stored column by column. Whisper's table of alignment heads really is,
+    // and is never read.
+    let is_vector = shape.iter().filter(|&&size| size > 1).count() <= 1;
+    let is_readable = between("'fortran_order': ", ',')? == "False" || is_vector || matches!(dtype, Dtype::I32 | Dtype::I64);
     is_readable.then_some((dtype, shape, 10 + header.len() as u64))
 }
 
@@ -75,8 +77,9 @@ mod tests {
             shape in prop::collection::vec(0..5000usize, 0..4),
             cut in 0..80usize,
         ) {
+            let order = if shape.len() == 1 { "True" } else { "False" };
             let sizes: String = shape.iter().map(|size| format!("{size}, ")).collect();
-            let text = format!("{{'descr': '<f2', 'fortran_order': False, 'shape': ({sizes}), }}\n");
+            let text = format!("{{'descr': '<f2', 'fortran_order': {order}, 'shape': ({sizes}), }}\n");
             let file = [MAGIC, &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat();
             let whole = Some((Dtype::F16, shape, file.len() as u64));
             prop_assert_eq!(read_header(&mut &file[..]), whole);

@@ -120,10 +120,10 @@ fn a_damaged_file_is_set_aside_and_a_newer_one_left_alone() {
     std::fs::write(&path, &junk).unwrap();
     let (history, aside) = History::open(&path).unwrap();
     assert_eq!(std::fs::read_to_string(aside.unwrap()).unwrap(), junk);
-    history.0.pragma_update(None, "user_version", 4).unwrap();
+    history.0.pragma_update(None, "user_version", 5).unwrap();
     drop(history);
     let before = std::fs::read(&path).unwrap();
-    assert!(matches!(History::open(&path), Err(Error::Newer(4))));
+    assert!(matches!(History::open(&path), Err(Error::Newer(5))));
     assert_eq!(std::fs::read(&path).unwrap(), before);
 }
 
@@ -147,6 +147,30 @@ fn the_options_of_format_2_are_kept() {
         ..Default::default()
     };
     assert_eq!(History::open(&path).unwrap().0.chat(7, 0).unwrap().options, kept);
+}
+
+#[test]
+fn a_file_lasts_as_long_as_its_chat_unless_it_was_never_sent() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut history, _) = History::open(&dir.path().join("chats.sqlite")).unwrap();
+    let chat = history.blank_chat().unwrap();
+    let [(sent, kept), (unsent, dropped)] = ["memo*.m4a", "other.pdf"].map(|name| {
+        let path = history.folder().unwrap().join(name);
+        std::fs::write(&path, "bytes").unwrap();
+        let info = FileInfo { name: name.into(), ..FileInfo::default() };
+        let file = StoredFile { info, path: path.clone(), facts: 1.into() };
+        (history.add_file(chat, file).unwrap().id, path)
+    });
+    history.set_transcript(sent, "Buy seeds.").unwrap();
+    let message = NewMessage::Next { text: String::new(), images: Vec::new(), files: vec![sent] };
+    let first = say(&mut history, chat, message, "Noted.");
+    say(&mut history, chat, NewMessage::Edit { of: first, text: "Well?".into() }, "Yes.");
+    [sent, unsent].into_iter().for_each(|id| history.discard_file(id).unwrap());
+    assert_eq!((kept.exists(), dropped.exists()), (true, false));
+    assert_eq!(history.context(chat, None).unwrap()[0].files, [sent]);
+    assert!(history.markdown(chat).unwrap().contains("**File: memo\\*.m4a**\n\n```\nBuy seeds.\n```"));
+    history.delete(chat).unwrap();
+    assert!(!kept.exists());
 }
 
 /// Every text that the user can get to from the exchange at `depth`, by stepping through versions.

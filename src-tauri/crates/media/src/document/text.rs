@@ -11,13 +11,16 @@ const PAGE_BYTES: usize = 3000;
 pub(super) fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(unreadable)?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed || text.contains('\0') {
+    if text.contains('\0') {
+ return Err(invalid("The file has NUL bytes, so it is not plain text."));
+ }
+ if is_malformed {
         return Err(invalid(format!(
             "The text is not valid {}, so its characters cannot be told. Save it with the encoding UTF-8.",
             encoding.name()
         )));
     }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.trim_end().replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Pages end with a line, unless that is longer than a page. Together they hold all of `blocks`.

@@ -88,20 +88,17 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
     let is_control = |byte: &u8| matches!(byte, 0..=6 | 14..=25 | 28..=31);
     let is_utf16 = matches!(head, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]);
     let is_video = [b"V_MP", b"V_VP", b"V_AV"].iter().any(|codec| holds(*codec));
+    let as_text = || match BINARY_EXTENSIONS.contains(&extension) {
+        true => refused(format!("The file is named .{extension}, and is not in that format. It may be damaged.")),
+        false => Ok(FileFormat::Text),
+    };
     match head {
         [] => refused("The file is empty."),
         _ if head.trim_ascii().starts_with(b"%PDF-") || extension == "pdf" && holds(b"%PDF-") => {
             Ok(FileFormat::Pdf)
         }
         // Before the other marks, since a text may well begin with "BM" or "ID3".
-        _ if is_utf16 || !head.iter().any(is_control) => {
-            match BINARY_EXTENSIONS.contains(&extension) {
-                true => refused(format!(
-                    "The file is named .{extension}, and is not in that format. It may be damaged."
-                )),
-                false => Ok(FileFormat::Text),
-            }
-        }
+        _ if is_utf16 || !head.iter().any(is_control) => as_text(),
         _ if picture::sniff(head).is_ok() => Ok(FileFormat::Image),
         _ if at(0, b"PK\x03\x04") => Ok(FileFormat::Docx),
         _ if at(0, b"\xD0\xCF\x11\xE0") => refused(
@@ -125,8 +122,10 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
         {
             Ok(FileFormat::Sound)
         }
+        // A log may hold a stray control character.
+        _ if !head.contains(&0) => as_text(),
         _ => refused(
-            "The file is not in a format that Perch reads. It reads images, PDF, DOCX, text in UTF-8, WAV, MP3, M4A, FLAC, Ogg, MP4 and MOV.",
+            "The file is not in a format that Perch reads, and its NUL bytes show that it is not text in UTF-8. Perch reads images, PDF, DOCX, text, WAV, MP3, M4A, FLAC, Ogg, MP4 and MOV.",
         ),
     }
 }
