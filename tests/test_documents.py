@@ -77,7 +77,9 @@ def test_scans_and_figures_go_to_a_vlm_and_are_an_error_on_an_llm(serve):
     assert read(server, scan(1, 2), text_only=True).count("scan of this page is left out") == 2
 
     chart = pdf(text_at(60, 700, "Sales") + "60 400 m 160 600 l 260 450 l S")
-    assert "figures" in refusal(server.ask(LLM, [user(file_part(chart))]), 400, "vision_unavailable")
+    assert "figures" in refusal(
+        server.ask(LLM, [user(file_part(chart))]), 400, "vision_unavailable"
+    )
     beside_tools = [user(file_part(chart))]
     assert server.chat(LLM, beside_tools, tools=TOOLS)["stats"]["attachments_omitted"] == 1
     assert "Sales" in server.prompt(LLM, beside_tools, tools=TOOLS)
@@ -109,7 +111,9 @@ def test_a_word_document_gives_its_notes_and_not_what_was_deleted(tiny):
     more = '<w:del><w:r><w:t>gone</w:t></w:r></w:del><w:footnoteReference w:id="2"/>'
     notes = f'<w:footnotes xmlns:w="w"><w:footnote w:id="2">{paragraph("Said aside")}</w:footnote>'
     data = docx(paragraph("Tom &amp; Co", more), footnotes=notes + "</w:footnotes>")
-    in_order(read(tiny, data, "a.docx"), "Tom & Co[footnote 2] [Footnotes] [footnote 2]: Said aside")
+    in_order(
+        read(tiny, data, "a.docx"), "Tom & Co[footnote 2] [Footnotes] [footnote 2]: Said aside"
+    )
     photo = docx('<a:blip r:embed="image"/>', image=encoded(picture(41)))
     assert encoded_images(tiny.chat(VLM, [user(file_part(photo, "a.docx"))])) == 1
 
@@ -192,7 +196,9 @@ def test_every_protocol_and_every_source_gives_the_same_document(serve, tmp_path
     assert [file.id for file in client.files.list()] == [upload.id]
     assert client.files.delete(upload.id).deleted
     for source in [{"file_id": upload.id}, {"file_url": (DOCUMENTS / "latex.pdf").as_uri()}]:
-        refusal(server.ask(LLM, [user({"type": "file", "file": source})]), 400, "invalid_attachment")
+        refusal(
+            server.ask(LLM, [user({"type": "file", "file": source})]), 400, "invalid_attachment"
+        )
 
 
 def test_the_terminal_takes_files(serve, tmp_path):

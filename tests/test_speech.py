@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from support.chats import user
 from support.documents import as_base64
 from support.hub import Hub
 from support.media import RATE, convert_to_mlx, ffmpeg, film, recording, transcribe, video_part
-from support.perch import AS_A_MAC_IN_FLOAT32, MB, refusal, run
+from support.perch import AS_A_MAC_IN_FLOAT32, MB, METAL_ROOM, ON_METAL, refusal, run
 from support.places import MEDIA, REAL_LLM, REAL_VLM, TINY, WHISPER
 
 EXPECTED = json.loads((MEDIA / "speech.json").read_text())
@@ -34,7 +34,9 @@ def assert_as_transformers(api, model, case):
         # transformers keeps the timestamp that opens a segment which its window cut off.
         expected = json.loads(case["tokens"])
         repeats = [a == b >= FIRST_TIMESTAMP == c for a, b, c in triples(expected)]
-        assert written == [token for token, is_kept in zip(expected, repeats, strict=True) if not is_kept]
+        assert written == [
+            token for token, is_kept in zip(expected, repeats, strict=True) if not is_kept
+        ]
 
 
 def triples(tokens):
@@ -63,7 +65,9 @@ def test_each_response_format_through_the_sdk(real):
 
     def ask(form, data=ENGLISH, **options):
         file = ("a.wav", data)
-        return audio.transcriptions.create(model=WHISPER, file=file, response_format=form, **options)
+        return audio.transcriptions.create(
+            model=WHISPER, file=file, response_format=form, **options
+        )
 
     assert ask("text") == SAID + "\n"
     assert "".join(getattr(event, "delta", "") for event in ask("json", stream=True)) == SAID
@@ -106,7 +110,9 @@ def test_silence_hiss_and_hum_give_no_text(real):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_long_recording_takes_no_more_memory_and_lets_a_chat_through(real, serve):
-    server = serve("--model-dir", real.models()["openai--whisper-tiny"]["path"], models=TINY / "llama")
+    server = serve(
+        "--model-dir", real.models()["openai--whisper-tiny"]["path"], models=TINY / "llama"
+    )
     server.chat("llama")
     transcribe(server, recording("english", 50.0), model="whisper-1").raise_for_status()
     short_peak = server.peak_resident_bytes()
@@ -120,6 +126,22 @@ def test_a_long_recording_takes_no_more_memory_and_lets_a_chat_through(real, ser
     assert starts == pytest.approx([0, 300, 600, 900], abs=6.5)
     assert answered > 8
     assert server.peak_resident_bytes() < short_peak + 24 * MB
+
+
+def test_a_window_stays_within_what_is_reserved_for_it(real, serve, backend):
+    server = serve(models=real.models()["openai--whisper-tiny"]["path"])
+    server.load(*server.models())
+    weights, reserved = server.status()["memory"]["mlx_active_bytes"], 0
+    with ThreadPoolExecutor() as threads:
+        pending = threads.submit(transcribe, server, ENGLISH, model="", prompt="word " * 300)
+        while not wait([pending], 0.02).done:
+            memory = server.status()["memory"]
+            if memory["mlx_active_bytes"] > weights:
+                reserved = max(reserved, memory["request_bytes"])
+    pending.result().raise_for_status()
+    peak = server.status()["memory"]["mlx_peak_bytes"] - weights
+    room = METAL_ROOM if ON_METAL or backend == "metal" else 0
+    assert peak - room <= reserved <= 2 * peak + room
 
 
 def test_what_cannot_be_transcribed_says_why(real, tiny):
@@ -137,7 +159,9 @@ def test_what_cannot_be_transcribed_says_why(real, tiny):
     route, kind = "/v1/audio/transcriptions", {"content-type": "multipart/form-data; boundary=b"}
     refusal(real.http.post(route, json={}), 400, "invalid_request")
     refusal(real.http.post(route, content=bytes(20 * MB), headers=kind), 400, "invalid_request")
-    assert "Download" in refusal(transcribe(tiny, ENGLISH, model="whisper-1"), 404, "model_not_found")
+    assert "Download" in refusal(
+        transcribe(tiny, ENGLISH, model="whisper-1"), 404, "model_not_found"
+    )
 
 
 def test_a_chat_gets_the_words_of_a_recording_and_of_a_video(real, tiny, tmp_path):

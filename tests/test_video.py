@@ -1,4 +1,4 @@
-"""Videos: the Qwens' own form, frames as images for the rest, and files that are not what they seem."""
+"""Videos: the Qwens' own form, frames as images for the rest, and files that mislead."""
 
 import json
 import re
@@ -81,5 +81,7 @@ def test_a_video_that_cannot_be_shown_says_why(tiny, tmp_path):
     ]:
         answer = tiny.ask("qwen3_vl", [user(video_part(broken))])
         assert cause in refusal(answer, 400, "invalid_attachment")
-    assert "frames" in refusal(tiny.ask("llama", [user(video_part(data))]), 400, "vision_unavailable")
+    assert "frames" in refusal(
+        tiny.ask("llama", [user(video_part(data))]), 400, "vision_unavailable"
+    )
     assert "left out" in tiny.prompt("llama", [user(video_part(data, text_only=True))])

@@ -5,7 +5,17 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import agent, attachments, mac, overhead, race, screenshots, speculative_decoding, window, work
+from bench import (
+    agent,
+    attachments,
+    mac,
+    overhead,
+    race,
+    screenshots,
+    speculative_decoding,
+    window,
+    work,
+)
 from bench.contenders import NAMES
 from bench.setting import ON_CPU, Setting
 from support.gpu_checkpoints import REAL_DEPTH, SMALL

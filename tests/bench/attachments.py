@@ -4,20 +4,26 @@ import contextlib
 import re
 import statistics
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 
+from bench.contenders import MLX, program
 from bench.setting import ON_CPU, TARGET_HEADER, Setting
+from bench.work import evaluate_in_peer
 from support.chats import user
 from support.desktop import children
 from support.documents import book, file_part
+from support.gpu_counter import Log
+from support.gpu_work import total
 from support.media import convert_to_mlx, recording, transcribe
-from support.perch import MB, Server, read_line
-from support.places import REAL_LLM, WHISPER, WHISPER_BASE
+from support.perch import AS_A_MAC_IN_FLOAT32, DEADLINE, MB, Server, environment, read_line
+from support.places import BIN, REAL_LLM, WHISPER, WHISPER_BASE
 
 PAGES = 100
 MINUTE = [*["english", 1.19] * 8]
@@ -59,30 +65,58 @@ def documents(setting: Setting) -> list:
     return [TARGET_HEADER, *rows]
 
 
-def race(setting: Setting, repo: str, path: Path) -> tuple[str, ...]:
-    """Each contender has the same weights, and they take turns."""
-    folder = setting.home / "weights" / Path(repo).name
-    convert_to_mlx(setting.download(repo), folder, "float32" if ON_CPU else "float16")
-    command = [setting.peers / "mlx/bin/python", Path(__file__).with_name("mlx_whisper_peer.py")]
-    flags = ("--no-cache", "--model-dir", folder)
+@contextlib.contextmanager
+def mlx_whisper(setting: Setting, folder: Path, env: dict) -> Iterator[Callable[[Path], None]]:
+    command = [program(setting, MLX), Path(__file__).with_name("mlx_whisper_peer.py"), folder]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(setting.home, env), text=True, **pipes) as peer:
+
+        def hear(path: Path) -> None:
+            print(path, file=peer.stdin, flush=True)
+            assert int(read_line(peer, DEADLINE)) > 0
+
+        yield hear
+
+
+@contextlib.contextmanager
+def perch(setting: Setting, folder: Path, env: dict) -> Iterator[Callable[[Path], None]]:
+    home = Path(tempfile.mkdtemp(dir=setting.home))
+    with Server(home, "--no-cache", "--model-dir", folder, env=env) as server:
+        yield lambda path: transcribe(server, path.read_bytes(), model="").raise_for_status()
+
+
+def race(setting: Setting, folder: Path, path: Path) -> list[str]:
+    """They take turns. The first round loads the model, and is not counted."""
     with (
-        Server(setting.home / "on", *flags) as perch,
-        Server(setting.home / "off", *flags, env={"PERCH_KERNELS": "off"}) as plain,
-        subprocess.Popen([*command, folder], stdin=-1, stdout=-1, text=True) as peer,
+        perch(setting, folder, {}) as own,
+        perch(setting, folder, {"PERCH_KERNELS": "off"}) as plain,
+        mlx_whisper(setting, folder, {"LD_PRELOAD": "libopenblas.so.0"} if ON_CPU else {}) as peer,
     ):
 
-        def seconds(server: Server | None) -> float:
-            started = time.perf_counter()
-            if server:
-                transcribe(server, path.read_bytes(), model=folder.name).raise_for_status()
-            else:
-                print(path, file=peer.stdin, flush=True)
-                assert int(read_line(peer, 600)) > 0
-            return time.perf_counter() - started
+        def seconds(hear: Callable[[Path], None]) -> float:
+            return timeit.timeit(lambda: hear(path), number=1)
 
-        rounds = [list(map(seconds, (perch, plain, None))) for _ in range(1 + setting.rounds)]
-    own, off, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
-    return (folder.name, *(f"{value:.2f}" for value in (own, off, theirs, theirs / off)))
+        rounds = [list(map(seconds, (own, plain, peer))) for _ in range(1 + setting.rounds)]
+    ours, off, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+    return [f"{value:.2f}" for value in (ours, off, theirs, theirs / off)]
+
+
+def gpu_work(setting: Setting, folder: Path, path: Path) -> list[str]:
+    extension = Path(evaluate_in_peer(setting, "mlx.core", "__file__"))
+    log, counts = Log(setting.home / "gpu-work.log"), []
+    for start, env in [
+        (perch, log.environment(BIN / "perch") | AS_A_MAC_IN_FLOAT32),
+        (mlx_whisper, log.environment(extension)),
+    ]:
+        with start(setting, folder, env) as hear:
+            hear(path)
+            log.take()
+            hear(path)
+            counts.append(total(log.take()))
+    return [
+        " : ".join(f"{own[name] / unit:.0f}" for own in counts)
+        for name, unit in [("launches", 1), ("drains", 1), ("flops", 1e9)]
+    ]
 
 
 def an_hour(setting: Setting) -> str:
@@ -114,5 +148,11 @@ def an_hour(setting: Setting) -> str:
 def speech(setting: Setting) -> list:
     setting.home.mkdir(parents=True, exist_ok=True)
     (path := setting.home / "minute.wav").write_bytes(recording(*MINUTE))
-    header = ("A minute of speech, s", "Perch", "Kernels off", "mlx-whisper", "Kernels off / it")
-    return [header, *(race(setting, repo, path) for repo in (WHISPER, WHISPER_BASE)), an_hour(setting)]
+    rows = [["A minute of speech, s", "Perch", "Kernels off", "mlx-whisper", "Ratio"]]
+    rows[0] += ["Launches", "Drains", "GFLOP"] * ON_CPU
+    for repo in (WHISPER, WHISPER_BASE):
+        folder = setting.home / "weights" / Path(repo).name
+        convert_to_mlx(setting.download(repo), folder, "float32" if ON_CPU else "float16")
+        rows.append([folder.name, *race(setting, folder, path)])
+        rows[-1] += gpu_work(setting, folder, path) if ON_CPU else []
+    return [*rows, an_hour(setting)]

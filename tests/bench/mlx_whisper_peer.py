@@ -1,4 +1,4 @@
-"""Runs in the peers' Python: transcribes each file that a line names with mlx-whisper, as Perch does."""
+"""Runs in the peers' Python: mlx-whisper transcribes each file that a line names."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Record what transformers makes of recordings with the real Whispers, and of a video with the Qwens."""
+"""Record transformers' answers for recordings with Whisper, and for a video with the Qwens."""
 
 import argparse
 import json

@@ -46,7 +46,10 @@ def pdf(*pages: str | bytes, entries: str = "", form: bytes = b"null") -> bytes:
     out, table = b"%PDF-1.7\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, body in enumerate(objects, 1):
         table += f"{len(out):010} 00000 n \n"
-        out += b"%d 0 obj\n%s\nendobj\n" % (number, body.encode() if isinstance(body, str) else body)
+        out += b"%d 0 obj\n%s\nendobj\n" % (
+            number,
+            body.encode() if isinstance(body, str) else body,
+        )
     trailer = f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{len(out)}\n%%EOF\n"
     return out + (table + trailer).encode()
 
@@ -68,7 +71,9 @@ def docx(body: str, links: str = "", prolog: str = "", **parts: str | bytes) -> 
         archive.writestr("word/document.xml", document)
         for kind, contents in parts.items():
             archive.writestr(f"word/{kind}.xml", contents)
-            links += f'<Relationship Id="{kind}" Type="{RELATIONSHIPS}/{kind}" Target="{kind}.xml"/>'
+            links += (
+                f'<Relationship Id="{kind}" Type="{RELATIONSHIPS}/{kind}" Target="{kind}.xml"/>'
+            )
         archive.writestr("word/_rels/document.xml.rels", f"<Relationships>{links}</Relationships>")
     return buffer.getvalue()
 

@@ -73,7 +73,9 @@ def video_part(data: bytes, **options: object) -> dict:
     return {"type": "video_url", "video_url": {"url": url} | options}
 
 
-def transcribe(api: Api, data: bytes, route: str = "transcriptions", **fields: str) -> httpx.Response:
+def transcribe(
+    api: Api, data: bytes, route: str = "transcriptions", **fields: str
+) -> httpx.Response:
     form = {"data": {"model": WHISPER} | fields, "files": {"file": ("recording", data)}}
     return api.http.post(f"/v1/audio/{route}", **form)
 

@@ -91,7 +91,7 @@ impl Disk {
             }
             Task::ClearKinds(kinds, _done) => {
                 self.rescan();
-                self.shared.index.lock().clear_kinds(&kinds);
+                self.shared.index.lock().clear_kinds(kinds);
                 self.delete_pending();
             }
             Task::Rescan => self.rescan(),

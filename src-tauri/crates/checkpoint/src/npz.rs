@@ -61,7 +61,9 @@ fn read_header(entry: &mut impl Read) -> Option<(Dtype, Vec<usize>, u64)> {
     // MLX marks a vector as stored column by column. Whisper's table of alignment heads really is,
     // and is never read.
     let is_vector = shape.iter().filter(|&&size| size > 1).count() <= 1;
-    let is_readable = between("'fortran_order': ", ',')? == "False" || is_vector || matches!(dtype, Dtype::I32 | Dtype::I64);
+    let is_readable = between("'fortran_order': ", ',')? == "False"
+        || is_vector
+        || matches!(dtype, Dtype::I32 | Dtype::I64);
     is_readable.then_some((dtype, shape, 10 + header.len() as u64))
 }
 

@@ -168,7 +168,9 @@ fn a_file_lasts_as_long_as_its_chat_unless_it_was_never_sent() {
     [sent, unsent].into_iter().for_each(|id| history.discard_file(id).unwrap());
     assert_eq!((kept.exists(), dropped.exists()), (true, false));
     assert_eq!(history.context(chat, None).unwrap()[0].files, [sent]);
-    assert!(history.markdown(chat).unwrap().contains("**File: memo\\*.m4a**\n\n```\nBuy seeds.\n```"));
+    assert!(
+        history.markdown(chat).unwrap().contains("**File: memo\\*.m4a**\n\n```\nBuy seeds.\n```")
+    );
     history.delete(chat).unwrap();
     assert!(!kept.exists());
 }

@@ -12,9 +12,9 @@ pub(super) fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(unreadable)?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if text.contains('\0') {
- return Err(invalid("The file has NUL bytes, so it is not plain text."));
- }
- if is_malformed {
+        return Err(invalid("The file has NUL bytes, so it is not plain text."));
+    }
+    if is_malformed {
         return Err(invalid(format!(
             "The text is not valid {}, so its characters cannot be told. Save it with the encoding UTF-8.",
             encoding.name()

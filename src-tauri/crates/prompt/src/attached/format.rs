@@ -89,7 +89,9 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
     let is_utf16 = matches!(head, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]);
     let is_video = [b"V_MP", b"V_VP", b"V_AV"].iter().any(|codec| holds(*codec));
     let as_text = || match BINARY_EXTENSIONS.contains(&extension) {
-        true => refused(format!("The file is named .{extension}, and is not in that format. It may be damaged.")),
+        true => refused(format!(
+            "The file is named .{extension}, and is not in that format. It may be damaged."
+        )),
         false => Ok(FileFormat::Text),
     };
     match head {
