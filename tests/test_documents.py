@@ -68,6 +68,22 @@ def test_turned_pages_comments_and_text_that_is_drawn_out_of_order(tiny):
         in_order(text, "[Page 1] first second [Comment: Check this] [Page 2]")
 
 
+def test_the_answers_in_a_form_stand_beside_their_questions(tiny):
+    answers = {
+        "Name": "/FT /Tx /V (Bill  and Ann)",
+        "Town": "/Parent << /FT /Ch /V <FEFF004B00F6006C006E> >>",
+        "Agreed": "/FT /Btn /AS /Yes",
+        "Refused": "/FT /Btn /AS /Off /Parent << /V /Yes >>",
+        "Password": "/FT /Tx /Ff 8192 /V (secret)",
+    }
+    page, fields = "", ""
+    for row, (question, answer) in enumerate(answers.items()):
+        page += text_at(60, y := 700 - 20 * row, question)
+        fields += f"<< /Subtype /Widget /Rect [120 {y - 4} 300 {y + 10}] {answer} >>"
+    text = " ".join(read(tiny, pdf(page, entries=f"/Annots [{fields}]")).split())
+    assert text == "[Page 1] Name Bill and Ann Town Köln Agreed ☑ Refused ☐ Password"
+
+
 def test_scans_and_figures_go_to_a_vlm_and_are_an_error_on_an_llm(serve):
     server, turn = serve(), [user(file_part(scan(1, 2)), "What is this?")]
     assert encoded_images(server.chat(VLM, turn)) == 2
@@ -118,6 +134,24 @@ def test_a_word_document_gives_its_notes_and_not_what_was_deleted(tiny):
     assert encoded_images(tiny.chat(VLM, [user(file_part(photo, "a.docx"))])) == 1
 
 
+def test_a_word_document_keeps_what_its_formatting_means(tiny):
+    def styled(text, style):
+        return f"<w:r><w:rPr>{style}</w:rPr><w:t>{text}</w:t></w:r>"
+
+    def symbol(font, code):
+        return f'<w:r><w:sym w:font="{font}" w:char="F0{code}"/></w:r>'
+
+    runs = [
+        styled("5", '<w:vertAlign w:val="superscript"/>'),
+        *(symbol("Symbol", code) for code in ("B1", "6D")),
+        styled("g", '<w:strike w:val="false"/>'),
+        styled("daily", "<w:strike/>"),
+        *(symbol("Wingdings", code) for code in ("FE", "21")),
+    ]
+    text = read(tiny, docx(paragraph("10", "".join(runs))), "a.docx")
+    assert text == "10^(5)±μg~~daily~~☑[a symbol]\n"
+
+
 def archive(**files):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as out:
@@ -142,6 +176,7 @@ def test_a_file_that_cannot_be_read_is_refused_by_its_cause_within_the_limit(ser
         ("a.pdf", spoiled(book(1)), "page 1 cannot be read"),
         ("a.pdf", book(2).replace(b"7 0 R]", b"9 0 R]"), "1 of its 2 pages"),
         ("a.pdf", b"<html>Not found</html>", "not in that format"),
+        ("a.pdf", pdf("", entries="/Annots [<< /Subtype /FileAttachment >>]"), "an attached file"),
         ("a.pdf", pdf(bomb), "expands"),
         ("a.pdf", pdf("/X Do", form=bomb), "expands"),
         ("a.docx", docx(" " * (70 * MB)), "expands"),

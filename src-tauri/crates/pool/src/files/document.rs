@@ -46,9 +46,13 @@ impl Audience {
                 "its figures"
             }));
         }
+        let remedy = match file.facts.format {
+            FileFormat::Pdf => "Attach that by itself",
+            _ => "Save it as PDF",
+        };
         blocks().find_map(|block| match block {
             Block::Unreadable(what) => Some(Code::InvalidAttachment.because(format!(
-                "It holds {what}, which no model can be shown. Save it as PDF, or send the text alone with `text_only`."
+                "It holds {what}, which no model can be shown. {remedy}, or send the text alone with `text_only`."
             ))),
             _ => None,
         })

@@ -2,6 +2,7 @@
 
 mod labels;
 mod package;
+mod runs;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -120,6 +121,8 @@ impl Writer {
         let id = element.attribute("id").unwrap_or_default();
         match &*element.name {
             "t" => self.write(&element.text),
+            "r" => self.enclosed(runs::marks(element), element)?,
+            "sym" => self.write(&runs::symbol(element)),
             "tab" | "ptab" => self.write("\t"),
             "br" | "cr" => self.end_line(),
             "noBreakHyphen" => self.write("-"),

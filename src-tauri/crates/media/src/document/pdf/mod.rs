@@ -1,5 +1,6 @@
 //! PDFs. Each page is interpreted without being drawn, to find its text and its figures.
 
+mod annotations;
 mod damage;
 mod figures;
 mod fragments;
@@ -16,8 +17,7 @@ use hayro::hayro_interpret::util::TransformExt;
 use hayro::hayro_interpret::{
     Context, InterpreterCache, InterpreterSettings, InterpreterWarning, interpret_page,
 };
-use hayro::hayro_syntax::object::{Array, Dict, Name, String as PdfString};
-use hayro::hayro_syntax::page::Page;
+use hayro::hayro_syntax::object::String as PdfString;
 use hayro::hayro_syntax::{DecryptionError, LoadPdfError, Pdf};
 use hayro::kurbo::{Affine, Rect};
 use hayro::vello_cpu::color::palette::css::WHITE;
@@ -72,7 +72,8 @@ pub(super) fn read(path: &Path, add_page: &mut dyn FnMut(Vec<Block>) -> Result<(
             &mut marks,
         );
 
-        let text = order::page_text(&marks) + &comments(page);
+        annotations::add_answers(page, transform, &mut marks.text);
+        let text = order::page_text(&marks) + &annotations::comments(page);
         let mut blocks = Vec::from_iter((!text.is_empty()).then_some(Block::Text(text)));
         for (kind, region) in figures::find(&marks, &mut shown) {
             let region = region.expand();
@@ -85,6 +86,9 @@ pub(super) fn read(path: &Path, add_page: &mut dyn FnMut(Vec<Block>) -> Result<(
             );
             blocks.push(Block::Picture(Picture { kind, size: Size { width, height }, source }));
         }
+        if annotations::has_files(&pdf, page, index) {
+            blocks.push(Block::Unreadable("an attached file".into()));
+        }
         add_page(blocks)?;
     }
     Ok(())
@@ -93,18 +97,6 @@ pub(super) fn read(path: &Path, add_page: &mut dyn FnMut(Vec<Block>) -> Result<(
 /// PDF keeps text outside a page's contents in UTF-16, in UTF-8 or in a kind of Latin-1.
 fn decode_string(string: &PdfString) -> String {
     encoding_rs::WINDOWS_1252.decode(string.as_bytes()).0.into_owned()
-}
-
-/// The text of sticky notes and of remarks on highlights, which a page does not draw.
-fn comments(page: &Page) -> String {
-    let annotations = page.raw().get::<Array>("Annots").unwrap_or_default();
-    let comment = |annotation: Dict| {
-        let kind = annotation.get::<Name>("Subtype")?;
-        let text = decode_string(&annotation.get("Contents")?);
-        let is_comment = !["Link", "Widget", "Popup", "FreeText"].contains(&kind.as_str());
-        (is_comment && !text.trim().is_empty()).then(|| format!("[Comment: {}]\n", text.trim()))
-    };
-    annotations.filter_iter().filter_map(comment).collect()
 }
 
 pub(super) fn draw(pdf: &Pdf, index: usize, region: [i32; 4], size: Size) -> Result<RgbImage> {
