@@ -38,9 +38,10 @@ def test_click_on_drop_a_picture_read_the_answer_and_toggle(real_models, tmp_pat
         wait_for(lambda: app.tray_item(f"{NAME} (VLM) * loaded")["checked"])
         assert any(label.startswith("Memory: ") for label in app.tray())
 
-        app.drop(REAL / "images/hello.png", REAL / "expected.json")
+        (tmp_path / "program.bin").write_bytes(bytes(range(256)))
+        app.drop(REAL / "images/hello.png", tmp_path / "program.bin")
         app.wait("attachment")
-        assert "expected.json" in app.wait("attachment-problem")[0]
+        assert "program.bin" in app.wait("attachment-problem")[0]
         assert int(app.wait("image-cost")[0].split()[0]) in range(64, 72)
         app.send("What does the text say?")
         assert app.wait("reply", DONE) == ["Hello World"]

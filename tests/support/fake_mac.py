@@ -36,6 +36,7 @@ STAND_INS = {
         esac
     """,
     "rustc": 'echo "host: ${RUST_HOST-aarch64-apple-darwin}"; echo "release: ${RUST-1.100.0}"',
+    "ffmpeg": "",
     "cmake": 'echo "cmake version ${CMAKE-4.5.1}"',
     "node": "echo 24.1.0",
     "npm": '[ "$2" != build ] || { mkdir -p dist; : >dist/index.html; }',

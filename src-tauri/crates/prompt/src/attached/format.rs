@@ -96,6 +96,7 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
     };
     match head {
         [] => refused("The file is empty."),
+        b"%PDF" => refused("The PDF is damaged: it is cut short."),
         _ if head.trim_ascii().starts_with(b"%PDF-") || extension == "pdf" && holds(b"%PDF-") => {
             Ok(FileFormat::Pdf)
         }

@@ -7,7 +7,7 @@ use hayro::hayro_syntax::page::Page;
 use hayro::kurbo::{Affine, Point, Rect};
 
 use super::decode_string;
-use super::fragments::{Fragments, Letter};
+use super::fragments::{Fragment, Fragments, Letter};
 use super::lines::is_mostly_right_to_left;
 
 /// Bits of an annotation's flags, and of a field's.
@@ -62,20 +62,23 @@ pub(super) fn add_answers(page: &Page, transform: Affine, text: &mut Fragments) 
         };
         let (place, is_tick) = (place.to_kurbo().abs(), answer.starts_with(['☑', '☐']));
         let on_page = transform.transform_rect_bbox(place);
-        match text.all.iter_mut().rfind(|own| on_page.contains(own.bounds().center())) {
+        let is_drawn = |own: &Fragment| match is_tick {
             // A tick is often drawn with a letter of a symbol font.
-            Some(drawn) if is_tick && drawn.text.chars().count() == 1 => drawn.text = answer,
-            Some(drawn)
-                if !is_tick
-                    && field.contains_key("AP")
-                    && drawn.text.contains(char::is_alphanumeric) => {}
-            _ => write(&answer, place, transform, text),
+            true => own.text.chars().count() == 1,
+            false => field.contains_key("AP") && own.text.contains(char::is_alphanumeric),
+        };
+        let is_inside = |own: &Fragment| on_page.contains(own.bounds().center());
+        let drawn: Vec<_> =
+            text.all.extract_if(.., |own| is_inside(own) && is_drawn(own)).collect();
+        let is_written = is_tick || drawn.is_empty();
+        for fragment in if is_written { write(&answer, place, transform) } else { drawn } {
+            join_question(fragment, &mut text.all);
         }
     }
 }
 
 /// On one line, squeezed to fit `place`.
-fn write(answer: &str, place: Rect, transform: Affine, text: &mut Fragments) {
+fn write(answer: &str, place: Rect, transform: Affine) -> Vec<Fragment> {
     let mut letters: Vec<_> = answer.chars().collect();
     if is_mostly_right_to_left([answer].into_iter()) {
         letters.reverse();
@@ -83,9 +86,27 @@ fn write(answer: &str, place: Rect, transform: Affine, text: &mut Fragments) {
     let width = (place.width() / letters.len() as f64).clamp(0.01, FIELD_TEXT_SIZE / 2.0);
     let baseline = place.center().y - FIELD_TEXT_SIZE / 3.0;
     let at = |index: usize| transform * Point::new(place.x0 + width * index as f64, baseline);
+    let mut text = Fragments::default();
     for (index, letter) in letters.into_iter().enumerate() {
         text.add(Letter::new(letter.into(), at(index), at(1) - at(0), width, FIELD_TEXT_SIZE));
     }
+    text.all
+}
+
+/// Joins an answer to the nearest text on its line. Apart, the answers would be read as a column.
+fn join_question(answer: Fragment, all: &mut Vec<Fragment>) {
+    let gap = |own: &Fragment| (own.left - answer.right).max(answer.left - own.right);
+    let is_level = |own: &&mut Fragment| {
+        own.turn == answer.turn && (own.baseline - answer.baseline).abs() < 0.7 * answer.size
+    };
+    let Some(own) = all.iter_mut().filter(is_level).min_by(|a, b| gap(a).total_cmp(&gap(b))) else {
+        return all.push(Fragment { index: all.len(), ..answer });
+    };
+    own.text = match own.left <= answer.left {
+        true => format!("{} {}", own.text, answer.text),
+        false => format!("{} {}", answer.text, own.text),
+    };
+    (own.left, own.right) = (own.left.min(answer.left), own.right.max(answer.right));
 }
 
 /// The files of the whole PDF count as its first page's.
