@@ -28,7 +28,6 @@ pub(crate) struct Form {
 }
 
 impl Form {
-    /// Clients write a list's name with or without brackets.
     pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
         self.fields.get(name).into_iter().flatten().map(String::as_str)
     }
@@ -68,6 +67,7 @@ async fn read(request: Request, saved: &AtomicU64, pool: &Pool) -> Result<Form> 
     let mut form = Multipart::from_request(request, &()).await.map_err(malformed)?;
     let (mut fields, mut upload) = (HashMap::<_, Vec<_>>::new(), None);
     while let Some(mut field) = form.next_field().await.map_err(malformed)? {
+        // Clients write a list's name with or without brackets.
         let name = field.name().unwrap_or_default().trim_end_matches("[]").to_owned();
         if name != "file" {
             fields.entry(name).or_default().push(field.text().await.map_err(malformed)?);

@@ -10,7 +10,8 @@ use perch_models::{Costs, Decoder, EncoderPass, Segment, SequenceState, TextEnco
 use perch_prompt::Passage;
 use tokio::sync::oneshot;
 
-use crate::{Error, Result, Weights};
+use crate::side_task::SideTask;
+use crate::{Error, Result, Stage, Weights};
 
 /// The most passages in one batch of a decoder, where each needs its own KV cache.
 const MAX_STATES: usize = 8;
@@ -92,16 +93,23 @@ pub(crate) struct EmbeddingTask {
     pass: Option<EncoderPass>,
     results: Vec<Vec<f32>>,
     job: EmbeddingJob,
-    pub reply: EmbeddingReply,
+    reply: EmbeddingReply,
 }
 
 impl EmbeddingTask {
     pub fn new(embedder: Embedder, job: EmbeddingJob, reply: EmbeddingReply) -> Self {
         Self { embedder, states: Vec::new(), pass: None, results: Vec::new(), job, reply }
     }
+}
 
-    /// Runs one step. Returns whether all passages are done.
-    pub fn advance(&mut self) -> Result<bool> {
+impl SideTask for EmbeddingTask {
+    const STAGE: Stage = Stage::Embed;
+
+    fn is_cancelled(&self) -> bool {
+        self.reply.is_closed()
+    }
+
+    fn advance(&mut self) -> Result<bool> {
         let EmbeddingJob { passages, readout, reservation, .. } = &self.job;
         let batch = |costs| &passages[batch_from(self.results.len(), passages, &costs)];
         let rows = match (&self.embedder, *readout) {
@@ -150,8 +158,7 @@ impl EmbeddingTask {
         Ok(self.results.len() == passages.len())
     }
 
-    /// Frees its memory before it replies, so that the caller's next request can have it.
-    pub fn close(self, outcome: Result<()>) {
+    fn close(self, outcome: Result<()>) {
         let Self { embedder, states, pass, results, job, reply } = self;
         drop((embedder, states, pass, job));
         drop(reply.send(outcome.map(|()| results)));

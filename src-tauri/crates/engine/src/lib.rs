@@ -13,6 +13,7 @@ mod options;
 mod sampler;
 mod schedule;
 mod sequence;
+mod side_task;
 mod speculative;
 mod speech;
 mod status;

@@ -10,7 +10,8 @@ use perch_models::{ArrayExt, SpeechEncoding, SpeechModel, SpeechState, array_1d,
 use perch_prompt::{Language, SpeechOptions, SpeechTokenizer};
 use tokio::sync::oneshot;
 
-use crate::{Error, Result, Weights};
+use crate::side_task::SideTask;
+use crate::{Error, Result, Stage, Weights};
 
 const TURN: Duration = Duration::from_millis(40);
 
@@ -51,7 +52,7 @@ pub(crate) struct SpeechTask {
     phase: Phase,
     written: WindowTokens,
     job: SpeechJob,
-    pub reply: SpeechReply,
+    reply: SpeechReply,
 }
 
 fn read<T: mlx_rs::ArrayElement + Copy>(array: &Array) -> Result<T> {
@@ -66,28 +67,6 @@ impl SpeechTask {
         let written =
             WindowTokens { tokens: Vec::new(), language, no_speech_probability: 0.0, logprob: 0.0 };
         Self { model, phase: Phase::New, written, job, reply }
-    }
-
-    /// Takes one turn. Returns whether the window is done.
-    pub fn advance(&mut self) -> Result<bool> {
-        let started = Instant::now();
-        while started.elapsed() < TURN && !matches!(self.phase, Phase::Done) {
-            self.phase = match std::mem::replace(&mut self.phase, Phase::Done) {
-                Phase::New => {
-                    Phase::Encoding(self.model.begin(&self.job.spectrogram, &self.job.reservation)?)
-                }
-                Phase::Encoding(mut encoding) => match self.model.advance(&mut encoding)? {
-                    Some(state) => self.start_decoding(state)?,
-                    None => Phase::Encoding(encoding),
-                },
-                Phase::Decoding(state, logits, room) => self.write(state, &logits, room)?,
-                Phase::Done => Phase::Done,
-            };
-        }
-        if let Phase::Decoding(_, logits, _) = &self.phase {
-            perch_models::wait([logits])?;
-        }
-        Ok(matches!(self.phase, Phase::Done))
     }
 
     /// What the model expects after the start token tells the language, and whether anyone speaks.
@@ -131,9 +110,37 @@ impl SpeechTask {
         perch_models::wait([&next])?;
         Ok(Phase::Done)
     }
+}
 
-    /// Frees its memory before it replies, so that the next window can have it.
-    pub fn close(self, outcome: Result<()>) {
+impl SideTask for SpeechTask {
+    const STAGE: Stage = Stage::Transcribe;
+
+    fn is_cancelled(&self) -> bool {
+        self.reply.is_closed()
+    }
+
+    fn advance(&mut self) -> Result<bool> {
+        let started = Instant::now();
+        while started.elapsed() < TURN && !matches!(self.phase, Phase::Done) {
+            self.phase = match std::mem::replace(&mut self.phase, Phase::Done) {
+                Phase::New => {
+                    Phase::Encoding(self.model.begin(&self.job.spectrogram, &self.job.reservation)?)
+                }
+                Phase::Encoding(mut encoding) => match self.model.advance(&mut encoding)? {
+                    Some(state) => self.start_decoding(state)?,
+                    None => Phase::Encoding(encoding),
+                },
+                Phase::Decoding(state, logits, room) => self.write(state, &logits, room)?,
+                Phase::Done => Phase::Done,
+            };
+        }
+        if let Phase::Decoding(_, logits, _) = &self.phase {
+            perch_models::wait([logits])?;
+        }
+        Ok(matches!(self.phase, Phase::Done))
+    }
+
+    fn close(self, outcome: Result<()>) {
         let Self { model, phase, written, job, reply } = self;
         drop((model, phase, job));
         drop(reply.send(outcome.map(|()| written)));

@@ -18,6 +18,7 @@ use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::options::catch_panic;
 use crate::sequence::{Models, Sequence};
+use crate::side_task::SideTask;
 use crate::speech::{SpeechJob, SpeechReply, SpeechTask};
 use crate::status::restarted;
 use crate::step::Progress;
@@ -125,7 +126,7 @@ impl<'a> Worker<'a> {
 
     /// Sleeps if there is nothing to do.
     fn wait_for_command(&mut self, inbox: &mpsc::Receiver<Command>) -> Option<Command> {
-        if !self.loads.is_empty() || self.has_side_jobs() || !self.all_are_blocked() {
+        if !self.loads.is_empty() || self.has_side_tasks() || !self.all_are_blocked() {
             return None;
         }
         let shortfall = self.blocked.drain().find_map(|(_, shortfall)| shortfall);
@@ -153,7 +154,7 @@ impl<'a> Worker<'a> {
         self.running.iter().all(|sequence| self.blocked.contains_key(&sequence.model()))
     }
 
-    fn has_side_jobs(&self) -> bool {
+    fn has_side_tasks(&self) -> bool {
         !self.embeddings.is_empty() || !self.transcriptions.is_empty()
     }
 
@@ -197,20 +198,26 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn advance_embedding(&mut self) {
-        let Some(mut task) = self.embeddings.pop_front() else { return };
+    /// Takes one step of the task. Gives it back unless it has ended.
+    fn advance_side_task<T: SideTask>(&mut self, mut task: T) -> Option<T> {
         self.headroom.adjust_buffer_cache(0);
-        let outcome = match task.reply.is_closed() {
+        let outcome = match task.is_cancelled() {
             true => Err(Error::Stopped),
-            false => self.options.guarded(Stage::Embed, || task.advance()),
+            false => self.options.guarded(T::STAGE, || task.advance()),
         };
         if matches!(outcome, Ok(false)) {
-            return self.embeddings.push_back(task);
+            return Some(task);
         }
-        if self.running.is_empty() && !self.has_side_jobs() {
+        if self.running.is_empty() && !self.has_side_tasks() {
             self.headroom.set_buffer_cache(0);
         }
         task.close(outcome.map(drop));
+        None
+    }
+
+    fn advance_embedding(&mut self) {
+        let unfinished = self.embeddings.pop_front().and_then(|task| self.advance_side_task(task));
+        self.embeddings.extend(unfinished);
     }
 
     fn start_transcription(&mut self, job: SpeechJob, reply: SpeechReply) {
@@ -231,20 +238,10 @@ impl<'a> Worker<'a> {
         if started < self.next_transcription && !self.all_are_blocked() {
             return;
         }
-        let Some(mut task) = self.transcriptions.pop_front() else { return };
-        self.headroom.adjust_buffer_cache(0);
-        let outcome = match task.reply.is_closed() {
-            true => Err(Error::Stopped),
-            false => self.options.guarded(Stage::Transcribe, || task.advance()),
-        };
+        let Some(task) = self.transcriptions.pop_front() else { return };
+        let unfinished = self.advance_side_task(task);
+        self.transcriptions.extend(unfinished);
         self.next_transcription = Instant::now() + started.elapsed();
-        if matches!(outcome, Ok(false)) {
-            return self.transcriptions.push_back(task);
-        }
-        if self.running.is_empty() && !self.has_side_jobs() {
-            self.headroom.set_buffer_cache(0);
-        }
-        task.close(outcome.map(drop));
     }
 
     fn start(&mut self, job: Box<Job>, client: Client) {

@@ -6,7 +6,7 @@
 use std::path::Path;
 use std::ptr::NonNull;
 
-use image::{DynamicImage, RgbImage, RgbaImage};
+use image::RgbImage;
 use objc2::rc::{Retained, autoreleasepool};
 use objc2::runtime::AnyObject;
 use objc2_av_foundation::{
@@ -18,13 +18,10 @@ use objc2_avf_audio::{
     AVFormatIDKey, AVLinearPCMBitDepthKey, AVLinearPCMIsBigEndianKey, AVLinearPCMIsFloatKey,
     AVLinearPCMIsNonInterleaved, AVNumberOfChannelsKey, AVSampleRateKey,
 };
-use objc2_core_foundation::{CGPoint, CGRect, CGSize};
-use objc2_core_graphics::{
-    CGBitmapContextCreate, CGColorSpace, CGContext, CGImage, CGImageAlphaInfo, kCGColorSpaceSRGB,
-};
+use objc2_core_foundation::CGSize;
 use objc2_core_media::{CMTime, kCMTimeZero};
 use objc2_foundation::{NSArray, NSDictionary, NSNumber, NSURL, ns_string};
-use perch_prompt::{Size, VideoTrack};
+use perch_prompt::{Size, VideoTrack, pixels_of};
 
 use crate::sound::{Container, SAMPLE_RATE, Sink};
 use crate::video::{self, VideoFacts, damaged};
@@ -79,30 +76,6 @@ pub(crate) fn examine(path: &Path) -> Result<VideoFacts> {
     }
 }
 
-fn pixels(image: &CGImage, size: Size) -> Option<RgbImage> {
-    let (width, height) = (size.width as usize, size.height as usize);
-    let mut rgba = RgbaImage::new(size.width, size.height);
-    // SAFETY: the name is a constant of the framework. `rgba` holds `height` rows of `width * 4`
-    // bytes, and outlives the context.
-    let context = unsafe {
-        let (space, layout) =
-            (CGColorSpace::with_name(Some(kCGColorSpaceSRGB))?, CGImageAlphaInfo::NoneSkipLast.0);
-        CGBitmapContextCreate(
-            rgba.as_mut_ptr().cast(),
-            width,
-            height,
-            8,
-            width * 4,
-            Some(&space),
-            layout,
-        )
-    }?;
-    let frame = CGRect::new(CGPoint::ZERO, CGSize::new(width as f64, height as f64));
-    CGContext::draw_image(Some(&context), frame, Some(image));
-    drop(context);
-    Some(DynamicImage::ImageRgba8(rgba).into_rgb8())
-}
-
 /// Gives `take` the frame at each index, as if the video had a constant rate.
 pub(crate) fn decode_frames(
     path: &Path,
@@ -129,7 +102,7 @@ pub(crate) fn decode_frames(
                 generator.copyCGImageAtTime_actualTime_error(time, std::ptr::null_mut())
             };
             let image = image.map_err(|error| damaged(error.localizedDescription().to_string()))?;
-            take(pixels(&image, track.size).ok_or_else(|| damaged("a frame cannot be drawn"))?)
+            take(pixels_of(&image, track.size).ok_or_else(|| damaged("a frame cannot be drawn"))?)
         })
     })
 }

@@ -1,8 +1,9 @@
 //! What the caches hold, and what they have saved.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use perch_cache::Cache;
+use perch_cache::{Blob, Cache, Label};
 use perch_engine::Stats;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +45,13 @@ impl Tally {
             total.fetch_add(count as u64, Ordering::Relaxed);
         }
     }
+}
+
+/// Waits for an entry, which may have to be read from disk.
+pub(crate) async fn fetch(cache: &Cache, label: &Label) -> Option<Arc<Blob>> {
+    let (reply, answer) = tokio::sync::oneshot::channel();
+    cache.fetch(label.key(), |blob| drop(reply.send(blob)));
+    answer.await.ok().flatten()
 }
 
 impl Pool {

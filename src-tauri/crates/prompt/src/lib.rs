@@ -20,13 +20,17 @@ mod template;
 mod video;
 mod vocabulary;
 
-pub use attached::{AttachedFile, FileFacts, FileFormat, FileOptions, MAX_FILE_BYTES, PageRanges};
+pub use attached::{
+    AttachedFile, FileFacts, FileFormat, FileOptions, MAX_FILE_BYTES, PageRanges, starts_with_box,
+};
 pub use calls::{CallFormat, Tool};
 pub use constraint::{Constraint, Demands, OutputFormat, ToolChoice};
 pub use harmony::Channel;
 pub use image::RgbImage;
 pub use layout::{Cut, Filter, ImageProcessor, Layout, Overview, Piece, Size, resize};
 pub use message::{Conversation, Message, Part, Role};
+#[cfg(target_os = "macos")]
+pub use picture::pixels_of;
 pub use picture::{ImageFile, MAX_IMAGE_BYTES, decode_base64, decode_base64_file};
 pub use prompter::{
     MAX_TEXT_BYTES, Passage, PassageLimit, Prompt, PromptImage, PromptOptions, Prompter, RawInput,

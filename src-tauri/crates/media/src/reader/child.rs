@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{DATA, FAILURE, IS_READER, Order, Task, allocator};
-use crate::{Error, Result, document, sound, video};
+use super::{DATA, FAILURE, IS_READER, Order, Task, allocator, not_started};
+use crate::{Result, document, sound, video};
 
 /// Parsers recurse into nested objects.
 const STACK_BYTES: usize = 8 << 20;
@@ -61,7 +61,7 @@ pub fn serve_if_asked() {
     let outcome = match thread.map(|thread| thread.join()) {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(_panic)) => std::process::exit(1),
-        Err(error) => Err(Error::System(format!("The file's reader cannot start: {error}."))),
+        Err(error) => Err(not_started(error)),
     };
     if let Err(error) = outcome {
         send(FAILURE, &to_json(&error));

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use perch_prompt::starts_with_box;
 use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_OPUS};
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
@@ -97,9 +98,9 @@ pub(super) fn decode(path: &Path, sink: Sink) -> Result<()> {
     File::open(path)
         .and_then(|file| file.read_exact_at(&mut head, 0))
         .map_err(|_| failure.clone())?;
-    let container = match (&head[4..8], &head[8..]) {
-        (_, b"WAVE") => Container::Wav,
-        (b"ftyp" | b"moov" | b"mdat" | b"wide" | b"free", _) => Container::Mp4,
+    let container = match &head[8..] {
+        b"WAVE" => Container::Wav,
+        _ if starts_with_box(&head) => Container::Mp4,
         _ => return Err(failure),
     };
     if system::decode_sound(path, container, sink)? { Ok(()) } else { Err(failure) }

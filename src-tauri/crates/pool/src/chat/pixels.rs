@@ -7,6 +7,7 @@ use perch_cache::{Cache, Key, Kind, Label};
 use perch_ledger::{MIB, Reservation};
 use perch_prompt::{PromptImage, RgbImage};
 
+use crate::caches::fetch;
 use crate::error::blocking;
 use crate::{Code, Failure, Result};
 
@@ -54,10 +55,8 @@ impl PixelSource {
             let file = image.file.clone();
             let label =
                 Label::new(Kind::Identity, blocking(move || Key::of(&[file.bytes()])).await?);
-            let (reply, answer) = tokio::sync::oneshot::channel();
-            cache.fetch(label.key(), |blob| drop(reply.send(blob)));
             if let Some(known) =
-                answer.await.ok().flatten().and_then(|blob| blob.bytes.first_chunk().copied())
+                fetch(cache, &label).await.and_then(|blob| blob.bytes.first_chunk().copied())
             {
                 keys.push(Key(known));
                 continue;

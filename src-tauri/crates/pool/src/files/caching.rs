@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedMutexGuard;
 
+use crate::caches::fetch;
 use crate::guard::{Parts, Purpose};
 use crate::{AttachedFile, Code, Pool, Result, Ticket, blocking};
 
@@ -57,12 +58,6 @@ impl<'a> FileReading<'a> {
         Label::new(Kind::Attachment, Key::of(&[&facts.hash, what.as_bytes()]))
     }
 
-    async fn fetch(&self, label: &Label) -> Option<Arc<perch_cache::Blob>> {
-        let (reply, answer) = tokio::sync::oneshot::channel();
-        self.pool.guard.cache.fetch(label.key(), |blob| drop(reply.send(blob)));
-        answer.await.ok().flatten()
-    }
-
     fn put(&self, label: Label, bytes: &[u8]) {
         self.pool.guard.cache.put(label, bytes.len() as u64, |out| out.extend_from_slice(bytes));
     }
@@ -85,7 +80,7 @@ impl<'a> FileReading<'a> {
     ) -> Result<T> {
         let label = self.label(what);
         let _turn = self.pool.shared.file_locks.lock(label.key()).await;
-        if let Some(blob) = self.fetch(&label).await {
+        if let Some(blob) = fetch(&self.pool.guard.cache, &label).await {
             // The value, and the parts of a message that are made of it.
             self.keep(2 * blob.bytes.len() as u64).await?;
             if let Ok(value) = blocking(move || serde_json::from_slice(&blob.bytes)).await? {
@@ -114,7 +109,8 @@ impl<'a> FileReading<'a> {
             self.pool.guard.ask(self.ticket, Parts::default(), Purpose::Input(most_bytes)).await?;
         let mut files = Vec::new();
         for label in &labels {
-            files.push(self.fetch(label).await.map(|blob| blob.bytes.clone()).unwrap_or_default());
+            let blob = fetch(&self.pool.guard.cache, label).await;
+            files.push(blob.map(|blob| blob.bytes.clone()).unwrap_or_default());
         }
         let missing: Vec<_> = (0..files.len()).filter(|&index| files[index].is_empty()).collect();
         if !missing.is_empty() {

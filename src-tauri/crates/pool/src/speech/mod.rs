@@ -88,10 +88,12 @@ impl Pool {
         if !name.is_empty() && (name != ANY_MODEL || self.look_up(name).is_some()) {
             return self.find(name).await;
         }
-        if self.speech_model().is_none() {
+        let mut model = self.speech_model();
+        if model.is_none() {
             self.rescan().await?;
+            model = self.speech_model();
         }
-        let model = self.speech_model().ok_or_else(|| {
+        let model = model.ok_or_else(|| {
             let repo = self.speech_starter().repo;
             code.because(format!(
                 "There is no speech model to transcribe with. Download one, such as {repo}."

@@ -73,7 +73,7 @@ pub(super) fn identify(file: &File, name: &str) -> Result<FileFormat> {
     file.take(HEAD_BYTES).read_to_end(&mut head).map_err(unreadable)?;
     let extension = Path::new(name).extension().unwrap_or_default().to_string_lossy();
     let format = by_head(&head, &extension.to_lowercase())?;
-    if matches!(format, FileFormat::Sound | FileFormat::Video) && is_box(&head) {
+    if matches!(format, FileFormat::Sound | FileFormat::Video) && starts_with_box(&head) {
         check_boxes(file)?;
     }
     if head.starts_with(OGG_MARK) {
@@ -107,10 +107,10 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
         _ if at(0, b"\xD0\xCF\x11\xE0") => refused(
             "It is an Office file that is locked with a password, or in an old format such as .doc. Save it as DOCX or PDF, without a password.",
         ),
-        _ if is_box(head) && (at(8, b"M4A") || at(8, b"M4B") || extension == "m4a") => {
+        _ if starts_with_box(head) && (at(8, b"M4A") || at(8, b"M4B") || extension == "m4a") => {
             Ok(FileFormat::Sound)
         }
-        _ if is_box(head) => Ok(FileFormat::Video),
+        _ if starts_with_box(head) => Ok(FileFormat::Video),
         _ if at(8, b"AVI ")
             || at(0, b"OggS") && holds(b"theora")
             || at(0, MATROSKA_MARK) && is_video =>
@@ -134,7 +134,7 @@ pub(super) fn by_head(head: &[u8], extension: &str) -> Result<FileFormat> {
 }
 
 /// MP4 and QuickTime files are a row of boxes, each of which begins with its size and its type.
-fn is_box(head: &[u8]) -> bool {
+pub fn starts_with_box(head: &[u8]) -> bool {
     matches!(head.get(4..8), Some(b"ftyp" | b"moov" | b"mdat" | b"wide" | b"free"))
 }
 

@@ -13,7 +13,7 @@ use perch_ledger::Bytes;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-pub use format::{FileFormat, MAX_FILE_BYTES};
+pub use format::{FileFormat, MAX_FILE_BYTES, starts_with_box};
 pub use pages::PageRanges;
 
 use crate::{Error, Result};

@@ -14,6 +14,8 @@ use image::{ImageFormat, RgbImage};
 use perch_ledger::{Bytes, MIB, Reservation};
 
 pub use encoding::{decode_base64, decode_base64_file};
+#[cfg(target_os = "macos")]
+pub use system::pixels_of;
 
 use crate::layout::resize;
 use crate::{Error, Filter, Frames, Result, Size};

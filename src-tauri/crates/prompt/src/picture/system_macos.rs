@@ -6,7 +6,7 @@ use objc2_core_foundation::{
     CGSize,
 };
 use objc2_core_graphics::{
-    CGBitmapContextCreate, CGColorSpace, CGContext, CGImageAlphaInfo, kCGColorSpaceSRGB,
+    CGBitmapContextCreate, CGColorSpace, CGContext, CGImage, CGImageAlphaInfo, kCGColorSpaceSRGB,
 };
 use objc2_image_io::{
     CGImageSource, kCGImagePropertyOrientation, kCGImagePropertyPixelHeight,
@@ -64,7 +64,11 @@ fn draw(bytes: &[u8], size: Size) -> Option<RgbImage> {
     let options = CFDictionary::from_slices(&keys, &values);
     // SAFETY: each option has the type that its key documents.
     let image = unsafe { source.thumbnail_at_index(index, Some(options.as_opaque())) }?;
+    pixels_of(&image, size)
+}
 
+/// The image on white, in sRGB, stretched to this size.
+pub fn pixels_of(image: &CGImage, size: Size) -> Option<RgbImage> {
     let (width, height) = (size.width as usize, size.height as usize);
     let mut white = vec![u8::MAX; width * height * 4];
     // SAFETY: this is a constant of the framework.
@@ -83,7 +87,7 @@ fn draw(bytes: &[u8], size: Size) -> Option<RgbImage> {
         )
     }?;
     let frame = CGRect::new(CGPoint::ZERO, CGSize::new(width as f64, height as f64));
-    CGContext::draw_image(Some(&context), frame, Some(&image));
+    CGContext::draw_image(Some(&context), frame, Some(image));
     drop(context);
     Some(DynamicImage::ImageRgba8(RgbaImage::from_raw(size.width, size.height, white)?).into_rgb8())
 }

@@ -18,20 +18,22 @@ const PUSH_BUTTON: u32 = 1 << 16;
 const FIELD_TEXT_SIZE: f64 = 10.0;
 const MAX_FIELD_DEPTH: usize = 32;
 
-/// Each with its kind.
-fn all<'a>(page: &Page<'a>) -> Vec<(Name<'a>, Dict<'a>)> {
+/// With its kind.
+type Annotation<'a> = (Name<'a>, Dict<'a>);
+
+pub(super) fn of<'a>(page: &Page<'a>) -> Vec<Annotation<'a>> {
     let list = page.raw().get::<Array>("Annots").unwrap_or_default();
     list.filter_iter::<Dict>().filter_map(|own| Some((own.get("Subtype")?, own))).collect()
 }
 
 /// The text of sticky notes and of remarks on highlights.
-pub(super) fn comments(page: &Page) -> String {
-    let comment = |(kind, annotation): (Name, Dict)| {
+pub(super) fn comments(all: &[Annotation]) -> String {
+    let comment = |(kind, annotation): &Annotation| {
         let text = decode_string(&annotation.get("Contents")?);
         let is_comment = !["Link", "Widget", "Popup", "FreeText"].contains(&kind.as_str());
         (is_comment && !text.trim().is_empty()).then(|| format!("[Comment: {}]\n", text.trim()))
     };
-    all(page).into_iter().filter_map(comment).collect()
+    all.iter().filter_map(comment).collect()
 }
 
 /// The field or the group of fields that it inherits this key from.
@@ -55,8 +57,8 @@ fn answer(field: &Dict) -> Option<String> {
 }
 
 /// Sets each of a form's answers among the page's text, where its field stands.
-pub(super) fn add_answers(page: &Page, transform: Affine, text: &mut Fragments) {
-    for (_, field) in all(page).iter().filter(|own| own.0.as_str() == "Widget") {
+pub(super) fn add_answers(all: &[Annotation], transform: Affine, text: &mut Fragments) {
+    for (_, field) in all.iter().filter(|own| own.0.as_str() == "Widget") {
         let Some((answer, place)) = answer(field).zip(field.get::<PdfRect>("Rect")) else {
             continue;
         };
@@ -109,12 +111,15 @@ fn join_question(answer: Fragment, all: &mut Vec<Fragment>) {
     (own.left, own.right) = (own.left.min(answer.left), own.right.max(answer.right));
 }
 
-/// The files of the whole PDF count as its first page's.
-pub(super) fn has_files(pdf: &Pdf, page: &Page, index: usize) -> bool {
+pub(super) fn holds_file(all: &[Annotation]) -> bool {
+    all.iter().any(|own| own.0.as_str() == "FileAttachment")
+}
+
+/// Whether files are attached to the PDF as a whole.
+pub(super) fn has_embedded_files(pdf: &Pdf) -> bool {
     let catalog = pdf.xref().get::<Dict>(pdf.xref().root_id());
     let tree = catalog.and_then(|own| own.get::<Dict>("Names")?.get::<Dict>("EmbeddedFiles"));
     let holds =
         |key| tree.as_ref().and_then(|own| own.get::<Array>(key)?.raw_iter().next()).is_some();
-    index == 0 && (holds("Names") || holds("Kids"))
-        || all(page).iter().any(|own| own.0.as_str() == "FileAttachment")
+    holds("Names") || holds("Kids")
 }

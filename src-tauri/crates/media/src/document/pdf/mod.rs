@@ -72,8 +72,9 @@ pub(super) fn read(path: &Path, add_page: &mut dyn FnMut(Vec<Block>) -> Result<(
             &mut marks,
         );
 
-        annotations::add_answers(page, transform, &mut marks.text);
-        let text = order::page_text(&marks) + &annotations::comments(page);
+        let notes = annotations::of(page);
+        annotations::add_answers(&notes, transform, &mut marks.text);
+        let text = order::page_text(&marks) + &annotations::comments(&notes);
         let mut blocks = Vec::from_iter((!text.is_empty()).then_some(Block::Text(text)));
         for (kind, region) in figures::find(&marks, &mut shown) {
             let region = region.expand();
@@ -86,7 +87,8 @@ pub(super) fn read(path: &Path, add_page: &mut dyn FnMut(Vec<Block>) -> Result<(
             );
             blocks.push(Block::Picture(Picture { kind, size: Size { width, height }, source }));
         }
-        if annotations::has_files(&pdf, page, index) {
+        // The files of the whole PDF count as its first page's.
+        if index == 0 && annotations::has_embedded_files(&pdf) || annotations::holds_file(&notes) {
             blocks.push(Block::Unreadable("an attached file".into()));
         }
         add_page(blocks)?;
