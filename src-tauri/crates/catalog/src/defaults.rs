@@ -44,6 +44,7 @@ pub(crate) fn defaults(dir: &Path, config: &Value, window: Option<usize>) -> Mod
         presence_penalty: Some(0.0),
         mtp_enabled: Some(false),
         prompt_lookup: Some(false),
+        stream_experts: Some(false),
         ..ModelSettings::default()
     };
     for (theirs, ours) in GENERATION_FIELDS {

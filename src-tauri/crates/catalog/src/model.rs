@@ -68,6 +68,7 @@ pub struct Model {
     /// Taken when it is first used. `None` if the files changed or failed meanwhile.
     fingerprint: OnceLock<Option<[u8; 32]>>,
     faults: Mutex<HashMap<Fault, String>>,
+    streamed: OnceLock<Option<(u64, Arc<Blueprint>)>>,
     /// By `draft_model`, or `None` for its own multi-token prediction head.
     pub(crate) drafters: Mutex<HashMap<Option<String>, Choice>>,
 }
@@ -121,6 +122,7 @@ impl Model {
             stamp: Mutex::default(),
             fingerprint: OnceLock::new(),
             faults: Mutex::default(),
+            streamed: OnceLock::new(),
             drafters: Mutex::default(),
             key,
             id,
@@ -225,6 +227,18 @@ impl Model {
     /// The same, if the model has been loaded before. It reads no files.
     pub fn known_cache_key(&self) -> Option<Key> {
         self.fingerprint.get().map(|_| self.cache_key())
+    }
+
+    /// Its language model with the experts left on disk, and a version for that. `None` if it has none.
+    pub fn with_experts_on_disk(&self) -> Option<(u64, Arc<Blueprint>)> {
+        let whole = self.blueprint.as_ref().ok().filter(|blueprint| blueprint.has_experts())?;
+        let declare = || Some((new_version(), Arc::new(whole.streaming_experts().ok()?)));
+        self.streamed.get_or_init(declare).clone()
+    }
+
+    /// The same, if the settings ask for it.
+    pub fn streamed(&self, settings: &ModelSettings) -> Option<(u64, Arc<Blueprint>)> {
+        settings.stream_experts?.then(|| self.with_experts_on_disk())?
     }
 
     /// Remembered until its files change, or they are read again.

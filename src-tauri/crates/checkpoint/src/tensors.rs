@@ -34,7 +34,11 @@ impl Tensor {
     pub fn read_into(&self, buffer: &mut [u8]) -> Result<()> {
         File::open(&self.file)
             .and_then(|file| file.read_exact_at(buffer, self.offset))
-            .map_err(|error| Error::in_file(&self.file, error))
+            .map_err(|error| self.unreadable(error))
+    }
+
+    pub fn file(&self) -> &Arc<Path> {
+        &self.file
     }
 
     /// Its bytes as flat tensors of at most `bytes` each.
@@ -63,7 +67,14 @@ impl Tensor {
                     file.read_exact_at(buffer, self.offset + row * buffer.len() as u64)
                 })
             })
-            .map_err(|error| Error::in_file(&self.file, error))
+            .map_err(|error| self.unreadable(error))
+    }
+
+    fn unreadable(&self, error: std::io::Error) -> Error {
+        match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => Error::in_file(&self.file, "it ends too soon"),
+            _ => Error::in_file(&self.file, error),
+        }
     }
 }
 

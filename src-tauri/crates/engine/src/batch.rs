@@ -13,7 +13,7 @@ use perch_models::{Work, submit, wait};
 use crate::measure::measured;
 use crate::sequence::Sequence;
 use crate::speculative::DraftPlan;
-use crate::{EngineOptions, Result, Stage, StepWork, sampler};
+use crate::{EngineOptions, ExpertStats, Result, Stage, StepWork, sampler};
 
 /// What a step depends on, apart from its own sequences.
 #[derive(Clone, Copy)]
@@ -22,6 +22,8 @@ pub(crate) struct Context<'a> {
     /// Some sequence, of any model, is decoding.
     pub any_decoding: bool,
     pub is_stopping: &'a AtomicBool,
+    /// The model of each running sequence.
+    pub running: &'a [u64],
 }
 
 /// Each sequence, with the number of its tokens in this step.
@@ -70,8 +72,12 @@ pub(crate) fn run(mut batch: Batch, mut skipped: Vec<&mut Sequence>, context: Co
     }
     let Work { operations, waits } = Work::so_far() - work;
     let (tokens, bytes) = (size + draft_count, memory.peak.saturating_sub(memory.before));
+    let experts = ExpertStats::take(&batch[0].0.decoder);
     for ((sequence, _), draft_tokens) in batch.into_iter().zip(drafted) {
         sequence.measure(memory);
+        if let Some(experts) = experts {
+            sequence.stats.experts.get_or_insert_default().add(experts);
+        }
         sequence.stats.max_batch = sequence.stats.max_batch.max(size);
         if is_decoding && Work::counts_operations() {
             sequence.stats.steps.push(StepWork { draft_tokens, tokens, operations, waits, bytes });

@@ -19,6 +19,7 @@ pub(crate) enum Command {
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
     Free(u64),
     WaitUntilFreed(oneshot::Sender<()>),
+    ShedExperts(u64, oneshot::Sender<()>),
     AbortNewest(Shortfall),
     /// Another thread has supplied pixels, a cache entry or a receipt.
     Wake,

@@ -1,5 +1,5 @@
-//! Memory that the engine can free when a step does not fit: first MLX's buffer cache, then the
-//! prefix and image caches, then whatever the pool can unload.
+//! Memory that the engine can free when a step does not fit: first MLX's buffer cache, then cached
+//! experts, then the prefix and image caches, then whatever the pool can unload.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,12 +9,13 @@ use perch_cache::Cache;
 use perch_ledger::{Ledger, MIB, Reservation, Shortfall};
 use perch_models::DeviceKind;
 
+use crate::expert_cache::{ExpertCache, ExpertGauge};
 use crate::{MlxMemory, device};
 
 /// The usual reservation for MLX's buffer cache: freed buffers that it keeps for reuse.
 const BUFFER_BYTES: u64 = 256 * MIB;
 const BUFFER_STEP_BYTES: u64 = 16 * MIB;
-/// How long the buffer cache stays off once released, so that the memory's claimant can take it.
+/// How long the caches of buffers and experts do not grow once released, so that the memory's claimant can take it.
 const HOLD_OFF: Duration = Duration::from_secs(1);
 /// How long sequences wait for memory: `GRACE` if nothing more can be freed, else `LONGEST_STALL`.
 const GRACE: Duration = Duration::from_secs(1);
@@ -26,6 +27,7 @@ pub type ReclaimHook = Box<dyn Fn(u64) -> bool + Send>;
 pub(crate) struct Headroom {
     ledger: Ledger,
     pub cache: Cache,
+    pub experts: ExpertCache,
     relief: ReclaimHook,
     buffers: Option<Reservation>,
     /// The size of `buffers`, for other threads.
@@ -40,8 +42,10 @@ impl Headroom {
         cache: Cache,
         relief: ReclaimHook,
         published: Arc<AtomicU64>,
+        expert_gauge: Arc<ExpertGauge>,
     ) -> Self {
         Self {
+            experts: ExpertCache::new(ledger.clone(), expert_gauge),
             ledger,
             cache,
             relief,
@@ -84,9 +88,23 @@ impl Headroom {
     pub fn shed_for(&mut self, shortfall: Shortfall) {
         let (missing, buffers) =
             (shortfall.needed - shortfall.free, self.published.load(Ordering::Relaxed));
-        if missing <= buffers + self.cache.ram_bytes() {
-            self.release_buffer_cache();
-            self.cache.shed(missing.saturating_sub(buffers));
+        let experts = self.experts.bytes();
+        if missing <= buffers + experts + self.cache.ram_bytes() {
+            self.shed_experts(missing.saturating_sub(buffers));
+            self.cache.shed(missing.saturating_sub(buffers + experts));
+        }
+    }
+
+    /// MLX's buffer cache goes with them.
+    pub fn shed_experts(&mut self, bytes: u64) {
+        self.experts.shed(bytes);
+        self.release_buffer_cache();
+    }
+
+    /// See [`ExpertCache::grow`].
+    pub fn grow_expert_cache(&mut self, model: u64, running: &[u64]) {
+        if Instant::now() >= self.hold_until {
+            self.experts.grow(model, running);
         }
     }
 
@@ -98,7 +116,7 @@ impl Headroom {
     /// they have waited too long and one has to be aborted.
     pub fn keep_waiting(&mut self, shortfall: Shortfall) -> bool {
         let stalled = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
-        self.release_buffer_cache();
+        self.shed_experts(u64::MAX);
         self.cache.shed(u64::MAX);
         let may_free_more =
             self.cache.ram_bytes() > 0 || (self.relief)(shortfall.needed - shortfall.free);

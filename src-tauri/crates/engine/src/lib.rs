@@ -5,6 +5,7 @@ mod command;
 mod device;
 mod embedding;
 mod estimate;
+mod expert_cache;
 mod headroom;
 mod job;
 mod load;
@@ -39,8 +40,8 @@ pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
 pub use estimate::RequestEstimate;
 pub use headroom::ReclaimHook;
 pub use job::{
-    Event, Finish, Job, JobHandle, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats,
-    StepWork, prefix_key,
+    Event, ExpertStats, Finish, Job, JobHandle, Logprob, PixelRequest, Receipt, Sampled, Sampling,
+    Stats, StepWork, prefix_key,
 };
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
@@ -49,6 +50,7 @@ pub use speech::{SpeechJob, WindowTokens};
 pub use weights::Weights;
 
 use self::command::Command;
+use self::expert_cache::ExpertGauge;
 use self::status::{FailureWatch, Status};
 use self::supervisor::Supervisor;
 
@@ -58,6 +60,9 @@ pub enum Error {
     Files(#[from] perch_checkpoint::Error),
     #[error("{0}")]
     Device(String),
+    /// A disk or another Mac has gone away.
+    #[error("{0}")]
+    Outage(String),
     /// The reply's grammar could not be followed.
     #[error(transparent)]
     Grammar(#[from] perch_prompt::Error),
@@ -70,7 +75,10 @@ pub enum Error {
 
 impl From<mlx_rs::error::Exception> for Error {
     fn from(exception: mlx_rs::error::Exception) -> Self {
-        Self::Device(exception.what().to_owned())
+        match perch_models::outage_cause(&exception) {
+            Some(cause) => Self::Outage(cause.to_owned()),
+            None => Self::Device(exception.what().to_owned()),
+        }
     }
 }
 
@@ -80,6 +88,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Engine {
     commands: mpsc::Sender<Command>,
     buffer_bytes: Arc<AtomicU64>,
+    experts: Arc<ExpertGauge>,
     is_stopping: Arc<AtomicBool>,
     status: watch::Receiver<Status>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -96,22 +105,20 @@ impl Engine {
         #[cfg(target_os = "macos")]
         device::use_bundled_kernels();
         let (commands, inbox) = mpsc::channel();
-        let (outbox, buffer_bytes) = (commands.clone(), Arc::<AtomicU64>::default());
-        let headroom = headroom::Headroom::new(ledger, cache, relief, buffer_bytes.clone());
+        let (buffer_bytes, experts) = (Arc::<AtomicU64>::default(), Arc::<ExpertGauge>::default());
         let is_stopping = Arc::<AtomicBool>::default();
         let (publisher, status) = watch::channel(Status { restarts: 0, is_running: true });
-        let supervisor = Supervisor {
-            options,
-            inbox,
-            outbox,
-            headroom,
-            is_stopping: is_stopping.clone(),
-            status: publisher,
+        let shared = (commands.clone(), buffer_bytes.clone(), experts.clone(), is_stopping.clone());
+        let supervise = move || {
+            let (outbox, buffer_bytes, experts, is_stopping) = shared;
+            let headroom = headroom::Headroom::new(ledger, cache, relief, buffer_bytes, experts);
+            Supervisor { options, inbox, outbox, headroom, is_stopping, status: publisher }.run();
         };
         // MLX frees a graph recursively, which needs a large stack.
         let builder = std::thread::Builder::new().name("mlx".into()).stack_size(64 << 20);
-        let thread = builder.spawn(move || supervisor.run())?;
-        Ok(Self { commands, buffer_bytes, is_stopping, status, thread: Mutex::new(Some(thread)) })
+        let thread = builder.spawn(supervise)?;
+        let thread = Mutex::new(Some(thread));
+        Ok(Self { commands, buffer_bytes, experts, is_stopping, status, thread })
     }
 
     /// How often the worker has panicked and been replaced. Each time, all requests fail and all
@@ -177,6 +184,24 @@ impl Engine {
     /// The bytes reserved for MLX's buffer cache.
     pub fn buffer_bytes(&self) -> u64 {
         self.buffer_bytes.load(Ordering::Relaxed)
+    }
+
+    /// The bytes reserved for experts that were read from disk.
+    pub fn expert_bytes(&self) -> u64 {
+        self.experts.held.load(Ordering::Relaxed)
+    }
+
+    /// With `None`, they may take whatever is free.
+    pub fn set_expert_budget(&self, budget: Option<u64>) {
+        let budget = budget.unwrap_or(u64::MAX);
+        if self.experts.budget.swap(budget, Ordering::Relaxed) > budget {
+            self.send(Command::ShedExperts(0, oneshot::channel().0));
+        }
+    }
+
+    /// Frees at least this much of them, or all.
+    pub async fn shed_experts(&self, bytes: u64) {
+        self.ask(|reply| Command::ShedExperts(bytes, reply)).await.unwrap_or_default();
     }
 
     pub fn abort_newest(&self, shortfall: Shortfall) {

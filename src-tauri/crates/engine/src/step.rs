@@ -86,6 +86,9 @@ pub(crate) fn step_model(
             shortfall.map_or(Progress::Waiting, Progress::Stalled)
         };
     }
+    if let Some((sequence, _)) = batch.first() {
+        headroom.grow_expert_cache(sequence.model(), context.running);
+    }
     headroom.adjust_buffer_cache(
         batch.iter().map(|(sequence, count)| sequence.temporary_bytes(*count)).sum(),
     );

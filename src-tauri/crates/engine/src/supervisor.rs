@@ -51,6 +51,7 @@ impl Supervisor {
     /// Frees what a failed worker leaves in its queue, in the cache and in MLX.
     fn release_all(&mut self) {
         self.inbox.try_iter().for_each(drop);
+        self.headroom.experts.retain(|_| false);
         self.headroom.cache.drop_held();
         self.headroom.cache.set_busy(false);
         // Wait for any step in flight, so that its buffers are freed.

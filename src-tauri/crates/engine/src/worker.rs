@@ -90,6 +90,7 @@ impl<'a> Worker<'a> {
                         self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
                     Command::Free(id) => {
+                        self.headroom.experts.retain(|model| model != id);
                         let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
                         for kv_bits in [None].into_iter().chain(KvBits::ALL.map(Some)) {
                             if let Some(key) = key {
@@ -107,10 +108,15 @@ impl<'a> Worker<'a> {
                         self.headroom.release_buffer_cache();
                         reply.send(()).unwrap_or_default();
                     }
+                    Command::ShedExperts(bytes, reply) => {
+                        self.headroom.shed_experts(bytes);
+                        reply.send(()).unwrap_or_default();
+                    }
                     Command::AbortNewest(shortfall) => self.abort_newest(shortfall),
                     Command::Wake => {}
                     Command::ShutDown => {
                         self.running.iter_mut().for_each(Sequence::abandon);
+                        self.headroom.experts.retain(|_| false);
                         return self.close_finished();
                     }
                 }
@@ -172,6 +178,9 @@ impl<'a> Worker<'a> {
         let handle = result.map(|weights| {
             let outbox = self.outbox.clone();
             let handle = Weights::new(move |id| drop(outbox.send(Command::Free(id))));
+            if let Loaded::Text(decoder, _) = &weights {
+                self.headroom.experts.add(handle.id(), decoder);
+            }
             self.residents.insert(
                 handle.id(),
                 Resident { weights, cache_key: None, _reservation: reservation },
@@ -189,6 +198,7 @@ impl<'a> Worker<'a> {
             Some(_) => Err(Error::Device("the job lacks a language model or an encoder".into())),
             None => Err(restarted()),
         };
+        self.headroom.grow_expert_cache(job.weights.id(), &[]);
         match embedder {
             Ok(embedder) => self.embeddings.push_back(EmbeddingTask::new(embedder, job, reply)),
             Err(error) => {
@@ -296,8 +306,9 @@ impl<'a> Worker<'a> {
         }
         let any_decoding =
             self.running.iter().any(|sequence| sequence.is_decoding() && sequence.is_live());
-        let context =
-            Context { options: self.options, any_decoding, is_stopping: self.is_stopping };
+        let running: Vec<_> = self.running.iter().map(Sequence::model).collect();
+        let (options, is_stopping) = (self.options, self.is_stopping);
+        let context = Context { options, any_decoding, is_stopping, running: &running };
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
         match step::step_model(sequences, context, self.headroom) {

@@ -165,6 +165,38 @@ impl Blueprint {
         })
     }
 
+    pub fn has_experts(&self) -> bool {
+        matches!(&self.network, Network::Decoder(spec) if spec.text.has_experts())
+    }
+
+    /// The same model, with its experts left on disk.
+    pub fn streaming_experts(&self) -> Result<Self> {
+        self.variant(|spec| spec.streams_experts = true)
+    }
+
+    /// The same language model in the same type, with only a part of it in this Mac's memory.
+    fn variant(&self, change: impl FnOnce(&mut DecoderSpec)) -> Result<Self> {
+        let mut spec = self.language_model()?.clone();
+        change(Arc::make_mut(&mut spec.text));
+        let declare = |manifest: &_| Ok(Decoder::declare(manifest, &spec.text)?.costs().clone());
+        let (text, costs) = Manifest::of(&self.checkpoint, Precision::Like(self.dtype), declare)?;
+        Ok(Self {
+            text_estimate: text.estimate(),
+            costs: Costs::Decoder(costs),
+            network: Network::Decoder(spec),
+            checkpoint: self.checkpoint.clone(),
+            tower: self.tower.clone(),
+            ..*self
+        })
+    }
+
+    fn language_model(&self) -> Result<&ModelSpec> {
+        match &self.network {
+            Network::Decoder(spec) => Ok(spec),
+            _ => Err(Error::Unsupported("it is not a language model".into())),
+        }
+    }
+
     pub fn context_window(&self) -> usize {
         match &self.costs {
             Costs::Decoder(costs) => costs.spec().context_window,
@@ -187,10 +219,10 @@ impl Blueprint {
     }
 
     pub fn load_text(&self, reservation: &Reservation) -> Result<Loading<Decoder>> {
-        let Network::Decoder(spec) = &self.network else {
-            return Err(Error::Unsupported("it is not a language model".into()));
-        };
-        self.load(reservation, |manifest| Decoder::declare(manifest, &spec.text))
+        let (spec, precision) = (&self.language_model()?.text, Precision::Like(self.dtype));
+        let (manifest, decoder) =
+            Manifest::of(&self.checkpoint, precision, |manifest| Decoder::declare(manifest, spec))?;
+        Ok(manifest.load(decoder, reservation))
     }
 
     pub fn load_encoder(&self, reservation: &Reservation) -> Result<Loading<TextEncoder>> {

@@ -29,3 +29,16 @@ pub(crate) fn take_array(bytes: &mut &[u8], shape: &[i32], dtype: Dtype) -> Resu
     // SAFETY: `own` holds exactly the bytes of this shape and type, and MLX copies them.
     Ok(unsafe { Array::from_raw_data(own.as_ptr().cast(), shape, dtype) })
 }
+
+/// The buffer of an array, for the host to write to. It can, on any device.
+///
+/// # Safety
+/// The array is evaluated and dense, and nothing else reads or writes it while the slice lives.
+#[expect(clippy::mut_from_ref, reason = "an array is a shared handle on its buffer")]
+pub(crate) unsafe fn bytes_to_fill(array: &Array) -> &mut [u8] {
+    // SAFETY: a dense array has `nbytes` bytes at its pointer.
+    unsafe {
+        let data = mlx_sys::mlx_array_data_uint8(array.as_ptr());
+        std::slice::from_raw_parts_mut(data.cast_mut(), array.nbytes())
+    }
+}

@@ -14,6 +14,7 @@ mod features;
 mod kernel_checks;
 mod layers;
 mod ops;
+mod outage;
 mod pacer;
 mod speech;
 mod text;
@@ -30,7 +31,9 @@ pub use families::drafter_only::is_drafter_only;
 pub use families::sampling::{SamplingDefaults, recommended_sampling};
 pub use features::Features;
 pub use kernel_checks::{KernelCheck, check_kernels};
+pub use layers::{ExpertCounts, StreamedExperts};
 pub use ops::{ArrayExt, array_1d};
+pub use outage::{outage, outage_cause};
 pub use speech::{SpeechCosts, SpeechEncoding, SpeechModel, SpeechState, choose_token};
 pub use text::{
     Decoder, DecoderSpec, Drafter, ImageRows, KvBits, Output, Savepoint, Segment, SequenceState,

@@ -15,6 +15,8 @@ pub struct CacheStatus {
     pub prefix_ram_budget_bytes: u64,
     pub image_ram_bytes: u64,
     pub image_ram_budget_bytes: u64,
+    /// Experts that were read from disk, for models with `stream_experts`.
+    pub expert_ram_bytes: u64,
     pub disk_bytes: u64,
     pub disk_budget_bytes: u64,
     /// Waiting for the engine to be idle.
@@ -64,6 +66,7 @@ impl Pool {
             prefix_ram_budget_bytes: usage.budgets.prefix_ram,
             image_ram_bytes: usage.image_ram,
             image_ram_budget_bytes: usage.budgets.image_ram,
+            expert_ram_bytes: self.guard.engine.expert_bytes(),
             disk_bytes: usage.disk,
             disk_budget_bytes: usage.budgets.disk,
             unwritten_bytes: usage.unwritten,

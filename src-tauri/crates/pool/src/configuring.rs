@@ -124,11 +124,16 @@ impl Pool {
             (state.is_on(&key), state.parts_of(&key))
         };
         let gains_tower = model.kind(&old) != Kind::Vlm && model.kind(&new) == Kind::Vlm;
-        let new_parts =
-            match is_on && (gains_tower || after.iter().any(|part| !loaded.contains(part))) {
-                true => Some(self.load_as(&model, &new, &Ticket::default()).await?),
-                false => None,
-            };
+        // A language model that is placed differently is loaded again, once its requests are over.
+        let is_replaced =
+            old.stream_experts.unwrap_or(false) != new.stream_experts.unwrap_or(false);
+        let new_parts = match is_on
+            && !is_replaced
+            && (gains_tower || after.iter().any(|part| !loaded.contains(part)))
+        {
+            true => Some(self.load_as(&model, &new, &Ticket::default()).await?),
+            false => None,
+        };
         let saved = self.change_settings(move |stored| stored.patch_model(&key, &patch)).await;
         drop(new_parts);
         if saved.is_ok() && model.problem(&old).is_some() && model.problem(&new).is_none() {
@@ -155,6 +160,13 @@ impl Pool {
             return Err(
                 code.because(format!("{id} cannot be treated as {}. {reason}", kind.described()))
             );
+        }
+        let has_experts = model.blueprint.as_ref().map_or(true, |own| own.has_experts());
+        if new.stream_experts == Some(true) && old.stream_experts != Some(true) && !has_experts {
+            return Err(Code::InvalidRequest.because(format!(
+                "{} is not a mixture of experts, so `stream_experts` would leave nothing on disk.",
+                model.id
+            )));
         }
         let alias = new.model_alias.as_deref().filter(|_| new.model_alias != old.model_alias);
         let owner = alias.and_then(|alias| self.catalog().look_up(alias));

@@ -88,6 +88,7 @@ impl From<perch_engine::Error> for Failure {
         match error {
             Files(cause) => Code::ModelLoadFailed.because(sentence(cause)),
             Device(cause) => Code::DeviceError.because(format!("MLX failed: {cause}. Try again.")),
+            Outage(cause) => Code::DeviceError.because(sentence(cause)),
             OutOfMemory(shortfall) => Failure {
                 bytes: Some((shortfall.needed, shortfall.free)),
                 ..Code::InsufficientMemory.because(format!(

@@ -10,7 +10,7 @@ use perch_models::{Costs, KvBits};
 use perch_residency::{Component, Forecast, Part};
 use serde::Serialize;
 
-use crate::{Kind, Pool, Result};
+use crate::{Kind, ModelSettings, Pool, Result};
 
 #[derive(Debug, Clone, PartialEq, Serialize, specta::Type)]
 #[serde(tag = "verdict", rename_all = "snake_case")]
@@ -35,6 +35,8 @@ pub struct Fit {
     pub room: Room,
     /// In tokens, beside the models that would stay loaded. `None` for a model that does not chat.
     pub longest_context: Option<usize>,
+    /// What it would hold with `stream_experts`, if it is too large as it is and would then fit.
+    pub streamed_bytes: Option<u64>,
 }
 
 /// A model on the Hub, before it is downloaded.
@@ -65,7 +67,15 @@ impl Pool {
     fn fit(&self, model: &Arc<Model>) -> Option<Fit> {
         let (blueprint, settings) =
             (model.blueprint.as_ref().ok()?, self.settings().model(&model.key));
-        let (parts, state) = (self.guard.parts(model, &settings).list(), &self.guard.core().state);
+        let parts = self.guard.parts(model, &settings).list();
+        let is_too_large = |parts: &[Part]| {
+            matches!(self.guard.core().state.forecast(&model.key, parts), Forecast::TooLarge(_))
+        };
+        let streaming = ModelSettings { stream_experts: Some(true), ..settings.clone() };
+        let streamed = is_too_large(&parts).then(|| self.guard.parts(model, &streaming).list());
+        let streamed_bytes =
+            streamed.filter(|own| !is_too_large(own)).map(|own| Part::peak_of(&own));
+        let state = &self.guard.core().state;
         let forecast = (!state.is_on(&model.key)).then(|| state.forecast(&model.key, &parts));
         let mut leaving = vec![model.key.clone()];
         if let Some(Forecast::Evicts(victims)) = &forecast {
@@ -82,7 +92,7 @@ impl Pool {
             _ => None,
         };
         let room = forecast.map_or(Room::Loaded, |forecast| self.room(forecast));
-        Some(Fit { load_bytes: Part::peak_of(&parts), room, longest_context })
+        Some(Fit { load_bytes: Part::peak_of(&parts), room, longest_context, streamed_bytes })
     }
 
     fn room(&self, forecast: Forecast) -> Room {

@@ -41,6 +41,7 @@ pub struct ModelInfo {
     /// What the user can choose to treat it as, besides Auto. Empty if there is no choice to make.
     pub kind_choices: Vec<Kind>,
     pub has_mtp_head: bool,
+    pub has_experts: bool,
     pub has_thinking_switch: bool,
     /// The Hub repository that it was downloaded from, with `/tree/REVISION` unless that is `main`.
     pub repo: Option<String>,
@@ -129,6 +130,7 @@ impl Pool {
             detection: model.detection.reason.clone(),
             kind_choices: kind_choices(model, &settings),
             has_mtp_head: model.has_mtp_head,
+            has_experts: model.blueprint.as_ref().is_ok_and(|blueprint| blueprint.has_experts()),
             has_thinking_switch: model.has_thinking_switch,
             repo: source_of(model).map(|(source, _)| source.to_string()),
             is_damaged: state != ModelState::Missing && model.is_damaged(),

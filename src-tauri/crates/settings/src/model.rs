@@ -13,7 +13,7 @@ const MAX_ALIAS_BYTES: usize = 200;
 const MAX_PROFILES: usize = 32;
 const MAX_PROFILE_NAME_LENGTH: usize = 40;
 /// These decide what is loaded or what it is called, so a profile cannot set them.
-const MODEL_ONLY_FIELDS: [&str; 7] = [
+const MODEL_ONLY_FIELDS: [&str; 8] = [
     "model_type_override",
     "model_alias",
     "is_pinned",
@@ -21,6 +21,7 @@ const MODEL_ONLY_FIELDS: [&str; 7] = [
     "ttl_seconds",
     "mtp_enabled",
     "draft_model",
+    "stream_experts",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, specta::Type)]
@@ -55,6 +56,7 @@ pub struct ModelSettings {
     pub max_context_window: Option<u32>,
     pub max_tokens: Option<u32>,
     pub kv_bits: Option<u32>,
+    pub stream_experts: Option<bool>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
     pub top_k: Option<u32>,

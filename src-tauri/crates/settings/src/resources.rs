@@ -30,6 +30,8 @@ pub struct MemorySettings {
 pub struct CacheSettings {
     pub prefix_ram_bytes: Option<u64>,
     pub image_ram_bytes: Option<u64>,
+    /// For experts that are read from disk. Unset, they take whatever is free.
+    pub expert_ram_bytes: Option<u64>,
     pub disk_bytes: Option<u64>,
     /// The free space that the disk tier leaves on its volume.
     pub disk_floor_bytes: Option<u64>,
@@ -64,6 +66,7 @@ impl ResourceSettings {
             cache: CacheSettings {
                 prefix_ram_bytes: self.cache.prefix_ram_bytes.or(lower.cache.prefix_ram_bytes),
                 image_ram_bytes: self.cache.image_ram_bytes.or(lower.cache.image_ram_bytes),
+                expert_ram_bytes: self.cache.expert_ram_bytes.or(lower.cache.expert_ram_bytes),
                 disk_bytes: self.cache.disk_bytes.or(lower.cache.disk_bytes),
                 disk_floor_bytes: self.cache.disk_floor_bytes.or(lower.cache.disk_floor_bytes),
             },
@@ -81,6 +84,7 @@ impl CacheSettings {
     pub const OFF: Self = Self {
         prefix_ram_bytes: Some(0),
         image_ram_bytes: Some(0),
+        expert_ram_bytes: None,
         disk_bytes: Some(0),
         disk_floor_bytes: None,
     };

@@ -59,7 +59,7 @@ impl Sequence {
 
     /// Whether a step failed, which may have left its state half updated.
     pub(super) fn is_broken(&self) -> bool {
-        matches!(self.outcome, Some(Err(Error::Device(_))))
+        matches!(self.outcome, Some(Err(Error::Device(_) | Error::Outage(_))))
     }
 
     /// Called when the sequence ends. A short state is copied into the cache, and a long one is

@@ -97,6 +97,7 @@ pub(super) fn decoder(
         padding_token: 0,
         mtp_layers: Vec::new(),
         mtp_is_extra_layer: false,
+        streams_experts: false,
     })
 }
 

@@ -102,7 +102,11 @@ impl Matrix {
 
     /// A view of the rows that give these outputs.
     fn narrow(&self, outputs: &Range<i32>) -> Result<Self> {
-        let own = |param: &Param| param.narrow(0, outputs.clone()).map(Param::from);
+        self.map(|param| param.narrow(0, outputs.clone()).map(Param::from))
+    }
+
+    /// Replaces each parameter, in the order of [`Self::params`].
+    pub(super) fn map(&self, mut own: impl FnMut(&Param) -> Result<Param>) -> Result<Self> {
         Ok(match self {
             Self::Dense(weight) => Self::Dense(own(weight)?),
             Self::Quantized { weight, scales, biases, scheme, dtype } => Self::Quantized {

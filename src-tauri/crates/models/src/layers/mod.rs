@@ -23,6 +23,7 @@ mod streams;
 pub(crate) use attention::Attention;
 pub(crate) use attention_spec::{AttentionSpec, Projections};
 pub(crate) use convolution::Convolution;
+pub use experts::{ExpertCounts, StreamedExperts};
 pub(crate) use experts::{Experts, ExpertsSpec};
 pub(crate) use heads::Heads;
 pub(crate) use index_spec::IndexSpec;

@@ -1,5 +1,7 @@
 //! One layer of the decoder.
 
+use std::rc::Rc;
+
 use mlx_rs::Array;
 use mlx_rs::error::Result;
 use perch_checkpoint::Result as Declared;
@@ -10,7 +12,7 @@ use super::feed_forward::{FeedForward, FeedForwardKind};
 use super::mixers::{Mixer, MixerKind, Place};
 use super::per_layer::PerLayerGate;
 use super::{DecoderSpec, FeedForwardSpec, MixerSpec, TextCosts};
-use crate::layers::{NgramSpec, Ngrams, RmsStyle};
+use crate::layers::{NgramSpec, Ngrams, RmsStyle, StreamedExperts};
 use crate::ops::ArrayExt;
 use crate::weights::{Param, Scope};
 
@@ -93,6 +95,10 @@ impl Block {
                 .transpose()?,
             scalar: model.layer_scalars.then(|| scope.float("layer_scalar", &[1])).transpose()?,
         })
+    }
+
+    pub fn streamed_experts(&self) -> Option<&Rc<StreamedExperts>> {
+        self.feed_forward.as_ref()?.0.experts()?.streamed()
     }
 
     /// Adds the n-gram layer's output, if there is one.

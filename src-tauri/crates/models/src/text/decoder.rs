@@ -1,5 +1,6 @@
 //! Tokens and image features in, logits out.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use mlx_rs::error::{Exception, Result};
@@ -12,7 +13,7 @@ use super::connection::{FinalNorm, expand_streams};
 use super::per_layer::PerLayerInputs;
 use super::{DecoderSpec, MixerSpec, NormOffset, Output, Segment, TextCosts};
 use crate::backend::fused;
-use crate::layers::{Convolution, Matrix, RESIDUAL_SCALE, RmsStyle};
+use crate::layers::{Convolution, Matrix, RESIDUAL_SCALE, RmsStyle, StreamedExperts};
 use crate::ops::{ArrayExt, array_1d};
 use crate::weights::{Manifest, Scope};
 use crate::work;
@@ -101,6 +102,11 @@ impl Decoder {
 
     pub(crate) fn dtype(&self) -> Dtype {
         self.dtype
+    }
+
+    /// The layers whose experts are read from disk.
+    pub fn streamed_experts(&self) -> impl Iterator<Item = &Rc<StreamedExperts>> {
+        self.blocks.iter().filter_map(Block::streamed_experts)
     }
 
     /// Checks Metal's kernels for its layers now, so that no request has to wait for that.

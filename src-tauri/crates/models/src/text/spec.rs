@@ -3,7 +3,7 @@
 use mlx_rs::Dtype;
 
 use super::layout::Layout;
-use super::{LayerSpec, MixerSpec, SelfAttention};
+use super::{FeedForwardSpec, LayerSpec, MixerSpec, SelfAttention};
 use crate::layers::{DeltaSpec, Gating, RopeSpec, StreamsSpec};
 use crate::weights::Aliases;
 
@@ -43,6 +43,8 @@ pub struct DecoderSpec {
     /// The MTP head is stored as one more layer, has one residual stream, and ignores its first
     /// token's embedding.
     pub(crate) mtp_is_extra_layer: bool,
+    /// The experts stay on disk, and are read as they are chosen.
+    pub(crate) streams_experts: bool,
 }
 
 /// Whether the checkpoint stores each RMS norm's weight minus one.
@@ -78,6 +80,12 @@ pub(crate) struct PerLayerSpec {
 impl DecoderSpec {
     pub fn layer_count(&self) -> usize {
         self.layers.len()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| {
+            matches!(layer.feed_forward, FeedForwardSpec::Routed(_) | FeedForwardSpec::Parallel(_))
+        })
     }
 
     /// Whether a prefill chunk must hold an image whole.

@@ -1,6 +1,6 @@
 //! An embedding table that is never loaded: rows are read from the checkpoint as they are needed.
 
-use mlx_rs::error::{Exception, Result};
+use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Error, Result as Declared, Tensor};
 
@@ -8,6 +8,7 @@ use super::{Param, Scope, quantization_of};
 use crate::bytes::take_array;
 use crate::device::element_bytes;
 use crate::ops::{QuantScheme, Quantized};
+use crate::outage;
 
 /// Reads in flight at once, for a prefill. A disk is far faster with a queue.
 const READERS: usize = 8;
@@ -117,9 +118,7 @@ impl DiskTable {
                 so_far.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             })
         });
-        outcome.map_err(|error| {
-            Exception::custom(format!("the n-gram table cannot be read: {error}"))
-        })?;
+        outcome.map_err(|error| outage(format!("The n-gram table cannot be read: {error}")))?;
         take_array(&mut &bytes[..], &[rows.len() as i32, width], dtype)
     }
 }

@@ -8,6 +8,7 @@ use perch_checkpoint::Tensor;
 use perch_ledger::{MIB, Reservation};
 
 use super::{DeclaredTensor, Manifest};
+use crate::bytes::bytes_to_fill;
 use crate::device::element_bytes;
 
 /// About a second of reading.
@@ -15,6 +16,8 @@ const BYTES_PER_STEP: u64 = 256 * MIB;
 /// An SSD reaches its speed only with several reads in flight.
 const READERS: usize = 8;
 const BYTES_PER_READ: usize = 4 << 20;
+/// Less than this is read sooner than a thread starts.
+const BYTES_PER_READER: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -36,7 +39,7 @@ impl DeclaredTensor {
         self.sources.iter().map(|tensor| tensor.bytes as u64).sum()
     }
 
-    fn resident_bytes(&self) -> u64 {
+    pub(super) fn resident_bytes(&self) -> u64 {
         self.converted_bytes() / self.folds
     }
 
@@ -44,22 +47,22 @@ impl DeclaredTensor {
         self.stored_bytes() / element_bytes(self.stored) * element_bytes(self.target)
     }
 
-    fn is_used_as_stored(&self) -> bool {
+    pub(super) fn is_used_as_stored(&self) -> bool {
         self.stored == self.target && self.prepare.is_none()
     }
 
     /// The file's bytes are read into an array; that may be converted, and then rearranged.
-    fn peak_bytes(&self) -> u64 {
+    pub(super) fn peak_bytes(&self) -> u64 {
         let copies = u64::from(self.stored != self.target) + u64::from(self.prepare.is_some());
         self.stored_bytes() + copies * self.converted_bytes()
     }
 
+    pub(super) fn convert(&self, stored: Array) -> mlx_rs::error::Result<Array> {
+        self.prepare.unwrap_or(Ok)(stored.as_dtype(self.target)?)
+    }
+
     fn finish(self, stored: Array) -> Result<(), LoadError> {
-        let mut array = stored.as_dtype(self.target)?;
-        drop(stored);
-        if let Some(prepare) = self.prepare {
-            array = prepare(array)?;
-        }
+        let array = self.convert(stored)?;
         array.eval()?;
         self.param.0.get_or_init(|| array);
         Ok(())
@@ -74,31 +77,35 @@ fn fill(batch: Vec<DeclaredTensor>) -> Result<(), LoadError> {
     crate::wait(&arrays)?;
     let mut reads = Vec::new();
     for (declared, array) in batch.iter().zip(&arrays) {
-        // SAFETY: the array is evaluated, dense and known to nobody else, and the host can write
-        // to any of MLX's buffers.
-        let mut rest = unsafe {
-            let data = mlx_sys::mlx_array_data_uint8(array.as_ptr());
-            std::slice::from_raw_parts_mut(data.cast_mut(), array.nbytes())
-        };
-        for piece in declared.sources.iter().flat_map(|tensor| tensor.pieces(BYTES_PER_READ)) {
-            let buffer = rest.split_off_mut(..piece.bytes).expect("`declare` checked the shapes");
-            reads.push((piece, buffer));
-        }
+        // SAFETY: the array is evaluated, dense and known to nobody else.
+        reads.extend(pieces_into(&declared.sources, unsafe { bytes_to_fill(array) }));
     }
     read_in_parallel(reads)?;
     batch.into_iter().zip(arrays).try_for_each(|(declared, array)| declared.finish(array))
 }
 
-fn read_in_parallel(reads: Vec<(Tensor, &mut [u8])>) -> perch_checkpoint::Result<()> {
+/// Cuts the tensors into reads, each with its part of `buffer`.
+pub(super) fn pieces_into<'a>(
+    tensors: &[Tensor],
+    mut buffer: &'a mut [u8],
+) -> Vec<(Tensor, &'a mut [u8])> {
+    let place = |piece: Tensor| {
+        let part = buffer.split_off_mut(..piece.bytes).expect("`declare` checked the shapes");
+        (piece, part)
+    };
+    tensors.iter().flat_map(|tensor| tensor.pieces(BYTES_PER_READ)).map(place).collect()
+}
+
+pub(super) fn read_in_parallel(reads: Vec<(Tensor, &mut [u8])>) -> perch_checkpoint::Result<()> {
     let bytes: usize = reads.iter().map(|(piece, _)| piece.bytes).sum();
+    let readers = READERS.min(reads.len()).min(bytes / BYTES_PER_READER);
     let queue = Mutex::new(reads.into_iter());
     let read = || {
         std::iter::from_fn(|| queue.lock().ok()?.next())
             .try_for_each(|(piece, buffer)| piece.read_into(buffer))
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            (1..READERS.min(bytes / BYTES_PER_READ)).map(|_| scope.spawn(read)).collect();
+        let threads: Vec<_> = (1..readers).map(|_| scope.spawn(read)).collect();
         let own = read();
         threads
             .into_iter()
@@ -116,12 +123,13 @@ impl Manifest {
 
     pub fn estimate(&self) -> LoadEstimate {
         self.sort();
-        self.declared.borrow().iter().rev().fold(LoadEstimate::default(), |estimate, declared| {
-            LoadEstimate {
-                resident: estimate.resident + declared.resident_bytes(),
-                peak: estimate.peak.max(estimate.resident + declared.peak_bytes()),
-            }
-        })
+        let (mut resident, mut peak) = (0, 0);
+        for declared in self.declared.borrow().iter().rev() {
+            peak = peak.max(resident + declared.peak_bytes());
+            resident += declared.resident_bytes();
+        }
+        resident += self.set_aside.get();
+        LoadEstimate { resident, peak: peak.max(resident) }
     }
 
     pub fn load<T>(self, model: T, reservation: &Reservation) -> Loading<T> {
@@ -131,7 +139,7 @@ impl Manifest {
             model,
             remaining: self.declared.into_inner(),
             done_bytes: 0,
-            total_bytes: estimate.resident,
+            total_bytes: estimate.resident - self.set_aside.get(),
         }
     }
 }

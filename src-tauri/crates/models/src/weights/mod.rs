@@ -1,6 +1,7 @@
 //! Loading in two phases. Layers first *declare* their tensors on a [`Manifest`], which checks
 //! names and shapes and adds up the estimate without MLX. [`Loading`] then fills them one by one.
 
+mod disk_stacks;
 mod disk_table;
 mod joining;
 mod loading;
@@ -17,11 +18,13 @@ use std::sync::Arc;
 use mlx_rs::{Array, Dtype};
 use perch_checkpoint::{Checkpoint, Tensor};
 
+pub(crate) use disk_stacks::DiskStacks;
 pub(crate) use disk_table::DiskTable;
 pub use loading::{LoadError, LoadEstimate, Loading};
 pub(crate) use quantization::quantization_of;
 pub(crate) use scope::{Aliases, Scope};
 
+use self::disk_stacks::FileTimes;
 use crate::Precision;
 use crate::device::{Device, has_cpu_kernels};
 use crate::ops::QuantScheme;
@@ -47,6 +50,7 @@ impl Deref for Param {
 /// Brings a stored tensor into the layout that a layer computes with.
 pub(crate) type Prepare = fn(Array) -> mlx_rs::error::Result<Array>;
 
+#[derive(Debug)]
 struct DeclaredTensor {
     /// The stored tensors, which are concatenated if there are several.
     sources: Vec<Tensor>,
@@ -67,6 +71,9 @@ pub(crate) struct Manifest {
     /// The names of the stored tensors that are read.
     used: RefCell<BTreeSet<String>>,
     has_slow_weights: Cell<bool>,
+    /// What the model keeps reserved beside its tensors, to read those that stay on disk.
+    set_aside: Cell<u64>,
+    file_times: Rc<FileTimes>,
 }
 
 impl Manifest {
@@ -106,8 +113,8 @@ impl Manifest {
     }
 
     fn new(checkpoint: Arc<Checkpoint>, dtype: Dtype) -> Self {
-        let (declared, used) = Default::default();
-        Self { checkpoint, dtype, declared, used, has_slow_weights: Cell::new(false) }
+        let (declared, used, has_slow_weights, set_aside, file_times) = Default::default();
+        Self { checkpoint, dtype, declared, used, has_slow_weights, set_aside, file_times }
     }
 
     fn add(

@@ -210,13 +210,16 @@ impl Guard {
         let resources = self.resources();
         let limits = [resources.memory.limit_bytes, system.group_limit].into_iter().flatten();
         self.cache.set_budgets(budgets(resources.cache, limits.fold(system.total, u64::min)));
+        self.engine.set_expert_budget(resources.cache.expert_ram_bytes);
         Reading {
             now: self.started.elapsed(),
             system,
             allocated: before.max(allocated(core.mlx)),
             headroom: perch_engine::working_bytes() + UNCOUNTED_BYTES,
             reserved: 0,
-            cached: self.engine.buffer_bytes() + self.cache.ram_bytes(),
+            cached: self.engine.buffer_bytes()
+                + self.engine.expert_bytes()
+                + self.cache.ram_bytes(),
         }
     }
 
@@ -250,10 +253,12 @@ impl Guard {
         }
     }
 
-    /// MLX's spare buffers go first. If that is not enough, the state machine asks again.
+    /// MLX's spare buffers go first, then experts. If that is not enough, the state machine asks again.
     async fn shrink_caches(self: Arc<Self>, bytes: u64, cause: Cause) {
         if self.engine.buffer_bytes() > 0 {
             self.engine.wait_until_freed().await;
+        } else if self.engine.expert_bytes() > 0 {
+            self.engine.shed_experts(bytes).await;
         } else if let freed @ 1.. = self.cache.shed(bytes) {
             let why =
                 if cause == Cause::Pressure { "because memory was short" } else { "to make room" };

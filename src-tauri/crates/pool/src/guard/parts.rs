@@ -49,13 +49,15 @@ impl Parts {
     pub(super) fn all(model: &Arc<Model>, settings: &ModelSettings, restarts: u64) -> Self {
         let mut parts = Self::tokenizer(model);
         let Ok(blueprint) = &model.blueprint else { return parts };
+        let (version, text) =
+            model.streamed(settings).unwrap_or((model.version, blueprint.clone()));
         let mut add = |component, version: u64, source: Source| {
             let (version, estimate) = (version | restarts << RESTARTS_SHIFT, source.estimate());
             let part =
                 Part { component, version, peak: estimate.peak, resident: estimate.resident };
             parts.sources.push((part, Some(source)));
         };
-        add(Component::Text, model.version, Source::Text(blueprint.clone()));
+        add(Component::Text, version, Source::Text(text));
         if model.kind(settings) == Kind::Vlm && blueprint.tower.is_ok() {
             add(Component::Tower, model.version, Source::Tower(blueprint.clone()));
         }

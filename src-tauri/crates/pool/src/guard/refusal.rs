@@ -100,7 +100,7 @@ impl Guard {
                 DEADLINE.as_secs()
             )),
             Refusal::Outdated => retry(format!(
-                "The files of {id} changed, or the engine restarted, while the request waited."
+                "{id} had to be loaded again while the request waited: its files, its settings or its peers changed, or the engine restarted."
             )),
             Refusal::TurnedOff if matches!(waiter.purpose, Purpose::Load) => {
                 Code::Cancelled.because(format!("{id} was turned off while it loaded."))
@@ -126,6 +126,14 @@ impl Guard {
             let rest = missing.iter().filter(|part| part.component != component);
             rest.map(|part| part.peak).sum::<u64>() <= *most
         };
+        let fits_if_streamed = || {
+            let streamed =
+                waiter.parts.model.as_ref().and_then(|model| model.with_experts_on_disk());
+            let rest = missing.iter().filter(|part| part.component != Component::Text);
+            streamed.is_some_and(|(_, own)| {
+                own.text_estimate.peak + rest.map(|part| part.peak).sum::<u64>() <= *most
+            })
+        };
         let (code, what, needed, free, mut advice) = if Part::peak_of(missing) <= *most {
             let free = most - Part::resident_of(missing);
             let (what, advice) = waiter.purpose.advice(free);
@@ -141,6 +149,9 @@ impl Guard {
                 _ if fits_without(Component::Drafter) => "It fits without its drafter.",
                 _ if fits_without(Component::Tower) => {
                     "It fits as an LLM, without its vision tower."
+                }
+                _ if fits_if_streamed() => {
+                    "It fits with its experts read from disk, which is slower: set the model's `stream_experts` to true."
                 }
                 _ => "Use a smaller model, or a conversion with fewer bits.",
             };

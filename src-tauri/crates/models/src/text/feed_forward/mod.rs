@@ -16,7 +16,7 @@ pub(crate) use parallel::ParallelSpec;
 pub(crate) use routed::RoutedSpec;
 
 use super::{DecoderSpec, TextCosts};
-use crate::layers::RmsStyle;
+use crate::layers::{Experts, RmsStyle};
 use crate::weights::Scope;
 
 #[derive(Debug, Clone, Copy)]
@@ -61,4 +61,8 @@ pub(super) trait FeedForwardKind {
 pub(super) trait FeedForward: Debug {
     /// `raw` is what `normed` was before the block's norm.
     fn apply(&self, normed: &Array, raw: &Array) -> Result<Array>;
+
+    fn experts(&self) -> Option<&Experts> {
+        None
+    }
 }

@@ -66,13 +66,17 @@ impl FeedForwardKind for ParallelSpec {
             expert_scales: router.float("per_expert_scale", &[experts.count])?,
             top_k: experts.top_k,
             before_experts: norm("pre_feedforward_layernorm_2")?,
-            experts: Experts::declare(block, experts, hidden, model.gating)?,
+            experts: Experts::declare(block, experts, hidden, model)?,
             after_experts: norm("post_feedforward_layernorm_2")?,
         }))
     }
 }
 
 impl FeedForward for Parallel {
+    fn experts(&self) -> Option<&Experts> {
+        Some(&self.experts)
+    }
+
     fn apply(&self, normed: &Array, raw: &Array) -> Result<Array> {
         let scores = self.router.apply(&self.before_router.apply(raw)?)?;
         let (chosen, weights) = SCORING.route(&scores, (self.top_k, raw.dtype()), None)?;

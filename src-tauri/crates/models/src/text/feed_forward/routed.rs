@@ -79,7 +79,7 @@ impl FeedForwardKind for RoutedSpec {
                 .then(|| router.float("e_score_correction_bias", &[experts.count]))
                 .transpose()?,
             router: Linear::declare(&router, hidden, experts.count, experts.has_biases)?,
-            experts: Experts::declare(&mlp, experts, self.latent.unwrap_or(hidden), model.gating)?,
+            experts: Experts::declare(&mlp, experts, self.latent.unwrap_or(hidden), model)?,
             latent: self.latent.map(latent).transpose()?,
             shared: self.shared.map(shared).transpose()?,
         }))
@@ -87,6 +87,10 @@ impl FeedForwardKind for RoutedSpec {
 }
 
 impl FeedForward for Routed {
+    fn experts(&self) -> Option<&Experts> {
+        Some(&self.experts)
+    }
+
     fn apply(&self, x: &Array, _raw: &Array) -> Result<Array> {
         let bias = self.correction_bias.as_deref();
         let scores = self.router.apply(&x.as_dtype(bias.unwrap_or(x).dtype())?)?;

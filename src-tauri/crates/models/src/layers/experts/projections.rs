@@ -1,52 +1,13 @@
-//! A mixture of experts, in every layout that it is published in.
+//! The experts' weights, in every layout that they are published in.
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, ops};
-use perch_checkpoint::{Error, Result as Declared};
+use perch_checkpoint::Result as Declared;
 
-use super::{Gating, Matrix, MlpForm};
-use crate::DeviceKind;
-use crate::device::Device;
+use super::{ExpertsSpec, SORT_FROM, is_few_on_metal};
+use crate::layers::{Gating, Matrix, MlpForm};
 use crate::ops::ArrayExt;
 use crate::weights::{Param, Scope};
-
-/// From this many rows on, sorting them by expert saves more weight reads than the sort costs.
-const SORT_FROM: i32 = 64;
-/// Metal's kernel for sorted rows needs several for each expert, which a decode step never has.
-const METAL_SORTS_FROM_TOKENS: i32 = 32;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct ExpertsSpec {
-    pub count: i32,
-    /// How many experts each token is routed to.
-    pub top_k: i32,
-    pub intermediate: i32,
-    pub has_biases: bool,
-    /// In a fused input projection, the gate's outputs alternate with the up projection's.
-    pub is_interleaved: bool,
-}
-
-impl ExpertsSpec {
-    pub fn new(count: i32, top_k: i32, intermediate: i32) -> Declared<Self> {
-        if top_k > count {
-            return Err(Error::Broken(format!("the config picks {top_k} of only {count} experts")));
-        }
-        Ok(Self { count, top_k, intermediate, has_biases: false, is_interleaved: false })
-    }
-
-    /// The elements of one token's temporaries, in experts of this `width`.
-    pub fn temporary_elements(&self, width: i32, gating: Gating) -> u64 {
-        let (inner, outer) = (self.intermediate as u64, width as u64);
-        let biases = u64::from(self.has_biases) * (2 * inner + outer);
-        self.top_k as u64 * (gating.copies() * inner + 3 * outer + biases)
-    }
-
-    /// When it emulates Metal, the CPU back end copies half-precision experts to float32.
-    pub fn upcast_bytes(&self, width: i32, device: Device) -> u64 {
-        let is_upcast = device.kind == DeviceKind::MetalOnCpu && device.element == 2;
-        u64::from(is_upcast) * 12 * self.count as u64 * self.intermediate as u64 * width as u64
-    }
-}
 
 /// One linear layer for each expert.
 #[derive(Debug)]
@@ -84,10 +45,18 @@ impl Stack {
         Ok(Self { matrix, bias: bias.transpose()? })
     }
 
+    fn params(&self) -> Vec<&Param> {
+        self.matrix.params().into_iter().chain(&self.bias).collect()
+    }
+
+    fn map(&self, new: &mut dyn FnMut(&Param) -> Result<Param>) -> Result<Self> {
+        let matrix = self.matrix.map(&mut *new)?;
+        Ok(Self { matrix, bias: self.bias.as_ref().map(new).transpose()? })
+    }
+
     /// Loads `other` into it, concatenating their outputs, if both are stored alike.
     fn join(&self, other: &Self, scope: &Scope) -> bool {
-        let [own, others] = [self, other]
-            .map(|stack| stack.matrix.params().into_iter().chain(&stack.bias).collect::<Vec<_>>());
+        let [own, others] = [self, other].map(Self::params);
         let pairs: Vec<_> = own.iter().zip(&others).map(|(a, b)| vec![*a, *b]).collect();
         own.len() == others.len() && scope.manifest().join_stacks(&pairs)
     }
@@ -113,13 +82,13 @@ enum InputProjection {
 }
 
 #[derive(Debug)]
-pub(crate) struct Experts {
+pub(super) struct Projections {
     in_proj: InputProjection,
     down: Stack,
     gating: Gating,
 }
 
-impl Experts {
+impl Projections {
     pub fn declare(
         parent: &Scope,
         spec: ExpertsSpec,
@@ -170,42 +139,44 @@ impl Experts {
         Ok(Self { in_proj, down: module("down_proj", down_shape)?, gating })
     }
 
-    /// The weighted sum of the chosen experts' outputs, plus any `shared` expert's. `chosen` and
-    /// `weights` are `[tokens, top_k]`.
-    pub fn apply(
-        &self,
-        x: &Array,
-        (chosen, weights): (&Array, &Array),
-        shared: Option<&Array>,
-    ) -> Result<Array> {
-        let (tokens, top_k) = (chosen.dim(0), chosen.dim(1));
-        let is_few = DeviceKind::current().is_metal() && tokens < METAL_SORTS_FROM_TOKENS;
-        let outputs = if is_few || tokens * top_k < SORT_FROM {
-            self.run_experts(x, chosen, false)?
-        } else {
-            let chosen = chosen.reshape(&[-1])?;
-            let order = ops::argsort(&chosen)?;
-            let owners = order.floor_divide(Array::from_slice(&[top_k as u32], &[]))?;
-            let sorted = chosen.take(&order)?.reshape(&[-1, 1])?;
-            self.run_experts(&x.take_axis(owners, 0)?, &sorted, true)?
-                .take_axis(ops::argsort(&order)?, 0)?
+    /// Each has the experts along its first axis.
+    pub fn params(&self) -> Vec<&Param> {
+        use InputProjection::*;
+        let stacks = match &self.in_proj {
+            Fused(stack) | Interleaved(stack) | Ungated(stack) => vec![stack, &self.down],
+            Apart { gate, up } => vec![gate, up, &self.down],
         };
-        let outputs = outputs.reshape(&[tokens, top_k, -1])?;
-        if !is_few {
-            let sum = outputs.multiply(weights.expand_dims(2)?)?.sum_axis(1, false)?;
-            return shared.into_iter().try_fold(sum, |sum, shared| sum.add(shared));
-        }
-        // In a decode step launches cost more than arithmetic, and a matmul is just one.
-        match shared {
-            Some(shared) => {
-                ops::addmm(shared.expand_dims(1)?, weights.expand_dims(1)?, outputs, None, None)
-            }
-            None => weights.expand_dims(1)?.matmul(outputs),
-        }?
-        .squeeze_axes(&[1])
+        stacks.into_iter().flat_map(Stack::params).collect()
     }
 
-    fn run_experts(&self, rows: &Array, chosen: &Array, sorted: bool) -> Result<Array> {
+    /// The same layout over other arrays, which are in the order of [`Self::params`].
+    pub fn over(&self, arrays: &[Array]) -> Result<Self> {
+        use InputProjection::*;
+        let mut arrays = arrays.iter();
+        let new = &mut |_: &Param| Ok(arrays.next().expect("one for each").clone().into());
+        let in_proj = match &self.in_proj {
+            Fused(stack) => Fused(stack.map(new)?),
+            Interleaved(stack) => Interleaved(stack.map(new)?),
+            Ungated(stack) => Ungated(stack.map(new)?),
+            Apart { gate, up } => Apart { gate: gate.map(new)?, up: up.map(new)? },
+        };
+        Ok(Self { in_proj, down: self.down.map(new)?, gating: self.gating })
+    }
+
+    /// Each token's output from each of its `chosen` experts: `[tokens * top_k, width]`.
+    pub fn apply(&self, x: &Array, chosen: &Array) -> Result<Array> {
+        let (tokens, top_k) = (chosen.dim(0), chosen.dim(1));
+        if is_few_on_metal(tokens) || tokens * top_k < SORT_FROM {
+            return self.run(x, chosen, false);
+        }
+        let chosen = chosen.reshape(&[-1])?;
+        let order = ops::argsort(&chosen)?;
+        let owners = order.floor_divide(Array::from_slice(&[top_k as u32], &[]))?;
+        let sorted = chosen.take(&order)?.reshape(&[-1, 1])?;
+        self.run(&x.take_axis(owners, 0)?, &sorted, true)?.take_axis(ops::argsort(&order)?, 0)
+    }
+
+    pub fn run(&self, rows: &Array, chosen: &Array, sorted: bool) -> Result<Array> {
         let project = |stack: &Stack| stack.apply(rows, chosen, sorted);
         let gated = |(gate, up): (Array, Array)| self.gating.apply(&gate, Some(&up));
         let inner = match &self.in_proj {
