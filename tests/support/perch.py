@@ -182,3 +182,9 @@ class Server(Api):
 
     def __exit__(self, *_):
         assert self.stop() == 0
+
+
+def store_settings(home, **settings):
+    """For a server that has yet to start."""
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "settings.json").write_text(json.dumps({"version": 1} | settings))

@@ -15,7 +15,7 @@ use crate::{MlxMemory, device};
 /// The usual reservation for MLX's buffer cache: freed buffers that it keeps for reuse.
 const BUFFER_BYTES: u64 = 256 * MIB;
 const BUFFER_STEP_BYTES: u64 = 16 * MIB;
-/// How long the caches of buffers and experts do not grow once released, so that the memory's claimant can take it.
+/// How long the buffer cache, or the cache of experts, does not grow once it is released, so that the memory's claimant can take it.
 const HOLD_OFF: Duration = Duration::from_secs(1);
 /// How long sequences wait for memory: `GRACE` if nothing more can be freed, else `LONGEST_STALL`.
 const GRACE: Duration = Duration::from_secs(1);
@@ -33,6 +33,7 @@ pub(crate) struct Headroom {
     /// The size of `buffers`, for other threads.
     published: Arc<AtomicU64>,
     hold_until: Instant,
+    hold_experts_until: Instant,
     stalled_since: Option<Instant>,
 }
 
@@ -52,6 +53,7 @@ impl Headroom {
             buffers: None,
             published,
             hold_until: Instant::now(),
+            hold_experts_until: Instant::now(),
             stalled_since: None,
         }
     }
@@ -90,20 +92,22 @@ impl Headroom {
             (shortfall.needed - shortfall.free, self.published.load(Ordering::Relaxed));
         let experts = self.experts.bytes();
         if missing <= buffers + experts + self.cache.ram_bytes() {
+            self.release_buffer_cache();
             self.shed_experts(missing.saturating_sub(buffers));
             self.cache.shed(missing.saturating_sub(buffers + experts));
         }
     }
 
-    /// MLX's buffer cache goes with them.
     pub fn shed_experts(&mut self, bytes: u64) {
+        if bytes > 0 && self.experts.bytes() > 0 {
+            self.hold_experts_until = Instant::now() + HOLD_OFF;
+        }
         self.experts.shed(bytes);
-        self.release_buffer_cache();
     }
 
     /// See [`ExpertCache::grow`].
     pub fn grow_expert_cache(&mut self, model: u64, running: &[u64]) {
-        if Instant::now() >= self.hold_until {
+        if Instant::now() >= self.hold_experts_until {
             self.experts.grow(model, running);
         }
     }
@@ -116,6 +120,7 @@ impl Headroom {
     /// they have waited too long and one has to be aborted.
     pub fn keep_waiting(&mut self, shortfall: Shortfall) -> bool {
         let stalled = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
+        self.release_buffer_cache();
         self.shed_experts(u64::MAX);
         self.cache.shed(u64::MAX);
         let may_free_more =

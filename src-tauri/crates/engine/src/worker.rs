@@ -193,7 +193,10 @@ impl<'a> Worker<'a> {
     fn start_embedding(&mut self, job: EmbeddingJob, reply: EmbeddingReply) {
         let embedder = match self.residents.get(&job.weights.id()).map(|resident| &resident.weights)
         {
-            Some(Loaded::Text(decoder, _)) => Ok(Embedder::Decoder(decoder.clone())),
+            Some(Loaded::Text(decoder, _)) => {
+                decoder.trust_files();
+                Ok(Embedder::Decoder(decoder.clone()))
+            }
             Some(Loaded::Encoder(encoder)) => Ok(Embedder::Encoder(encoder.clone())),
             Some(_) => Err(Error::Device("the job lacks a language model or an encoder".into())),
             None => Err(restarted()),
@@ -277,6 +280,7 @@ impl<'a> Worker<'a> {
         match find(&job.text) {
             Some(Loaded::Text(decoder, timings)) if is_valid => {
                 self.blocked.remove(&job.text.id());
+                decoder.trust_files();
                 let models =
                     Models { decoder: decoder.clone(), timings: timings.clone(), tower, drafter };
                 let cache = &self.headroom.cache;

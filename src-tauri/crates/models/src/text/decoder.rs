@@ -109,6 +109,12 @@ impl Decoder {
         self.blocks.iter().filter_map(Block::streamed_experts)
     }
 
+    /// Call it once the files are known to hold the weights that were loaded, as they are at the start
+    /// of a request. A step fails if it reads experts from a file that has changed since.
+    pub fn trust_files(&self) {
+        self.streamed_experts().take(1).for_each(|layer| layer.trust_files());
+    }
+
     /// Checks Metal's kernels for its layers now, so that no request has to wait for that.
     pub fn prepare_kernels(&self) {
         self.spec().recurrences().for_each(|delta| drop(delta.kernels(self.dtype)));

@@ -16,7 +16,7 @@ use super::{DeclaredTensor, Manifest, Param};
 use crate::bytes::{bytes_of, bytes_to_fill};
 use crate::{outage, work};
 
-/// The modification times of a model's files, as it was loaded.
+/// The modification times of a model's files, when they were last known to hold its weights.
 #[derive(Debug, Default)]
 pub(super) struct FileTimes(RefCell<HashMap<Arc<Path>, Option<SystemTime>>>);
 
@@ -25,15 +25,12 @@ fn modified(file: &Path) -> Option<SystemTime> {
 }
 
 impl FileTimes {
-    /// Other bytes at the same offsets would give wrong answers. It fails only once, because the
-    /// catalog then either reloads the model or finds that its files were merely touched.
+    /// Other bytes at the same offsets would give wrong answers.
     fn check(&self, file: &Arc<Path>) -> perch_checkpoint::Result<()> {
-        let mut times = self.0.borrow_mut();
-        if times[file] == modified(file) {
-            return Ok(());
+        match self.0.borrow()[file] == modified(file) {
+            true => Ok(()),
+            false => Err(Error::in_file(file, "it has changed since the request began")),
         }
-        times.iter_mut().for_each(|(file, time)| *time = modified(file).or(*time));
-        Err(Error::in_file(file, "it has changed since the model was loaded"))
     }
 }
 
@@ -88,6 +85,11 @@ impl DeclaredTensor {
 impl DiskStacks {
     pub fn expert_bytes(&self) -> u64 {
         self.stacks.iter().map(|stack| stack.resident_bytes() / stack.experts()).sum()
+    }
+
+    /// For all the layers of its model.
+    pub fn trust_files(&self) {
+        self.times.0.borrow_mut().iter_mut().for_each(|(file, time)| *time = modified(file));
     }
 
     /// An evaluated array for each tensor, with room for this many experts.

@@ -77,6 +77,10 @@ impl StreamedExperts {
         self.files.expert_bytes()
     }
 
+    pub(crate) fn trust_files(&self) {
+        self.files.trust_files();
+    }
+
     /// Since the last call.
     pub fn take_counts(&self) -> ExpertCounts {
         self.counts.take()
