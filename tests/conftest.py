@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support import peers
 from support.perch import AS_A_MAC_IN_FLOAT32, ON_METAL, Server, run
 from support.places import CORPUS, FAMILIES, REAL_MODELS, TINY
 
@@ -61,6 +62,22 @@ def serve(request, tmp_path, mode):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def lend(tmp_path, mode):
+    """Starts servers that lend their memory, each with the home that `name` picks."""
+    servers = []
+
+    def start(*flags, name=None, models=TINY, env=None, **options):
+        home = tmp_path / (name or f"lender{len(servers)}")
+        folders = ["--model-dir", models] if models else []
+        servers.append(peers.lender(home, *folders, *flags, env=mode | (env or {}), **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        peers.end(server)
 
 
 @pytest.fixture

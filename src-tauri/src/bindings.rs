@@ -38,6 +38,8 @@ pub fn builder() -> Builder<tauri::Wry> {
             settings::save_hub_settings,
             settings::save_resource_settings,
             settings::save_server_settings,
+            settings::save_peer_settings,
+            settings::check_peers,
             settings::recent_requests,
             settings::set_launch_at_login,
             settings::set_chat_shortcut,

@@ -2,8 +2,8 @@
 
 use perch_api::Server;
 use perch_pool::{
-    Decision, Download, Folder, HubOverrides, HubSettings, ModelInfo, Notice, Pool,
-    ResourceSettings, ServerSettings, Starter,
+    Decision, Download, Folder, HubOverrides, HubSettings, Loan, ModelInfo, Notice, PeerSettings,
+    Pool, ResourceSettings, ServerSettings, Starter,
 };
 use serde::Serialize;
 use specta::Type;
@@ -25,6 +25,9 @@ pub struct Overview {
     resources: ResourceSettings,
     resource_flags: ResourceSettings,
     server: ServerSettings,
+    peers: PeerSettings,
+    peer_flags: PeerSettings,
+    pub loans: Vec<Loan>,
     decisions: Vec<Decision>,
     /// Set while the pinned models leave no memory for any request.
     pin_warning: Option<String>,
@@ -53,6 +56,9 @@ impl Overview {
             pin_warning: pool.pin_warning(),
             resource_flags: pool.resource_flags(),
             server: app.state::<Server>().settings(),
+            peers: settings.peers.clone(),
+            peer_flags: pool.peer_flags().clone(),
+            loans: pool.loans(),
             api_address: api_address(app),
             launches_at_login: login::is_enabled(),
             chat_shortcut: settings.chat_shortcut().into(),

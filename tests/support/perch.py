@@ -154,7 +154,8 @@ class Api:
 class Server(Api):
     def __init__(self, home, *arguments, env=None, wrapper=()):
         self.home = home
-        command = [*wrapper, BIN / "perch", "serve", "--port", "0", *arguments]
+        port = [] if "--port" in arguments else ["--port", "0"]
+        command = [*wrapper, BIN / "perch", "serve", *port, *arguments]
         self.process = subprocess.Popen(
             command, env=environment(home, env), stdout=subprocess.PIPE, text=True
         )

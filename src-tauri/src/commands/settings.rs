@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use perch_api::{RequestRecord, Server};
-use perch_pool::{Failure, HubSettings, Pool, ResourceSettings, ServerSettings};
+use perch_pool::{
+    Failure, HubSettings, PeerCheck, PeerSettings, Pool, ResourceSettings, ServerSettings,
+};
 use tauri::{AppHandle, State};
 
 use crate::desktop::{self, login, shortcut};
@@ -69,6 +71,18 @@ pub async fn save_server_settings(
     server.configure(settings).await?;
     pool.notifier().dismiss(|notice| notice.text.starts_with(API_IS_OFF));
     Ok(())
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn save_peer_settings(pool: State<'_, Pool>, peers: PeerSettings) -> Result<(), Failure> {
+    pool.set_peer_settings(peers).await
+}
+
+#[tauri::command]
+#[specta::specta]
+pub async fn check_peers(pool: State<'_, Pool>) -> Result<Vec<PeerCheck>, Failure> {
+    Ok(pool.check_peers().await)
 }
 
 #[tauri::command]

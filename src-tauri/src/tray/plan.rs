@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use perch_pool::{Activity, Bytes, Download, Kind, MemoryReading, ModelInfo, ModelState};
+use perch_pool::{
+    Activity, Bytes, Download, Kind, Loan, MemoryReading, ModelInfo, ModelState, Stage,
+};
 
 use super::actions::Action;
 use crate::events::Screen;
@@ -60,6 +62,13 @@ fn kind_name(kind: Kind) -> &'static str {
     }
 }
 
+fn layers(&Stage { first_layer, last_layer, .. }: &Stage) -> String {
+    match first_layer == last_layer {
+        true => format!("layer {first_layer}"),
+        false => format!("layers {first_layer}–{last_layer}"),
+    }
+}
+
 /// A model under a name that no other has.
 #[derive(Clone, Copy)]
 struct Entry<'a>(&'a str, &'a ModelInfo);
@@ -82,6 +91,9 @@ impl Entry<'_> {
             // Its kind and size are not known.
             ModelState::Missing => String::new(),
             ModelState::Failed => format!(" ({kind}) · {disk} on disk"),
+            ModelState::Loaded if let [own, .., last] = &model.stages[..] => {
+                format!(" ({kind}) · uses {memory} for {} of {}", layers(own), last.last_layer)
+            }
             ModelState::Loaded => format!(" ({kind}) · uses {memory}"),
             ModelState::Unloaded | ModelState::Loading => format!(" ({kind}) · needs {memory}"),
         };
@@ -206,6 +218,15 @@ fn downloads(overview: &Overview) -> Vec<Node> {
     nodes
 }
 
+fn loans(loans: &[Loan]) -> Vec<Node> {
+    let line = |(index, Loan { model, stage, memory_bytes }): (usize, &Loan)| {
+        let (memory, borrower) = (size(*memory_bytes), stage.peer.as_deref().unwrap_or_default());
+        let label = format!("Lending {memory} to {borrower} · {} of {model}", layers(stage));
+        node(format!("loan {index}"), label, Shape::Text)
+    };
+    loans.iter().enumerate().map(line).collect()
+}
+
 pub fn menu(overview: &Overview, reading: &MemoryReading, activity: Activity) -> Vec<Node> {
     let status = match activity {
         Activity::Idle => "Idle",
@@ -216,11 +237,9 @@ pub fn menu(overview: &Overview, reading: &MemoryReading, activity: Activity) ->
     let memory =
         format!("Memory: {} of {}", size(reading.process_bytes), size(reading.ceiling_bytes));
     let button = |action: Action, label: &str| node(action.id(), label, Shape::Button);
-    let mut nodes = vec![
-        node("status", status, Shape::Text),
-        node("memory", memory, Shape::Text),
-        separator("status"),
-    ];
+    let mut nodes = vec![node("status", status, Shape::Text), node("memory", memory, Shape::Text)];
+    nodes.extend(loans(&overview.loans));
+    nodes.push(separator("status"));
     nodes.extend(downloads(overview));
     nodes.extend(models(&overview.models));
     nodes.extend([

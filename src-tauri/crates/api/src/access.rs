@@ -9,14 +9,14 @@ use axum::http::header::{AUTHORIZATION, AsHeaderName, HOST, ORIGIN, RETRY_AFTER}
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
-use perch_pool::{Code, Failure};
+use perch_pool::{Code, Failure, SHARE_PATH};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::Shared;
 use crate::error::{ApiResult, SHOULD_RETRY};
 
-/// They say only that Perch runs.
-const KEYLESS_PATHS: [&str; 2] = ["/", "/health"];
+/// Two say only that Perch runs, and the last checks the key by itself.
+const KEYLESS_PATHS: [&str; 3] = ["/", "/health", SHARE_PATH];
 
 #[derive(Default)]
 pub(crate) struct Access {
@@ -116,7 +116,10 @@ async fn require_known_site(
     request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    shared.policy.lock().access.check_site(request.headers())?;
+    // A peer calls this Mac by any name, and a web page cannot speak its protocol.
+    if request.uri().path() != SHARE_PATH {
+        shared.policy.lock().access.check_site(request.headers())?;
+    }
     let is_preflight = request.method() == Method::OPTIONS;
     let mut response = next.run(request).await;
     if is_preflight {

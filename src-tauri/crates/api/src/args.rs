@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use perch_pool::{
-    Bytes, CacheSettings, EngineOptions, MemorySettings, PoolOptions, ResourceSettings,
-    ServerSettings, Tier,
+    Bytes, CacheSettings, EngineOptions, MemorySettings, PeerSettings, PoolOptions,
+    ResourceSettings, ServerSettings, Tier,
 };
 
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -21,6 +21,15 @@ pub struct ServeArgs {
     /// Require this key as a bearer token or in x-api-key
     #[arg(long, value_name = "KEY", env = "PERCH_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub api_key: Option<String>,
+    /// Lend this Mac's memory to peers that have the --api-key
+    #[arg(long)]
+    pub share: bool,
+    /// Split models that do not fit here over these Macs, which run with --share
+    #[arg(long = "peer", value_name = "URL", num_args = 1..)]
+    pub peers: Vec<String>,
+    /// The peers' API key
+    #[arg(long, value_name = "KEY", env = "PERCH_PEER_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub peer_key: Option<String>,
     /// Let web pages from this origin call the API; may be repeated
     #[arg(long = "allow-origin", value_name = "ORIGIN")]
     pub allowed_origins: Vec<String>,
@@ -60,6 +69,7 @@ impl ServeArgs {
     pub(crate) fn over(&self, mut stored: ServerSettings) -> ServerSettings {
         stored.port = self.port.unwrap_or(stored.port);
         stored.api_key = self.api_key.clone().or(stored.api_key);
+        stored.lends_memory |= self.share;
         stored.allowed_origins.extend(self.allowed_origins.iter().cloned());
         stored.image_dirs.extend(self.image_dirs.iter().cloned());
         stored
@@ -81,6 +91,7 @@ impl ServeArgs {
                 cache: if self.no_cache { CacheSettings::OFF } else { cache },
                 max_concurrent_requests: self.max_concurrent_requests,
             },
+            peers: PeerSettings { urls: self.peers.clone(), key: self.peer_key.clone() },
             falls_back_to_default: self.fallback_to_default,
             engine: EngineOptions {
                 draft_depth: self.draft_depth.map(Into::into),

@@ -23,6 +23,7 @@ mod request_log;
 mod responses;
 mod retrieval;
 mod server;
+mod share;
 mod spool;
 mod sse;
 mod tokenize;
@@ -34,7 +35,7 @@ use axum::extract::{FromRef, State};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use perch_pool::{CacheStatus, Code, Pool, Status};
+use perch_pool::{CacheStatus, Code, Pool, SHARE_PATH, Status};
 use serde_json::{Value, json};
 
 pub use args::ServeArgs;
@@ -55,6 +56,8 @@ struct Shared {
     request_log: request_log::RequestLog,
     responses: responses::Store,
     files: files::Store,
+    /// The API key, while Perch lends its memory. A change ends all loans.
+    lending_key: tokio::sync::watch::Sender<Option<String>>,
 }
 
 impl FromRef<Shared> for Pool {
@@ -100,6 +103,7 @@ fn routes(shared: Shared) -> Router {
         .route("/v1/audio/translations", post(audio::translate))
         .route("/v1/files", get(files::list).post(files::upload))
         .route("/v1/files/{id}", get(files::read).delete(files::delete))
+        .route(SHARE_PATH, get(share::upgrade))
         .route("/tokenize", post(tokenize::encode))
         .route("/detokenize", post(tokenize::decode))
         .merge(ollama::routes())

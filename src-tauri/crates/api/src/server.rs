@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use parking_lot::Mutex;
-use perch_pool::{Announcement, Code, Failure, Instance, Pool, ServerSettings};
+use perch_pool::{Announcement, Code, Failure, Instance, Pool, ServerSettings, Topic};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -19,6 +19,7 @@ use crate::{Policy, RequestRecord, ServeArgs, Shared};
 /// A listener that was told to stop gives its port up a moment later.
 const REBIND_PAUSE: Duration = Duration::from_millis(20);
 const REBIND_ATTEMPTS: usize = 50;
+const LENDS_ON_LOOPBACK: &str = "Perch lends its memory, but no other Mac can reach it yet. Turn on LAN access in Settings, or add --host 0.0.0.0.";
 
 /// Stops accepting connections when dropped.
 pub struct Server {
@@ -60,6 +61,11 @@ async fn bind(host: &str, settings: &ServerSettings, attempts: usize) -> io::Res
             "other machines can reach {host}, so it needs an --api-key"
         )));
     }
+    if settings.lends_memory && settings.api_key.is_none() {
+        return Err(io::Error::other(
+            "--share needs an --api-key, which peers give as their --peer-key",
+        ));
+    }
     for _ in 1..attempts {
         match TcpListener::bind(&addresses[..]).await {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
@@ -85,6 +91,7 @@ impl Server {
                 request_log: Default::default(),
                 responses: Default::default(),
                 files: Default::default(),
+                lending_key: Default::default(),
             },
             args: args.clone(),
             state: Mutex::new(State { settings, host: args.host.clone(), ..State::default() }),
@@ -206,6 +213,7 @@ impl Server {
             folders: settings.image_dirs.iter().filter_map(|dir| dir.canonicalize().ok()).collect(),
             allows_private_urls: self.args.allow_private_urls,
         };
+        self.set_lending(&settings);
         let mut state = self.state.lock();
         state.listening.take_if(|_| listener.is_some());
         *self.shared.policy.lock() = Policy { access: Arc::new(access), images: Arc::new(images) };
@@ -223,6 +231,16 @@ impl Server {
         state.listening = Some(Listening { bound, _alive: alive });
         tracing::info!("listening on http://{bound}");
         Ok(())
+    }
+
+    fn set_lending(&self, settings: &ServerSettings) {
+        let key = settings.api_key.clone().filter(|_| settings.lends_memory);
+        self.shared.lending_key.send_if_modified(|old| std::mem::replace(old, key.clone()) != key);
+        let (notifier, topic) = (self.shared.pool.notifier(), Topic::Feature("lending"));
+        match settings.lends_memory && !settings.allows_lan {
+            true => notifier.post_about(topic, LENDS_ON_LOOPBACK.into()),
+            false => notifier.resolve(&topic),
+        }
     }
 
     fn announce(&self) {

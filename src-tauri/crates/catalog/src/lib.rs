@@ -22,7 +22,7 @@ use perch_settings::{Home, Notify, Settings, Store};
 pub use defaults::generation_defaults;
 pub use drafter::Drafter;
 pub use folders::{Folder, Origin, holds_models, watch};
-pub use model::{Fault, Model, quantization_of};
+pub use model::{Fault, Model, new_version, quantization_of};
 pub use names::Named;
 pub use other_apps::{OtherAppFolder, OtherApps, omlx_model_settings};
 pub use revision::choose_revision;

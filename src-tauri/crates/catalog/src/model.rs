@@ -68,12 +68,14 @@ pub struct Model {
     /// Taken when it is first used. `None` if the files changed or failed meanwhile.
     fingerprint: OnceLock<Option<[u8; 32]>>,
     faults: Mutex<HashMap<Fault, String>>,
+    digest: OnceLock<String>,
     streamed: OnceLock<Option<(u64, Arc<Blueprint>)>>,
     /// By `draft_model`, or `None` for its own multi-token prediction head.
     pub(crate) drafters: Mutex<HashMap<Option<String>, Choice>>,
 }
 
-pub(crate) fn new_version() -> u64 {
+/// Differs from every other version, of any model or part.
+pub fn new_version() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_add(1, Ordering::Relaxed)
 }
@@ -122,6 +124,7 @@ impl Model {
             stamp: Mutex::default(),
             fingerprint: OnceLock::new(),
             faults: Mutex::default(),
+            digest: OnceLock::new(),
             streamed: OnceLock::new(),
             drafters: Mutex::default(),
             key,
@@ -227,6 +230,15 @@ impl Model {
     /// The same, if the model has been loaded before. It reads no files.
     pub fn known_cache_key(&self) -> Option<Key> {
         self.fingerprint.get().map(|_| self.cache_key())
+    }
+
+    /// See [`Checkpoint::digest`]. The first call reads files.
+    pub fn digest(&self) -> Result<String, String> {
+        if let Some(digest) = self.digest.get() {
+            return Ok(digest.clone());
+        }
+        let digest = self.blueprint.as_ref()?.checkpoint.digest().map_err(sentence)?;
+        Ok(self.digest.get_or_init(|| digest).clone())
     }
 
     /// Its language model with the experts left on disk, and a version for that. `None` if it has none.

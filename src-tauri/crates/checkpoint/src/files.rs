@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::modules::{self, MODULE_CONFIG, MODULE_WEIGHTS};
-use crate::{SIDE_TABLE_FILE, shards};
+use crate::{Checkpoint, SIDE_TABLE_FILE, shards};
 
 const CONFIGS: [&str; 16] = [
     "config.json",
@@ -30,6 +30,7 @@ const CONFIGS: [&str; 16] = [
 const SMALL_MODEL_BYTES: u64 = 1 << 30;
 const SMALL_FILE_BYTES: u64 = 64 << 20;
 const SAMPLES: u64 = 64;
+const SAMPLE_BYTES: usize = 4096;
 
 /// The files that Perch reads to run the model. Of an unfinished download, the shards so far.
 pub fn files_in_use(dir: &Path) -> Vec<PathBuf> {
@@ -63,11 +64,40 @@ pub fn fingerprint(dir: &Path) -> io::Result<[u8; 32]> {
             continue;
         }
         hasher.update(&status.mtime().to_le_bytes()).update(&status.mtime_nsec().to_le_bytes());
-        let mut sample = [0; 4096];
+        let mut sample = [0; SAMPLE_BYTES];
         for index in 0..SAMPLES {
             file.read_exact_at(&mut sample, status.len() / SAMPLES * index)?;
             hasher.update(&sample);
         }
     }
     Ok(hasher.finalize().into())
+}
+
+impl Checkpoint {
+    pub fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.bytes as u64).sum()
+    }
+
+    /// A hash of the config and the tensors, which is the same for every copy of the model on any
+    /// machine. In a large model, a tensor counts by its first, middle and last bytes.
+    pub fn digest(&self) -> crate::Result<String> {
+        let (mut hasher, mut buffer) = (blake3::Hasher::new(), Vec::new());
+        hasher.update(self.config.to_string().as_bytes());
+        let is_small = self.tensor_bytes() <= SMALL_MODEL_BYTES;
+        for (name, tensor) in self.tensors.names().zip(self.tensors.iter()) {
+            hasher.update(format!("{name} {} {:?}", tensor.dtype, tensor.shape).as_bytes());
+            let length = tensor.bytes.min(SAMPLE_BYTES);
+            let sample = |start| tensor.piece(start..start + length);
+            let pieces: Vec<_> = match tensor.bytes - length {
+                last if !is_small => [0, last / 2, last].map(sample).into(),
+                _ => tensor.pieces(1 << 20).collect(),
+            };
+            for piece in pieces {
+                buffer.resize(piece.bytes, 0);
+                piece.read_into(&mut buffer)?;
+                hasher.update(&buffer);
+            }
+        }
+        Ok(hasher.finalize().to_string())
+    }
 }

@@ -43,12 +43,14 @@ impl Tensor {
 
     /// Its bytes as flat tensors of at most `bytes` each.
     pub fn pieces(&self, bytes: usize) -> impl Iterator<Item = Self> + '_ {
-        (0..self.bytes).step_by(bytes.max(1)).map(move |start| {
-            let bytes = bytes.min(self.bytes - start);
-            let (shape, offset) =
-                (vec![8 * bytes / self.dtype.bitsize()], self.offset + start as u64);
-            Self { dtype: self.dtype, shape, bytes, file: self.file.clone(), offset }
-        })
+        let starts = (0..self.bytes).step_by(bytes.max(1));
+        starts.map(move |start| self.piece(start..self.bytes.min(start + bytes)))
+    }
+
+    pub(crate) fn piece(&self, bytes: Range<usize>) -> Self {
+        let (shape, offset) =
+            (vec![8 * bytes.len() / self.dtype.bitsize()], self.offset + bytes.start as u64);
+        Self { dtype: self.dtype, shape, bytes: bytes.len(), file: self.file.clone(), offset }
     }
 
     /// The part of it at these indices of its first axis.

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use perch_models::{Work, submit, wait};
 
-use crate::measure::measured;
+use crate::measure::{StepMemory, measured};
 use crate::sequence::Sequence;
 use crate::speculative::DraftPlan;
 use crate::{EngineOptions, ExpertStats, Result, Stage, StepWork, sampler};
@@ -50,35 +50,20 @@ pub(crate) fn run(mut batch: Batch, mut skipped: Vec<&mut Sequence>, context: Co
     {
         return;
     }
-    let estimates = || batch.iter().map(|(sequence, count)| sequence.chunk_estimate(*count));
-    // KV buffers grow one at a time, so only the largest old buffer counts.
-    let estimate = estimates().map(|(step, _)| step).sum::<u64>()
-        + estimates().map(|(_, growth)| growth).max().unwrap_or(0);
     let drafted: Vec<Vec<u32>> =
         batch.iter().map(|(sequence, _)| sequence.draft_tokens().to_vec()).collect();
     let (draft_count, started, work) =
         (drafted.iter().map(Vec::len).sum(), Instant::now(), Work::so_far());
-    let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
     // Prefill is synchronous: the first token should go out at once, and a checkpoint may be due.
     let is_async = can_overlap && is_decoding;
-    let reserved = reserved_bytes(&batch);
-    let (result, mut memory) = measured(estimate, unspent_bytes(&batch), || {
-        options.guarded(stage, || forward(&mut batch, &mut skipped, is_async, context))
-    });
-    // Hidden states for an MTP head are reserved during the step.
-    memory.reserved += reserved_bytes(&batch).saturating_sub(reserved);
+    let (result, memory) =
+        measure_step(&mut batch, context, |batch| forward(batch, &mut skipped, is_async, context));
     if is_decoding && !is_async && result.is_ok() {
         batch[0].0.timings.borrow_mut().record(size, draft_count, started.elapsed().as_secs_f32());
     }
     let Work { operations, waits } = Work::so_far() - work;
     let (tokens, bytes) = (size + draft_count, memory.peak.saturating_sub(memory.before));
-    let experts = ExpertStats::take(&batch[0].0.decoder);
     for ((sequence, _), draft_tokens) in batch.into_iter().zip(drafted) {
-        sequence.measure(memory);
-        if let Some(experts) = experts {
-            sequence.stats.experts.get_or_insert_default().add(experts);
-        }
-        sequence.stats.max_batch = sequence.stats.max_batch.max(size);
         if is_decoding && Work::counts_operations() {
             sequence.stats.steps.push(StepWork { draft_tokens, tokens, operations, waits, bytes });
         }
@@ -92,6 +77,35 @@ pub(crate) fn run(mut batch: Batch, mut skipped: Vec<&mut Sequence>, context: Co
             }
         }
     }
+}
+
+/// Runs `forward` as a guarded step, and adds it to the stats of the batch's sequences.
+pub(crate) fn measure_step(
+    batch: &mut Batch,
+    context: Context,
+    forward: impl FnOnce(&mut Batch) -> Result<()>,
+) -> (Result<()>, StepMemory) {
+    let estimates = || batch.iter().map(|(sequence, count)| sequence.chunk_estimate(*count));
+    // KV buffers grow one at a time, so only the largest old buffer counts.
+    let estimate = estimates().map(|(step, _)| step).sum::<u64>()
+        + estimates().map(|(_, growth)| growth).max().unwrap_or(0);
+    let is_decoding = batch.iter().all(|(sequence, _)| sequence.is_decoding());
+    let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
+    let (size, reserved) = (batch.len(), reserved_bytes(batch));
+    let (result, mut memory) = measured(estimate, unspent_bytes(batch), || {
+        context.options.guarded(stage, || forward(batch))
+    });
+    // Hidden states for an MTP head are reserved during the step.
+    memory.reserved += reserved_bytes(batch).saturating_sub(reserved);
+    let experts = ExpertStats::take(&batch[0].0.decoder);
+    for (sequence, _) in batch {
+        sequence.measure(memory);
+        sequence.stats.max_batch = sequence.stats.max_batch.max(size);
+        if let Some(experts) = experts {
+            sequence.stats.experts.get_or_insert_default().add(experts);
+        }
+    }
+    (result, memory)
 }
 
 fn reserved_bytes(batch: &Batch) -> u64 {

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use crate::embedding::EmbeddingReply;
 use crate::job::Client;
 use crate::speech::{SpeechJob, SpeechReply};
-use crate::{EmbeddingJob, Job, load};
+use crate::{EmbeddingJob, Job, Links, load};
 
 pub(crate) enum Command {
     Load(load::Request),
@@ -17,11 +17,13 @@ pub(crate) enum Command {
     Embed(EmbeddingJob, EmbeddingReply),
     Transcribe(SpeechJob, SpeechReply),
     CheckKernels(oneshot::Sender<crate::Result<Vec<perch_models::KernelCheck>>>),
+    /// Makes loaded weights a stage of a split model.
+    Link(u64, Links),
     Free(u64),
     WaitUntilFreed(oneshot::Sender<()>),
     ShedExperts(u64, oneshot::Sender<()>),
     AbortNewest(Shortfall),
-    /// Another thread has supplied pixels, a cache entry or a receipt.
+    /// Another thread has supplied pixels, a cache entry, a receipt or a peer's packet.
     Wake,
     ShutDown,
 }

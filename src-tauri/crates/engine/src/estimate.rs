@@ -7,7 +7,7 @@ use perch_cache::BLOCK_TOKENS;
 use perch_models::{KvBits, TextCosts, TowerCosts};
 use perch_prompt::Prompt;
 
-use crate::{Sampling, schedule};
+use crate::{Lent, Sampling, schedule};
 
 /// Chunks shrink to this before a request waits or is refused.
 const SMALLEST_CHUNK: usize = 16;
@@ -66,6 +66,14 @@ impl RequestEstimate {
         }
     }
 
+    /// For a lender, which neither sees images nor samples.
+    pub fn of_later_stage(prompt_tokens: usize, lent: &Lent, costs: &TextCosts) -> Self {
+        let whole = lent.images.iter().filter(|_| costs.spec().keeps_images_whole());
+        let smallest = whole.map(|(slots, _)| slots.len()).fold(SMALLEST_CHUNK, usize::max);
+        let smallest_chunk = smallest.min(prompt_tokens);
+        Self { smallest_chunk, sampling_bytes: 0, ..Self::of_text(prompt_tokens, costs) }
+    }
+
     /// What a request must reserve to start: enough to prefill the whole prompt in the smallest
     /// chunks. The reply's KV cache is reserved later, as it grows.
     pub fn admission(&self) -> u64 {
@@ -80,6 +88,10 @@ impl RequestEstimate {
             admission <= bytes && admission < self.admission()
         };
         KvBits::ALL.into_iter().find(fits)
+    }
+
+    pub fn kv_bits(&self) -> Option<KvBits> {
+        self.costs.kv_bits()
     }
 
     pub fn prompt_tokens(&self) -> usize {

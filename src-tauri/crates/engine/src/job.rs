@@ -1,5 +1,6 @@
 //! What goes into the engine for one reply, and what comes out.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
@@ -42,6 +43,15 @@ pub struct Job {
     pub may_stop_early: bool,
     /// The tokenizer's vocabulary size. Logits beyond it are padding, and are never sampled.
     pub vocabulary_size: usize,
+    /// If `text` is a later stage of a split model. The job then runs until it is stopped.
+    pub lent: Option<Lent>,
+}
+
+/// A sequence that another Mac steers. See [`perch_peers::Order::Start`].
+pub struct Lent {
+    pub number: u64,
+    pub images: Vec<(Range<usize>, u64)>,
+    pub limit: usize,
 }
 
 /// The root of a model's keys in the prefix cache. Each width of KV cache has its own, so that state

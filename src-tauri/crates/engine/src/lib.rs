@@ -11,6 +11,7 @@ mod job;
 mod load;
 mod measure;
 mod options;
+mod pipeline;
 mod sampler;
 mod schedule;
 mod sequence;
@@ -33,6 +34,7 @@ use parking_lot::Mutex;
 use perch_cache::Cache;
 use perch_ledger::{Ledger, Reservation, Shortfall};
 use perch_models::KernelCheck;
+use perch_peers::{Problem, ProblemKind};
 use tokio::sync::{oneshot, watch};
 
 pub use device::MlxMemory;
@@ -40,12 +42,13 @@ pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
 pub use estimate::RequestEstimate;
 pub use headroom::ReclaimHook;
 pub use job::{
-    Event, ExpertStats, Finish, Job, JobHandle, Logprob, PixelRequest, Receipt, Sampled, Sampling,
-    Stats, StepWork, prefix_key,
+    Event, ExpertStats, Finish, Job, JobHandle, Lent, Logprob, PixelRequest, Receipt, Sampled,
+    Sampling, Stats, StepWork, prefix_key,
 };
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};
 pub use perch_models::working_bytes;
+pub use pipeline::{FromLender, Links};
 pub use speech::{SpeechJob, WindowTokens};
 pub use weights::Weights;
 
@@ -63,6 +66,9 @@ pub enum Error {
     /// A disk or another Mac has gone away.
     #[error("{0}")]
     Outage(String),
+    /// A Mac that runs other layers of the model has refused this request.
+    #[error("{}", .0.message)]
+    Peer(Problem),
     /// The reply's grammar could not be followed.
     #[error(transparent)]
     Grammar(#[from] perch_prompt::Error),
@@ -78,6 +84,18 @@ impl From<mlx_rs::error::Exception> for Error {
         match perch_models::outage_cause(&exception) {
             Some(cause) => Self::Outage(cause.to_owned()),
             None => Self::Device(exception.what().to_owned()),
+        }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutOfMemory(shortfall) => Self {
+                bytes: Some((shortfall.needed, shortfall.free)),
+                ..ProblemKind::OutOfMemory.because(format!("Its memory ran out: {shortfall}."))
+            },
+            other => ProblemKind::Passing.because(format!("A step failed there: {other}.")),
         }
     }
 }
@@ -144,6 +162,15 @@ impl Engine {
         let progress = Box::new(progress);
         self.ask(|reply| Command::Load(load::Request { source, reservation, progress, reply }))
             .await?
+    }
+
+    /// Call it before the stage's first job. The links are dropped with the weights.
+    pub fn link(&self, stage: &Weights, links: Links) {
+        self.send(Command::Link(stage.id(), links));
+    }
+
+    pub fn wake(&self) {
+        self.send(Command::Wake);
     }
 
     /// Returns a vector or scores for each passage. Dropping the future cancels it.

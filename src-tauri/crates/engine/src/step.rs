@@ -2,7 +2,7 @@
 
 use perch_ledger::Shortfall;
 
-use crate::batch::{self, Context};
+use crate::batch::{self, Batch, Context};
 use crate::headroom::Headroom;
 use crate::measure::measured;
 use crate::options::catch_panic;
@@ -17,19 +17,31 @@ pub(crate) enum Progress {
     Stalled(Shortfall),
 }
 
+impl Progress {
+    pub fn or_worked(self, has_worked: bool) -> Self {
+        if has_worked { Self::Worked } else { self }
+    }
+}
+
 /// Advances `sequences`, which share a model and come oldest first.
 pub(crate) fn step_model(
     mut sequences: Vec<&mut Sequence>,
     context: Context,
     headroom: &mut Headroom,
 ) -> Progress {
+    let has_restored = restore_prefixes(&mut sequences, context);
+    let run = |batch: Batch, skipped: Vec<&mut Sequence>| batch::run(batch, skipped, context);
+    run_batch(sequences, context, headroom, run).or_worked(has_restored)
+}
+
+/// Returns whether anything was restored.
+pub(crate) fn restore_prefixes(sequences: &mut Vec<&mut Sequence>, context: Context) -> bool {
     let (mut worked, options) = (false, context.options);
     for index in 0..sequences.len() {
         let sequence = sequences.remove(index);
         if sequence.is_unplanned() && sequence.is_live() {
-            let mut plan = |sequence: &mut Sequence| {
-                catch_panic(|| sequence.plan(&mut sequences, index)).flatten()
-            };
+            let mut plan =
+                |sequence: &mut Sequence| catch_panic(|| sequence.plan(sequences, index)).flatten();
             match sequence.planning_estimate() {
                 0 => sequence.outcome = plan(sequence).err().map(Err),
                 estimate => run_measured(sequence, estimate, plan),
@@ -44,6 +56,18 @@ pub(crate) fn step_model(
         }
         sequences.insert(index, sequence);
     }
+    worked
+}
+
+/// Encodes an image, and has `run` take a step with the sequences that have memory for one. See
+/// [`batch::run`] for its arguments.
+pub(crate) fn run_batch<'s>(
+    sequences: Vec<&'s mut Sequence>,
+    context: Context,
+    headroom: &mut Headroom,
+    run: impl FnOnce(Batch, Vec<&'s mut Sequence>),
+) -> Progress {
+    let (mut worked, options) = (false, context.options);
     let (sequences, mut skipped): (Vec<_>, Vec<_>) =
         sequences.into_iter().partition(|sequence| sequence.wants_step());
     let prompts = sequences.iter().filter(|sequence| !sequence.is_decoding());
@@ -80,11 +104,7 @@ pub(crate) fn step_model(
     }
     skipped.retain(|sequence| sequence.is_in_flight());
     if batch.is_empty() && skipped.is_empty() {
-        return if worked {
-            Progress::Worked
-        } else {
-            shortfall.map_or(Progress::Waiting, Progress::Stalled)
-        };
+        return shortfall.map_or(Progress::Waiting, Progress::Stalled).or_worked(worked);
     }
     if let Some((sequence, _)) = batch.first() {
         headroom.grow_expert_cache(sequence.model(), context.running);
@@ -92,7 +112,7 @@ pub(crate) fn step_model(
     headroom.adjust_buffer_cache(
         batch.iter().map(|(sequence, count)| sequence.temporary_bytes(*count)).sum(),
     );
-    batch::run(batch, skipped, context);
+    run(batch, skipped);
     Progress::Worked
 }
 
@@ -124,7 +144,7 @@ fn partition_by_images(
 
 /// Reserves a chunk and returns its size. If memory is short, it frees the draft state and the
 /// caches first, and then tries smaller chunks.
-fn reserve(
+pub(crate) fn reserve(
     sequence: &mut Sequence,
     wanted: usize,
     headroom: &mut Headroom,

@@ -62,6 +62,7 @@ impl Rig {
             end_tokens: Vec::new(),
             may_stop_early: false,
             vocabulary_size: 100,
+            lent: None,
         }
     }
 

@@ -17,6 +17,7 @@ use crate::headroom::Headroom;
 use crate::job::Client;
 use crate::load::{self, Load, Loaded};
 use crate::options::catch_panic;
+use crate::pipeline::Pipeline;
 use crate::sequence::{Models, Sequence};
 use crate::side_task::SideTask;
 use crate::speech::{SpeechJob, SpeechReply, SpeechTask};
@@ -31,6 +32,7 @@ struct Resident {
     weights: Loaded,
     /// The model's key in the prefix cache, known once it has had a job.
     cache_key: Option<Key>,
+    pipeline: Option<Pipeline>,
     _reservation: Reservation,
 }
 
@@ -89,6 +91,11 @@ impl<'a> Worker<'a> {
                     Command::CheckKernels(reply) => drop(reply.send(
                         self.options.guarded(Stage::Embed, || Ok(perch_models::check_kernels()?)),
                     )),
+                    Command::Link(id, links) => {
+                        self.residents
+                            .entry(id)
+                            .and_modify(|own| own.pipeline = Some(links.into()));
+                    }
                     Command::Free(id) => {
                         self.headroom.experts.retain(|model| model != id);
                         let key = self.residents.remove(&id).and_then(|freed| freed.cache_key);
@@ -113,7 +120,7 @@ impl<'a> Worker<'a> {
                         reply.send(()).unwrap_or_default();
                     }
                     Command::AbortNewest(shortfall) => self.abort_newest(shortfall),
-                    Command::Wake => {}
+                    Command::Wake => self.blocked.retain(|_, shortfall| shortfall.is_some()),
                     Command::ShutDown => {
                         self.running.iter_mut().for_each(Sequence::abandon);
                         self.headroom.experts.retain(|_| false);
@@ -183,7 +190,7 @@ impl<'a> Worker<'a> {
             }
             self.residents.insert(
                 handle.id(),
-                Resident { weights, cache_key: None, _reservation: reservation },
+                Resident { weights, cache_key: None, pipeline: None, _reservation: reservation },
             );
             handle
         });
@@ -264,7 +271,13 @@ impl<'a> Worker<'a> {
             drop(job);
             return client.send(Event::Failed(restarted()));
         }
-        self.residents.entry(job.text.id()).and_modify(|text| text.cache_key = Some(job.model_key));
+        let mut borrowing = None;
+        self.residents.entry(job.text.id()).and_modify(|text| {
+            text.cache_key = Some(job.model_key);
+            if let Some(Pipeline::First(first)) = &mut text.pipeline {
+                borrowing = Some(first.enrol());
+            }
+        });
         let find =
             |weights: &Weights| self.residents.get(&weights.id()).map(|resident| &resident.weights);
         let tower = match job.tower.as_ref().and_then(find) {
@@ -281,8 +294,13 @@ impl<'a> Worker<'a> {
             Some(Loaded::Text(decoder, timings)) if is_valid => {
                 self.blocked.remove(&job.text.id());
                 decoder.trust_files();
-                let models =
-                    Models { decoder: decoder.clone(), timings: timings.clone(), tower, drafter };
+                let models = Models {
+                    decoder: decoder.clone(),
+                    timings: timings.clone(),
+                    tower,
+                    drafter,
+                    borrowing,
+                };
                 let cache = &self.headroom.cache;
                 match catch_panic(|| Sequence::new(job, client.clone(), models, cache.clone())) {
                     Ok(sequence) => {
@@ -315,7 +333,12 @@ impl<'a> Worker<'a> {
         let context = Context { options, any_decoding, is_stopping, running: &running };
         let sequences =
             self.running.iter_mut().filter(|sequence| sequence.model() == model).collect();
-        match step::step_model(sequences, context, self.headroom) {
+        let progress = match self.residents.get_mut(&model).and_then(|own| own.pipeline.as_mut()) {
+            Some(Pipeline::First(first)) => first.advance(sequences, context, self.headroom),
+            Some(Pipeline::Later(later)) => later.advance(sequences, context, self.headroom),
+            None => step::step_model(sequences, context, self.headroom),
+        };
+        match progress {
             Progress::Worked => {
                 self.blocked.clear();
                 self.headroom.clear_stall();

@@ -1,6 +1,7 @@
 //! A [`Blueprint`] is a checkpoint whose config and tensor shapes have been validated, with its
 //! memory estimates. No weights have been read.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use mlx_rs::Dtype;
@@ -172,6 +173,32 @@ impl Blueprint {
     /// The same model, with its experts left on disk.
     pub fn streaming_experts(&self) -> Result<Self> {
         self.variant(|spec| spec.streams_experts = true)
+    }
+
+    /// One Mac's range of the layers. The range that begins with layer 0 has the embeddings and the head.
+    pub fn stage(&self, layers: Range<usize>) -> Result<Self> {
+        let count = self.language_model()?.text.layer_count();
+        if layers.is_empty() || layers.end > count {
+            return Err(Error::Unsupported(format!("it has {count} layers, and not {layers:?}")));
+        }
+        self.variant(|spec| spec.stage = Some(layers))
+    }
+
+    /// The shortest stages that it can be split into, in order, each with the size of its weights.
+    pub fn shortest_stages(&self) -> Result<Vec<(Range<usize>, u64)>> {
+        let spec = &self.language_model()?.text;
+        // Image features never leave the first stage.
+        let first = self.tower.as_ref().map_or(0, |tower| tower.1.deepstack_layers());
+        let cuts = (first..spec.layer_count()).filter(|&layer| spec.can_cut_before(layer));
+        let bounds: Vec<_> = [0].into_iter().chain(cuts).chain([spec.layer_count()]).collect();
+        let sized =
+            |layers: Range<_>| Ok((layers.clone(), self.stage(layers)?.text_estimate.resident));
+        bounds.windows(2).map(|pair| sized(pair[0]..pair[1])).collect()
+    }
+
+    /// The name of the type that the language model runs in.
+    pub fn precision_name(&self) -> String {
+        format!("{:?}", self.dtype).to_lowercase()
     }
 
     /// The same language model in the same type, with only a part of it in this Mac's memory.

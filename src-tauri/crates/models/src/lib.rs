@@ -36,8 +36,8 @@ pub use ops::{ArrayExt, array_1d};
 pub use outage::{outage, outage_cause};
 pub use speech::{SpeechCosts, SpeechEncoding, SpeechModel, SpeechState, choose_token};
 pub use text::{
-    Decoder, DecoderSpec, Drafter, ImageRows, KvBits, Output, Savepoint, Segment, SequenceState,
-    TextCosts,
+    Decoder, DecoderSpec, Drafter, ImageRows, KvBits, Output, Placement, Savepoint, Segment,
+    SequenceState, TextCosts,
 };
 pub use vision::{Encoding, Tower, TowerCosts};
 pub use weights::{LoadError, LoadEstimate, Loading};

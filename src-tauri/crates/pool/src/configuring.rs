@@ -4,12 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use perch_catalog::{Model, Named, holds_models, omlx_model_settings};
+use perch_residency::{Component, Part};
 use perch_settings::{Settings, apply_changes};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::{
-    Code, HubSettings, Kind, ModelSettings, Pool, ResourceSettings, Result, Ticket, Topic, blocking,
+    Code, HubSettings, Kind, ModelSettings, PeerSettings, Pool, ResourceSettings, Result, Ticket,
+    Topic, blocking,
 };
 
 /// Parsing two vocabularies takes up to this many times their size.
@@ -89,6 +91,14 @@ impl Pool {
         self.change_settings(move |stored| apply_changes(&mut stored.resources, &old, &new)).await
     }
 
+    pub async fn set_peer_settings(&self, new: PeerSettings) -> Result<()> {
+        // The key may be a flag's, which is not stored.
+        let key = new.key.clone().or(self.peer_flags().key.clone());
+        let urls = PeerSettings { urls: new.urls, key }.checked()?.urls;
+        self.notifier().dismiss(|notice| matches!(notice.topic, Some(Topic::Peer(_))));
+        self.edit_settings(move |stored| stored.peers = PeerSettings { urls, key: new.key }).await
+    }
+
     /// Of the model, or of the profile if `name` is `model:profile`.
     pub async fn model_settings(&self, name: &str) -> Result<ModelSettings> {
         let model = self.find(name).await?;
@@ -125,8 +135,10 @@ impl Pool {
         };
         let gains_tower = model.kind(&old) != Kind::Vlm && model.kind(&new) == Kind::Vlm;
         // A language model that is placed differently is loaded again, once its requests are over.
-        let is_replaced =
-            old.stream_experts.unwrap_or(false) != new.stream_experts.unwrap_or(false);
+        let text =
+            |parts: &[Part]| parts.iter().copied().find(|own| own.component == Component::Text);
+        let is_newly_split = new.use_peers == Some(true) && old.use_peers != new.use_peers;
+        let is_replaced = is_newly_split || text(&before) != text(&after);
         let new_parts = match is_on
             && !is_replaced
             && (gains_tower || after.iter().any(|part| !loaded.contains(part)))
@@ -138,6 +150,10 @@ impl Pool {
         drop(new_parts);
         if saved.is_ok() && model.problem(&old).is_some() && model.problem(&new).is_none() {
             self.notifier().resolve(&Topic::Model(model.id.clone()));
+        }
+        if is_on && is_newly_split && saved.is_ok() {
+            self.guard.want_back(&mut self.guard.core(), &model.key);
+            self.bring_back();
         }
         if is_on && before != after {
             self.guard.settle().await;
@@ -167,6 +183,13 @@ impl Pool {
                 "{} is not a mixture of experts, so `stream_experts` would leave nothing on disk.",
                 model.id
             )));
+        }
+        if new.use_peers == Some(true)
+            && old.use_peers != Some(true)
+            && self.peers().urls.is_empty()
+        {
+            return Err(Code::InvalidRequest
+                .because("`use_peers` needs peers. Name them in Settings, or with --peer."));
         }
         let alias = new.model_alias.as_deref().filter(|_| new.model_alias != old.model_alias);
         let owner = alias.and_then(|alias| self.catalog().look_up(alias));

@@ -95,6 +95,7 @@ impl From<perch_engine::Error> for Failure {
                     "The request was stopped, because memory ran out: {shortfall}. Close other apps or unload a model, then try again."
                 ))
             },
+            Peer(problem) => problem.into(),
             Grammar(cause) => cause.into(),
             Stopped => Code::Overloaded.because("Perch is shutting down."),
         }

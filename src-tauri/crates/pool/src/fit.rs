@@ -33,7 +33,7 @@ pub struct Fit {
     /// The most that it holds while it loads.
     pub load_bytes: u64,
     pub room: Room,
-    /// In tokens, beside the models that would stay loaded. `None` for a model that does not chat.
+    /// In tokens, beside the models that would stay loaded. `None` for a model that does not chat, or is split.
     pub longest_context: Option<usize>,
     /// What it would hold with `stream_experts`, if it is too large as it is and would then fit.
     pub streamed_bytes: Option<u64>,
@@ -84,6 +84,7 @@ impl Pool {
         let free = state.room_without(&leaving).saturating_sub(Part::resident_of(&parts));
         let longest_context = match (&blueprint.costs, model.kind(&settings), &forecast) {
             (.., Some(Forecast::TooLarge(_))) => None,
+            _ if self.guard.split_of(model, &settings).is_some() => None,
             (Costs::Decoder(costs), Kind::Llm | Kind::Vlm, _) => {
                 let beyond = settings.context_window(blueprint.context_window()).saturating_add(1);
                 let costs = &costs.with_kv_bits(settings.kv_bits.and_then(KvBits::new));

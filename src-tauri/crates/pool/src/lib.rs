@@ -2,6 +2,7 @@
 //! off, and takes a request from its prompt to its reply. What is on disk is the catalog's business,
 //! and what fits in memory is residency's.
 
+mod admitting;
 mod caches;
 mod chat;
 mod checks;
@@ -20,6 +21,7 @@ mod notifier;
 mod overview;
 mod reserving;
 mod retrieval;
+mod sharing;
 mod speech;
 mod status;
 mod switching;
@@ -58,6 +60,7 @@ pub use perch_hub::{Download, HubHit, HubOverrides, Source, Starter, without_hub
 pub use perch_ledger::{Bytes, Reservation};
 pub use perch_media::{CappedAllocator, serve_if_asked as serve_reader_if_asked};
 pub use perch_models::{DeviceKind, KernelCheck, Precision};
+pub use perch_peers::{PATH as SHARE_PATH, PROTOCOL as SHARE_PROTOCOL};
 pub use perch_prompt::{
     AttachedFile, Conversation, Delta, Demands, FileFacts, FileFormat, FileOptions, ImageFile,
     Language, MAX_FILE_BYTES, MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Message, OutputFormat, PageRanges,
@@ -66,9 +69,10 @@ pub use perch_prompt::{
 pub use perch_residency::KeepAlive;
 pub use perch_settings::{
     Announcement, CacheSettings, Home, HubSettings, Instance, Kind, MemorySettings, ModelSettings,
-    ResourceSettings, ServerSettings, Tier,
+    PeerSettings, ResourceSettings, ServerSettings, Tier,
 };
 pub use retrieval::{EmbedRequest, RerankRequest, Retrieved, normalise};
+pub use sharing::{Loan, PeerCheck, Stage};
 pub use speech::{Segment, TranscribeRequest, Transcript};
 pub use status::{Activity, MemoryReading, Status};
 
@@ -80,6 +84,7 @@ pub struct PoolOptions {
     pub model_dirs: Vec<PathBuf>,
     /// What is set here beats the stored settings.
     pub resources: ResourceSettings,
+    pub peers: PeerSettings,
     /// A chat with an unknown model goes to the default one, whatever the settings say.
     pub falls_back_to_default: bool,
     pub precision: Precision,
@@ -116,17 +121,14 @@ impl Pool {
         let (notifier, dirs) = (Arc::new(Notifier::new()), options.model_dirs.clone());
         let (poster, changes) = (notifier.clone(), notifier.changes.clone());
         let notify: Notify = Arc::new(move |text| poster.post(text));
-        let settings = Arc::new(Store::open(&home, notify.clone()));
+        let settings = Arc::new(Store::<Settings>::open(&home, notify.clone()));
+        if !options.peers.urls.is_empty() {
+            let peers = options.peers.over(&settings.get().peers).checked();
+            options.peers.urls = peers.map_err(io::Error::other)?.urls;
+        }
         let hub = Hub::new(&home, settings.clone(), dirs.first().cloned(), changes);
         let catalog = Catalog::new(&home, dirs, options.precision, settings.clone(), notify);
-        let guard = Guard::start(
-            &home,
-            catalog,
-            settings,
-            notifier,
-            options.resources,
-            options.engine.clone(),
-        )?;
+        let guard = Guard::start(&home, catalog, settings, notifier, &options)?;
         let (tally, file_locks, readings, tasks) = Default::default();
         let pool = Self {
             guard,

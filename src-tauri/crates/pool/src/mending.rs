@@ -18,7 +18,7 @@ impl Pool {
             Some(Topic::EmptyFolder(path)) => {
                 folders.iter().all(|folder| folder.path != *path) || holds_models(path)
             }
-            Some(Topic::Download(_) | Topic::Feature(_)) => false,
+            Some(Topic::Download(_) | Topic::Feature(_) | Topic::Peer(_)) => false,
             None => self.catalog().has_mended(&notice.text),
         };
         let mended: Vec<Notice> = self.notifier().notices().into_iter().filter(is_mended).collect();

@@ -20,6 +20,8 @@ pub enum Topic {
     Download(String),
     /// This folder holds no models.
     EmptyFolder(PathBuf),
+    /// The peer at this address cannot be used.
+    Peer(String),
     /// A part of Perch, such as the chat shortcut, does not work.
     Feature(&'static str),
 }

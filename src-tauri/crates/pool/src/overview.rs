@@ -8,7 +8,7 @@ use perch_residency::{Part, Phase};
 use serde::Serialize;
 
 use crate::downloads::source_of;
-use crate::{Kind, ModelSettings, Pool, Result};
+use crate::{Kind, ModelSettings, Pool, Result, Stage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, specta::Type)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +55,8 @@ pub struct ModelInfo {
     pub size_bytes: u64,
     /// What its weights take when it is loaded as the kind that it is set to be.
     pub memory_bytes: u64,
+    /// Which Mac runs which layers, if it is split. `memory_bytes` is then this Mac's part.
+    pub stages: Vec<Stage>,
     pub tower_bytes: u64,
     pub tower_problem: Option<String>,
     pub quantization: Option<String>,
@@ -114,8 +116,11 @@ impl Pool {
             None if core.session.wanted_back.contains_key(&model.key) => ModelState::Loading,
             Some(Phase::Leaving { .. }) | None => ModelState::Unloaded,
         };
-        let no_drafter =
-            || Some(format!("It runs without a drafter. {}", model.drafter(&settings)?.err()?));
+        let split = self.guard.split_of(model, &settings);
+        let no_drafter = || match model.drafter(&settings)? {
+            Ok(_) => split.as_ref().map(|_| "It runs without a drafter while it is split.".into()),
+            Err(reason) => Some(format!("It runs without a drafter. {reason}")),
+        };
         let tower =
             model.blueprint.as_ref().ok().and_then(|blueprint| blueprint.tower.as_ref().ok());
         let has_namesake =
@@ -139,6 +144,7 @@ impl Pool {
             load_progress: (state == ModelState::Loading).then(|| core.load_progress(&model.key)),
             size_bytes: model.size_bytes,
             memory_bytes: Part::resident_of(&self.guard.parts(model, &settings).list()),
+            stages: split.map(|split| split.stages()).unwrap_or_default(),
             tower_bytes: tower.map_or(0, |tower| tower.0.resident),
             tower_problem: model.tower_problem(),
             quantization: model.quantization.clone(),

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tokio::sync::watch;
 
-use crate::{CacheStatus, Decision, DeviceKind, Notice, Pool, Sample, Tier};
+use crate::{CacheStatus, Decision, DeviceKind, Loan, Notice, Pool, Sample, Tier};
 
 /// Memory counts as short above this share of the ceiling.
 const PRESSURE_PERCENT: u64 = 95;
@@ -39,6 +39,8 @@ pub struct Status {
     /// What is reserved for weights, and for all else but the caches.
     pub model_bytes: u64,
     pub request_bytes: u64,
+    /// Layers that it runs for other Macs.
+    pub loans: Vec<Loan>,
     pub decisions: Vec<Decision>,
     pub notices: Vec<Notice>,
     /// Those of `--model-dir`.
@@ -104,6 +106,7 @@ impl Pool {
             is_admission_paused: state.is_paused(),
             model_bytes: state.weight_bytes(),
             request_bytes: memory.request_bytes,
+            loans: self.loans(),
             decisions: self.notifier().decisions(),
             notices: self.notifier().notices(),
             model_dirs: self

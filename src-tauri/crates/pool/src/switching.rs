@@ -49,6 +49,7 @@ impl Pool {
     ) -> Result<Parts> {
         checks::runnable(model, settings)?;
         self.choose_drafter(model, settings).await?;
+        let _split = self.choose_split(model, settings).await?;
         Ok(self.guard.parts(model, settings))
     }
 

@@ -214,7 +214,7 @@ impl Part {
     }
 
     /// The most that is held, first to load them and then to do `work`.
-    pub(crate) fn with_work(parts: &[Self], work: u64) -> u64 {
+    pub fn with_work(parts: &[Self], work: u64) -> u64 {
         Self::peak_of(parts).max(Self::resident_of(parts).saturating_add(work))
     }
 }

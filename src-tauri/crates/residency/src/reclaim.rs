@@ -48,6 +48,13 @@ impl State {
         self.capacity.idle_under(self.capacity.sustained).saturating_sub(weights)
     }
 
+    /// The most that could be free for this model: all but what other, pinned models hold.
+    pub fn most_for(&self, model: &str) -> u64 {
+        let leaves = |own: &&String| *own == model || !self.is_pinned(own);
+        let models = self.parts.values().map(|slot| &slot.model);
+        self.room_without(&models.filter(leaves).cloned().collect::<Vec<_>>())
+    }
+
     /// `None` if it fits once all other requests are over and all that may be unloaded is.
     pub(crate) fn shortage(&self, ask: &Ask, ceiling: perch_ledger::Ceiling) -> Option<Shortage> {
         let stays = |part: &Part, model: &str| match model == ask.model {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    Error, Format, Home, ModelSettings, ResourceSettings, Result, ServerSettings, StoredModel,
-    variable,
+    Error, Format, Home, ModelSettings, PeerSettings, ResourceSettings, Result, ServerSettings,
+    StoredModel, variable,
 };
 
 const DEFAULT_SHORTCUT: &str = "CmdOrCtrl+Shift+Space";
@@ -21,6 +21,7 @@ pub struct Settings {
     pub fallback_to_default: bool,
     pub hub: HubSettings,
     pub server: ServerSettings,
+    pub peers: PeerSettings,
     /// Opens the chat from any app. Empty for none.
     pub chat_shortcut: Option<String>,
     #[serde(flatten)]

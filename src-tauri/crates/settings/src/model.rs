@@ -13,7 +13,7 @@ const MAX_ALIAS_BYTES: usize = 200;
 const MAX_PROFILES: usize = 32;
 const MAX_PROFILE_NAME_LENGTH: usize = 40;
 /// These decide what is loaded or what it is called, so a profile cannot set them.
-const MODEL_ONLY_FIELDS: [&str; 8] = [
+const MODEL_ONLY_FIELDS: [&str; 9] = [
     "model_type_override",
     "model_alias",
     "is_pinned",
@@ -22,6 +22,7 @@ const MODEL_ONLY_FIELDS: [&str; 8] = [
     "mtp_enabled",
     "draft_model",
     "stream_experts",
+    "use_peers",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, specta::Type)]
@@ -57,6 +58,8 @@ pub struct ModelSettings {
     pub max_tokens: Option<u32>,
     pub kv_bits: Option<u32>,
     pub stream_experts: Option<bool>,
+    /// Unset, it is split over the peers only if it does not fit on this Mac.
+    pub use_peers: Option<bool>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
     pub top_k: Option<u32>,
@@ -168,6 +171,11 @@ impl ModelSettings {
             return Err(Error::Invalid(format!(
                 "`kv_bits` must be 8 or 4, and is {bits}. Clear it for an unquantized KV cache."
             )));
+        }
+        if (self.stream_experts, self.use_peers) == (Some(true), Some(true)) {
+            return Err(Error::Invalid(
+                "Only one of `stream_experts` and `use_peers` can be on.".into(),
+            ));
         }
         let is_bad = |alias: &String| {
             alias.trim().is_empty()

@@ -16,6 +16,8 @@ pub struct ServerSettings {
     /// Listens on every interface, which needs a key.
     pub allows_lan: bool,
     pub api_key: Option<String>,
+    /// Runs layers of models for other Macs, which needs a key.
+    pub lends_memory: bool,
     pub allowed_origins: Vec<String>,
     pub image_dirs: Vec<PathBuf>,
 }
@@ -26,6 +28,7 @@ impl Default for ServerSettings {
             port: 8000,
             allows_lan: false,
             api_key: None,
+            lends_memory: false,
             allowed_origins: Vec::new(),
             image_dirs: Vec::new(),
         }
@@ -52,6 +55,8 @@ impl ServerSettings {
         let mut dirs = self.image_dirs.iter().filter(|new| !old.image_dirs.contains(new));
         let problem = if self.allows_lan && self.api_key.is_none() {
             "Other machines could then use Perch, so LAN access needs an API key.".to_owned()
+        } else if self.lends_memory && self.api_key.is_none() {
+            "Lending memory needs an API key, which the other Mac gives as its peer key.".to_owned()
         } else if self.api_key != old.api_key && !self.api_key.as_ref().is_none_or(is_key) {
             format!("The API key must be 1 to {MAX_KEY_BYTES} ASCII characters, with no spaces.")
         } else if let Some(origin) = origins.find(|origin| !is_origin(origin)) {
@@ -68,8 +73,10 @@ impl ServerSettings {
     pub fn apply_changes(&mut self, old: &Self, new: Self) -> Result<()> {
         apply_changes(self, old, &new)?;
         // The next launch may have no flag to give the key.
-        if self.allows_lan && self.api_key.is_none() {
-            (self.allows_lan, self.api_key) = (new.api_key.is_some(), new.api_key);
+        if (self.allows_lan || self.lends_memory) && self.api_key.is_none() {
+            self.allows_lan &= new.api_key.is_some();
+            self.lends_memory &= new.api_key.is_some();
+            self.api_key = new.api_key;
         }
         Ok(())
     }

@@ -5,8 +5,10 @@ mod images;
 mod prefix;
 mod reply;
 mod saving;
+mod split;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -17,10 +19,12 @@ use perch_prompt::RgbImage;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 pub(crate) use images::ImageStatus;
+pub(crate) use split::Borrowing;
 
 use self::images::View;
 use self::prefix::Prefix;
 use self::saving::CacheableState;
+use self::split::Role;
 use crate::job::Client;
 use crate::measure::StepMemory;
 use crate::sampler::{Sampler, SamplerOutput};
@@ -33,6 +37,8 @@ pub(crate) struct Models {
     pub timings: Rc<RefCell<Timings>>,
     pub tower: Option<Rc<Tower>>,
     pub drafter: Option<Rc<LoadedDrafter>>,
+    /// If `decoder` is the first stage of a split model.
+    pub borrowing: Option<Borrowing>,
 }
 
 pub(crate) struct Sequence {
@@ -55,6 +61,9 @@ pub(crate) struct Sequence {
     receipt: Option<oneshot::Receiver<()>>,
     prefix: Prefix,
     views: Vec<View>,
+    /// Each view's tokens, and what stands for them in the prefix cache.
+    image_symbols: Vec<(Range<usize>, u64)>,
+    role: Option<Role>,
     /// The image whose pixels it waits for.
     pixel_request: Option<(usize, oneshot::Receiver<Vec<RgbImage>>)>,
     /// The prompt and the reply (the first `committed` tokens), followed by any draft tokens.
@@ -80,21 +89,27 @@ impl Sequence {
     pub fn new(
         mut job: Box<Job>,
         client: Client,
-        Models { decoder, timings, tower, drafter }: Models,
+        Models { decoder, timings, tower, drafter, borrowing }: Models,
         cache: Cache,
     ) -> Self {
         let (tokens, views) = (job.prompt.tokens.clone(), View::all_of(&job));
         let costs = decoder.costs().with_kv_bits(job.kv_bits);
-        let mut prefix = Prefix::new(&job, &views);
+        let image_symbols = match &job.lent {
+            Some(lent) => lent.images.clone(),
+            None => views.iter().map(|view| (view.slots.clone(), view.key.symbol())).collect(),
+        };
+        let role = borrowing
+            .map(Role::Borrowing)
+            .or(job.lent.as_ref().map(|own| Role::lending(own.number)));
+        let mut prefix = Prefix::new(&job, &image_symbols);
         let state = prefix.take_over(&mut job).unwrap_or_else(|| {
             CacheableState(SequenceState::new(&costs, tokens.len(), &job.reservation))
         });
-        let mut estimate = RequestEstimate::new(
-            &job.prompt,
-            &job.sampling,
-            &costs,
-            tower.as_ref().map(|tower| tower.costs()),
-        );
+        let tower_costs = tower.as_ref().map(|tower| tower.costs());
+        let mut estimate = match &job.lent {
+            Some(lent) => RequestEstimate::of_later_stage(tokens.len(), lent, &costs),
+            None => RequestEstimate::new(&job.prompt, &job.sampling, &costs, tower_costs),
+        };
         let max_chunk;
         (estimate.inherited_capacity, max_chunk) = state.0.extent();
         let vocabulary_size = job.vocabulary_size.min(decoder.spec().vocabulary as usize);
@@ -104,7 +119,8 @@ impl Sequence {
         Self {
             sampler,
             timings,
-            speculator: Speculator::new(job.prompt_lookup, drafter, &mut job.reservation),
+            speculator: Speculator::new(job.prompt_lookup, drafter, &mut job.reservation)
+                .filter(|_| role.is_none()),
             committed: tokens.len(),
             stats: Stats::default(),
             outcome: None,
@@ -122,6 +138,8 @@ impl Sequence {
             costs,
             tower,
             views,
+            image_symbols,
+            role,
             tokens,
             cache,
             job,
@@ -153,6 +171,7 @@ impl Sequence {
             .next_checkpoint(self.computed())
             .map_or(usize::MAX, |position| position - self.computed())
             .min(self.pending())
+            .min(self.lenders_allow())
     }
 
     pub fn is_decoding(&self) -> bool {
@@ -170,12 +189,15 @@ impl Sequence {
     /// Whether it should be in the next step. A token in flight counts towards `max_tokens`.
     pub fn wants_step(&self) -> bool {
         let chosen = self.committed + usize::from(self.is_in_flight()) - self.prompt_tokens();
-        self.is_live() && self.is_computing() && chosen < self.job.max_tokens
+        self.is_live()
+            && self.is_computing()
+            && chosen < self.job.max_tokens
+            && self.lenders_allow() > 0
     }
 
     /// Whether it has ended, has no token in flight, and is not waiting for its receipt.
     pub fn can_close(&mut self) -> bool {
-        if self.is_live() || self.is_in_flight() {
+        if self.is_live() || self.is_in_flight() || self.is_held_open() {
             return false;
         }
         if !self.job.may_stop_early || self.client.is_cancelled() {
@@ -188,10 +210,10 @@ impl Sequence {
     /// `wanted`, or the nearest chunk size that does not split an image with bidirectional
     /// attention.
     pub fn round_chunk(&self, wanted: usize) -> usize {
-        let whole = self.views.iter().filter(|_| self.decoder.spec().keeps_images_whole());
+        let whole = self.image_symbols.iter().filter(|_| self.decoder.spec().keeps_images_whole());
         schedule::chunk_end(
             self.computed()..self.computed() + wanted,
-            whole.map(|view| view.slots.clone()),
+            whole.map(|(slots, _)| slots.clone()),
         ) - self.computed()
     }
 
@@ -279,6 +301,7 @@ impl Sequence {
 
     /// Frees its memory before it tells the client, so that the client's next request can have it.
     pub fn close(mut self) {
+        self.close_on_lenders();
         self.stats.decode_seconds =
             self.admitted.elapsed().as_secs_f64() - self.stats.prefill_seconds;
         let last = match self.outcome.take().unwrap_or(Ok(Finish::Stopped)) {

@@ -1,6 +1,7 @@
 //! Starts a sequence from the longest cached prefix.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::task::Poll;
 
 use perch_cache::{BLOCK_TOKENS, Chain, Hit, Kind, Piece, Query};
@@ -22,6 +23,8 @@ pub(super) struct Prefix {
     pub chain: Chain,
     phase: Phase,
     attempts: usize,
+    /// The most tokens to restore, if another stage of a split model has no more.
+    limit: usize,
     /// How many tokens of its KV cache came with a held state that it took over. `has_checkpoint`
     /// says whether that state's sliding-window and recurrent parts are at the same position.
     pub inherited: usize,
@@ -41,13 +44,14 @@ enum Phase {
 }
 
 impl Prefix {
-    pub fn new(job: &Job, views: &[View]) -> Self {
+    pub fn new(job: &Job, images: &[(Range<usize>, u64)]) -> Self {
         let mut symbols: Vec<u64> = job.prompt.tokens.iter().map(|&token| token.into()).collect();
-        views.iter().for_each(|view| symbols[view.slots.clone()].fill(view.key.symbol()));
+        images.iter().for_each(|(slots, symbol)| symbols[slots.clone()].fill(*symbol));
         Self {
             chain: Chain::new(prefix_key(job.model_key, job.kv_bits), symbols),
             phase: Phase::Unplanned,
             attempts: 0,
+            limit: job.lent.as_ref().map_or(usize::MAX, |lent| lent.limit),
             inherited: 0,
             has_checkpoint: false,
             restored: 0,
@@ -124,7 +128,8 @@ impl Sequence {
     /// `others`) is about to compute a longer one, it stays unplanned and tries again next round.
     pub fn plan(&mut self, others: &mut [&mut Sequence], older: usize) -> Result<()> {
         // The last token always runs, for its logits.
-        let (limit, needs_checkpoint) = (self.tokens.len() - 1, self.needs_checkpoints());
+        let (limit, needs_checkpoint) =
+            (self.prefix.limit.min(self.tokens.len() - 1), self.needs_checkpoints());
         let (chain, own) = (&self.prefix.chain, self.prefix.inherited.min(limit));
         let is_cached = self.cache.keeps(Kind::Block);
         let mut hit = match is_cached && self.prefix.attempts < MAX_ATTEMPTS {
@@ -136,7 +141,8 @@ impl Sequence {
         if continues {
             hit = Hit { start: own, tokens: own, pieces: Vec::new(), ..hit };
         }
-        let ahead = others[..older].iter().map(|other| {
+        // On a lender it is the borrower that has waited.
+        let ahead = others[..older].iter().filter(|_| !self.is_lent()).map(|other| {
             let shared =
                 other.prefix.chain.shared_with(chain).min(other.prompt_tokens()).min(limit);
             (other.computed(), if is_cached && other.is_live() { shared } else { 0 })
@@ -159,10 +165,13 @@ impl Sequence {
         let (prompt, kept) = (&self.job.prompt, self.checkpoints_kept());
         let branch_point =
             Some(hit.shared).filter(|&shared| shared >= hit.tokens + schedule::MIN_SHARED_TOKENS);
-        for position in
-            schedule::checkpoint_positions(&prompt.turn_ends, prompt.reply_start.min(limit), kept)
-                .into_iter()
-                .chain(branch_point)
+        for position in schedule::checkpoint_positions(
+            &prompt.turn_ends,
+            prompt.reply_start.min(self.tokens.len() - 1),
+            kept,
+        )
+        .into_iter()
+        .chain(branch_point)
         {
             self.checkpoint_at(position);
         }
@@ -180,6 +189,16 @@ impl Sequence {
             goal => Phase::Restoring { goal, restored: hit.start, pieces: pieces.collect() },
         };
         Ok(())
+    }
+
+    /// Gives up a restored prefix, and plans again for one of at most `limit` tokens.
+    pub fn rewind(&mut self, limit: usize) {
+        let (inherited, has_checkpoint) = (self.computed(), self.needs_checkpoints());
+        let prefix = &mut self.prefix;
+        (prefix.phase, prefix.limit, prefix.checkpointed) = (Phase::Unplanned, limit, 0);
+        (prefix.inherited, prefix.has_checkpoint) = (inherited, has_checkpoint);
+        (self.views, self.stats.cached_tokens) = (View::all_of(&self.job), 0);
+        self.set_lent_ready(false);
     }
 
     /// Whether the next cache entry to restore has been read.

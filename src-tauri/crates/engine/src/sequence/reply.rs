@@ -98,7 +98,7 @@ impl Sequence {
     /// Ends it because the engine is stopping.
     pub fn abandon(&mut self) {
         self.outcome.get_or_insert(Err(Error::Stopped));
-        (self.in_flight, self.job.may_stop_early) = (None, false);
+        (self.in_flight, self.role, self.job.may_stop_early) = (None, None, false);
     }
 
     pub fn fail(&mut self, error: Error) {

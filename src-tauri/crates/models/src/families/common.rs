@@ -98,6 +98,7 @@ pub(super) fn decoder(
         mtp_layers: Vec::new(),
         mtp_is_extra_layer: false,
         streams_experts: false,
+        stage: None,
     })
 }
 

@@ -11,6 +11,7 @@ use super::{Segment, TextCosts};
 use crate::layers::{Convolution, RESIDUAL_SCALE, Rotation};
 use crate::ops::{ArrayExt, array_1d};
 use crate::pacer::Pacer;
+use crate::work;
 
 /// On Metal, a step of this many tokens of one sequence goes to the device half a block at a time.
 const LONG_CHUNK: usize = 64;
@@ -23,6 +24,8 @@ pub(super) struct Batch<'s, 'a> {
     pub rotations: Rc<[Rotation]>,
     pub costs: &'s TextCosts,
     pub pacer: Pacer,
+    /// The device had no work when the batch began.
+    pub was_idle: bool,
 }
 
 impl<'s, 'a> Batch<'s, 'a> {
@@ -37,9 +40,9 @@ impl<'s, 'a> Batch<'s, 'a> {
             sequences.push(Running::new(costs, segment, rows));
             rows += tokens;
         }
-        let pacer = Pacer::new(costs.device);
+        let (pacer, was_idle) = (Pacer::new(costs.device), !work::is_running());
         let mut batch =
-            Self { sequences, skipped: Vec::new(), rotations: Rc::new([]), costs, pacer };
+            Self { sequences, skipped: Vec::new(), rotations: Rc::new([]), costs, pacer, was_idle };
         batch.select(|segment| 0..segment.tokens.len());
         batch
     }

@@ -16,7 +16,6 @@ use crate::backend::fused;
 use crate::layers::{Convolution, Matrix, RESIDUAL_SCALE, RmsStyle, StreamedExperts};
 use crate::ops::{ArrayExt, array_1d};
 use crate::weights::{Manifest, Scope};
-use crate::work;
 
 /// Where transformers, old and new, and the MLX converters put a language model.
 const ROOTS: [&str; 7] = [
@@ -34,11 +33,26 @@ const HEAD_ROOTS: [&str; 2] = ["", "language_model"];
 pub struct Decoder {
     costs: TextCosts,
     dtype: Dtype,
+    /// Those of its own layers.
+    blocks: Vec<Block>,
+    /// Of a split model, only the first stage has them.
+    ends: Option<Ends>,
+}
+
+/// What comes before the first block and after the last.
+#[derive(Debug)]
+pub(super) struct Ends {
     embedding: Matrix,
     per_layer: Option<PerLayerInputs>,
-    blocks: Vec<Block>,
-    final_norm: FinalNorm,
+    pub final_norm: FinalNorm,
     head: Matrix,
+}
+
+/// What goes from block to block, with a row for each token.
+pub(super) struct Activations {
+    pub x: Array,
+    /// The per-layer inputs of all the layers, side by side.
+    pub per_layer: Option<Array>,
 }
 
 /// The language model's place in the checkpoint, and how its norms are stored there.
@@ -69,27 +83,39 @@ pub(super) fn has_centred_norms(root: &Scope, spec: &DecoderSpec) -> Declared<bo
     Ok(total / (spec.layers.len() as f32) < 0.65)
 }
 
-impl Decoder {
-    pub(crate) fn declare(manifest: &Manifest, spec: &Arc<DecoderSpec>) -> Declared<Self> {
-        let (root, norms) = locate(manifest, spec)?;
+impl Ends {
+    fn declare(root: &Scope, spec: &DecoderSpec, norms: RmsStyle) -> Declared<Self> {
         let table_shape = [spec.vocabulary, spec.hidden];
         let embedding = Matrix::declare(&root.at("embed_tokens"), &table_shape)?;
-        let head = manifest.root(&HEAD_ROOTS, "lm_head").at("lm_head");
+        let head = root.manifest().root(&HEAD_ROOTS, "lm_head").at("lm_head");
         let tied = spec.tied || spec.tied_if_headless && !head.has("weight");
         Ok(Self {
-            blocks: (0..spec.layers.len())
-                .map(|index| Block::declare(&root.at("layers").at(index), index, spec, norms))
-                .collect::<Declared<_>>()?,
             per_layer: spec
                 .per_layer_inputs
-                .map(|inputs| PerLayerInputs::declare(&root, inputs, spec, norms))
+                .map(|inputs| PerLayerInputs::declare(root, inputs, spec, norms))
                 .transpose()?,
-            final_norm: FinalNorm::declare(&root, spec, norms)?,
+            final_norm: FinalNorm::declare(root, spec, norms)?,
             head: if tied { embedding.clone() } else { Matrix::declare(&head, &table_shape)? },
             embedding,
+        })
+    }
+}
+
+impl Decoder {
+    pub(crate) fn declare(manifest: &Manifest, spec: &Arc<DecoderSpec>) -> Declared<Self> {
+        let ((root, norms), layers) = (locate(manifest, spec)?, spec.own_layers());
+        Ok(Self {
+            ends: (layers.start == 0).then(|| Ends::declare(&root, spec, norms)).transpose()?,
+            blocks: layers
+                .map(|index| Block::declare(&root.at("layers").at(index), index, spec, norms))
+                .collect::<Declared<_>>()?,
             costs: TextCosts::new(spec.clone(), manifest.device()),
             dtype: manifest.dtype,
         })
+    }
+
+    pub(super) fn ends(&self) -> Result<&Ends> {
+        self.ends.as_ref().ok_or_else(|| Exception::custom("a later stage has no embeddings"))
     }
 
     pub fn spec(&self) -> &DecoderSpec {
@@ -100,7 +126,7 @@ impl Decoder {
         &self.costs
     }
 
-    pub(crate) fn dtype(&self) -> Dtype {
+    pub fn dtype(&self) -> Dtype {
         self.dtype
     }
 
@@ -145,7 +171,7 @@ impl Decoder {
     }
 
     pub(super) fn logits(&self, states: &Array) -> Result<Array> {
-        let logits = self.head.apply(states, None)?;
+        let logits = self.ends()?.head.apply(states, None)?;
         let Some(cap) = self.spec().logit_softcap else { return Ok(logits) };
         fused(cap.to_bits(), [&logits], |cap, [logits]| {
             let cap = f32::from_bits(cap);
@@ -154,7 +180,7 @@ impl Decoder {
     }
 
     pub(super) fn embed(&self, ids: &Array) -> Result<Array> {
-        let rows = self.embedding.rows(ids)?;
+        let rows = self.ends()?.embedding.rows(ids)?;
         let residual_scale =
             if self.spec().scales_residual(self.dtype) { RESIDUAL_SCALE } else { 1.0 };
         let scale = self.spec().embedding_scale.unwrap_or(1.0) * residual_scale;
@@ -168,20 +194,41 @@ impl Decoder {
         sampled: Option<&Array>,
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<Option<Output>> {
-        let (spec, ids) = (self.spec(), self.lookup_ids(segments, sampled)?);
-        let skips = spec.skips_unwanted_outputs()
-            && segments.iter().any(|segment| segment.wanted().start > 0);
-        let (last_stateful, second_half) = (spec.last_stateful_layer(), spec.second_half());
-        let was_idle = !work::is_running();
+        if self.spec().stage.is_some() {
+            return Err(Exception::custom("a stage of a split model cannot run by itself"));
+        }
+        let ids = self.lookup_ids(segments, sampled)?;
         let mut batch = Batch::new(segments, &self.costs);
+        let input = self.embed_batch(&ids, &mut batch)?;
+        let Some(output) = self.run_blocks(input, &mut batch, is_cancelled)? else {
+            return Ok(None);
+        };
+        self.ends()?.final_norm.finish(&output.x, batch).map(Some)
+    }
+
+    pub(super) fn embed_batch(&self, ids: &Array, batch: &mut Batch) -> Result<Activations> {
         batch.begin(TextCosts::embedding_bytes)?;
-        let mut x = expand_streams(batch.insert_features(self.embed(&ids)?, 0)?, spec)?;
-        let mut per_layer =
-            self.per_layer.as_ref().map(|inputs| inputs.apply(&ids, &x)).transpose()?;
+        let x = expand_streams(batch.insert_features(self.embed(ids)?, 0)?, self.spec())?;
+        let inputs = self.ends()?.per_layer.as_ref();
+        let per_layer = inputs.map(|inputs| inputs.apply(ids, &x)).transpose()?;
         batch.pacer.add_results(per_layer.iter().chain([&x]));
-        for (index, block) in self.blocks.iter().enumerate() {
+        Ok(Activations { x, per_layer })
+    }
+
+    /// Returns `None` if it is cancelled.
+    pub(super) fn run_blocks(
+        &self,
+        Activations { mut x, mut per_layer }: Activations,
+        batch: &mut Batch,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Activations>> {
+        let (spec, layers) = (self.spec(), self.spec().own_layers());
+        let skips = spec.skips_unwanted_outputs()
+            && batch.sequences.iter().any(|own| own.segment.wanted().start > 0);
+        let (last_stateful, second_half) = (spec.last_stateful_layer(), spec.second_half());
+        for (index, block) in layers.clone().zip(&self.blocks) {
             // Start an idle device early. Building a block's graph takes less time than running it.
-            if was_idle && index.is_power_of_two()
+            if batch.was_idle && (index - layers.start).is_power_of_two()
                 || self.costs.device.is_metal() && index == second_half
             {
                 batch.pacer.submit()?;
@@ -191,7 +238,7 @@ impl Decoder {
             }
             if index == last_stateful && skips {
                 let earlier = batch.select(|segment| 0..segment.wanted().start);
-                block.store(&pick_rows(&x, &earlier)?, &mut batch)?;
+                block.store(&pick_rows(&x, &earlier)?, batch)?;
                 let wanted = batch.select(|segment| segment.wanted());
                 if wanted.is_empty() {
                     break;
@@ -199,10 +246,10 @@ impl Decoder {
                 x = pick_rows(&x, &wanted)?;
                 per_layer = per_layer.map(|inputs| pick_rows(&inputs, &wanted)).transpose()?;
             }
-            x = block.apply(&x, per_layer.as_ref(), &mut batch)?;
+            x = block.apply(&x, per_layer.as_ref(), batch)?;
             x = batch.insert_features(x, index + 1)?;
         }
-        self.final_norm.finish(&x, batch).map(Some)
+        Ok(Some(Activations { x, per_layer }))
     }
 
     /// MLX does not check indices, so a token beyond the table must be stopped here.

@@ -100,6 +100,13 @@ pub(crate) struct Slots {
 }
 
 impl Layout {
+    /// Whether the state at an earlier token is a part of the state at a later one.
+    pub fn can_be_sliced(&self) -> bool {
+        self.conv_states.is_empty()
+            && self.recurrent_states.is_empty()
+            && self.kv_caches.iter().all(|kv_cache| kv_cache.window.is_none())
+    }
+
     pub fn end(&self) -> Slots {
         Slots {
             kv_cache: self.kv_caches.len(),

@@ -16,6 +16,7 @@ mod restore;
 mod running;
 mod segment;
 mod spec;
+mod stage;
 mod state;
 
 pub(crate) use assistant::{Assistant, AssistantSpec};
@@ -27,7 +28,7 @@ pub(crate) use feed_forward::{FeedForwardSpec, ParallelSpec, RoutedSpec};
 pub use layout::KvBits;
 pub(crate) use mixers::{ConvolutionSpec, DeltaNetSpec, MambaSpec, MixerSpec, SelfAttention};
 pub(crate) use mtp_head::MtpHead;
-pub use segment::{ImageRows, Output, Segment};
+pub use segment::{ImageRows, Output, Placement, Segment};
 pub use spec::DecoderSpec;
 pub(crate) use spec::{NormOffset, PerLayerSpec};
 pub use state::{Savepoint, SequenceState};

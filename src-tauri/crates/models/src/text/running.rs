@@ -84,7 +84,8 @@ impl<'s, 'a> Running<'s, 'a> {
         pacer: &mut Pacer,
     ) -> Result<Array> {
         let visible = kv.tokens() as usize;
-        let bidirectional = spec.bidirectional_images && !self.segment.images.is_empty();
+        let bidirectional =
+            spec.bidirectional_images && self.segment.image_spans().next().is_some();
         let sliding = spec.window.filter(|&window| visible > window);
         if self.span.len() == 1 {
             return spec.heads.attend_to(queries, kv, Mask::None, pacer);

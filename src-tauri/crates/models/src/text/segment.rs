@@ -17,6 +17,8 @@ pub struct Segment<'a> {
     /// Its one token is still on the device, at this index of the step's `sampled` tokens.
     pub sampled: Option<usize>,
     pub images: Vec<ImageRows<'a>>,
+    /// In a later stage of a split model, which sees no images: where the first stage placed the tokens.
+    pub placement: Option<&'a Placement>,
     /// How many of its last tokens want logits.
     pub outputs: usize,
     /// An MTP head needs the hidden states of all its tokens.
@@ -27,6 +29,15 @@ pub struct Segment<'a> {
     pub target: Option<&'a SequenceState>,
     /// Covers the state and this step.
     pub reservation: &'a Reservation,
+}
+
+/// What a segment's images mean to the layers that do not take their features.
+#[derive(Debug, Clone)]
+pub struct Placement {
+    /// Each token's rope position, as `[time, row, column]`.
+    pub positions: Vec<[u32; 3]>,
+    /// The tokens of each view, within the segment.
+    pub image_spans: Vec<Range<usize>>,
 }
 
 impl<'a> Segment<'a> {
@@ -43,6 +54,7 @@ impl<'a> Segment<'a> {
             earlier,
             tokens,
             images: Vec::new(),
+            placement: None,
             sampled: None,
             outputs: 0,
             wants_hidden: false,
@@ -56,6 +68,9 @@ impl<'a> Segment<'a> {
     /// (M-RoPE), an image's rows and columns count from its start, and text resumes after its
     /// longer side.
     pub(super) fn positions(&self, has_axes: bool) -> (Vec<[u32; 3]>, usize) {
+        if let Some(placement) = self.placement {
+            return (placement.positions.clone(), self.state.position + self.tokens.len());
+        }
         if let Some(target) = self.target {
             // Every draft token stands just after the target's cached tokens.
             let count = self.tokens.len();
@@ -83,6 +98,12 @@ impl<'a> Segment<'a> {
         (positions, next as usize)
     }
 
+    pub(super) fn image_spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let given =
+            self.placement.iter().flat_map(|placement| placement.image_spans.iter().cloned());
+        self.images.iter().map(ImageRows::span).chain(given)
+    }
+
     /// The tokens that have to go through every layer. Earlier ones only add to the state.
     pub(super) fn wanted(&self) -> Range<usize> {
         let length = self.tokens.len();
@@ -100,11 +121,8 @@ impl<'a> Segment<'a> {
         let key_after = |token: usize| visible + token.min(queries.end) - queries.end;
         let mut allowed = vec![false; queries.len() * visible];
         for (query, row) in queries.clone().zip(allowed.chunks_mut(visible)) {
-            let image = self
-                .images
-                .iter()
-                .map(ImageRows::span)
-                .find(|span| spec.bidirectional_images && span.contains(&query));
+            let image =
+                self.image_spans().find(|span| spec.bidirectional_images && span.contains(&query));
             let reach = |window: usize| match &image {
                 Some(span) if spec.images_exceed_window => window.max(query + 1 - span.start),
                 _ => window,

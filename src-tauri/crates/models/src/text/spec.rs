@@ -1,5 +1,7 @@
 //! A language model as plain numbers. Families fill this in from their configs.
 
+use std::ops::Range;
+
 use mlx_rs::Dtype;
 
 use super::layout::Layout;
@@ -45,6 +47,8 @@ pub struct DecoderSpec {
     pub(crate) mtp_is_extra_layer: bool,
     /// The experts stay on disk, and are read as they are chosen.
     pub(crate) streams_experts: bool,
+    /// The layers that this Mac runs, if the model is split over several.
+    pub(crate) stage: Option<Range<usize>>,
 }
 
 /// Whether the checkpoint stores each RMS norm's weight minus one.
@@ -82,6 +86,17 @@ impl DecoderSpec {
         self.layers.len()
     }
 
+    pub(crate) fn own_layers(&self) -> Range<usize> {
+        self.stage.clone().unwrap_or(0..self.layers.len())
+    }
+
+    /// Whether a stage may begin at this layer. Layers that share a KV cache stay together, and so do
+    /// those that run only for tokens that need an output.
+    pub(crate) fn can_cut_before(&self, layer: usize) -> bool {
+        (1..=self.last_stateful_layer()).contains(&layer)
+            && self.layers[layer..].iter().filter_map(LayerSpec::kv_source).all(|own| own >= layer)
+    }
+
     pub fn has_experts(&self) -> bool {
         self.layers.iter().any(|layer| {
             matches!(layer.feed_forward, FeedForwardSpec::Routed(_) | FeedForwardSpec::Parallel(_))
@@ -117,10 +132,14 @@ impl DecoderSpec {
             as u32
     }
 
-    /// The state that the first `layers` keep.
+    /// The state that this Mac keeps for the first `layers`.
     pub(crate) fn layout_of(&self, layers: usize) -> Layout {
+        self.layout_in(self.own_layers().start..layers)
+    }
+
+    pub(crate) fn layout_in(&self, layers: Range<usize>) -> Layout {
         let mut layout = Layout::default();
-        for layer in &self.layers[..layers] {
+        for layer in &self.layers[layers] {
             if let Some(mixer) = layer.mixer.kind() {
                 mixer.add_state(&mut layout, self);
             }

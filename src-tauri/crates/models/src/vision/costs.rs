@@ -28,6 +28,11 @@ impl TowerCosts {
         view.area() / u64::from(self.spec.token_side()).pow(2)
     }
 
+    /// How many of the language model's first layers have features added after them.
+    pub(crate) fn deepstack_layers(&self) -> usize {
+        self.spec.output_depths as usize - 1
+    }
+
     pub fn bytes_per_token(&self) -> u64 {
         self.spec.output as u64
             * self.spec.output_depths as u64

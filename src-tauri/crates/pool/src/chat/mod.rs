@@ -10,9 +10,8 @@ mod text;
 
 use std::time::Instant;
 
-use perch_cache::{Claim, Key};
-use perch_engine::{Job, RequestEstimate, Stats, prefix_key};
-use perch_models::{Costs, KvBits};
+use perch_engine::{Job, RequestEstimate, Stats};
+use perch_models::KvBits;
 use perch_prompt::Constraint;
 use perch_residency::Component;
 
@@ -27,7 +26,6 @@ use self::pixels::PixelSource;
 use self::prepare::Prepared;
 use self::reply::ReplyTask;
 use self::text::ReplyText;
-use crate::guard::Purpose;
 use crate::{Code, Pool, Result, checks};
 
 impl Pool {
@@ -87,7 +85,8 @@ impl Pool {
         if !prompt.images.is_empty() {
             checks::sees(&model, &settings)?;
         }
-        let Costs::Decoder(costs) = &blueprint.costs else {
+        let parts = self.parts(&model, &settings).await?;
+        let Some(costs) = parts.text_costs() else {
             return Err(Code::InvalidRequest.because(format!("{} does not write text.", model.id)));
         };
         let tower_costs = blueprint.tower.as_ref().ok().map(|tower| &tower.1);
@@ -97,38 +96,10 @@ impl Pool {
         let estimate = RequestEstimate::new(&prompt, &sampling, costs, tower_costs);
         let pixel_bytes = PixelSource::estimate(&prompt.images);
         let grammar_bytes = constraint.as_ref().map_or(0, Constraint::retained_bytes);
-        let parts = self.parts(&model, &settings).await?;
-        let ask = |credit| {
-            let estimate = Box::new(estimate.clone());
-            let purpose = Purpose::Chat {
-                estimate,
-                host_bytes: pixel_bytes + grammar_bytes,
-                has_images: pixel_bytes > 0,
-                credit,
-            };
-            self.guard.ask(&ticket, parts.clone(), purpose)
-        };
-
-        // A cached state that the prompt continues is taken over, and stands in for most of the
-        // reservation. It stays in the cache while the request waits, so it may be gone by then.
-        let claim = |key: Key| self.guard.cache.claim(prefix_key(key, kv_bits), &prompt.tokens);
-        let credit = |claim: &Option<Claim>| {
-            claim.as_ref().map_or(0, |own| estimate.saved_by_takeover(own.bytes()))
-        };
-        let admission = ask(credit(&model.known_cache_key().and_then(claim)));
-        drop(tokenizer);
-        let mut hold = admission.await?;
-        let model_key = model.cache_key();
-        let needed = |claim: &_| estimate.admission() + pixel_bytes + grammar_bytes - credit(claim);
-        let mut claimed = claim(model_key);
-        if hold.reservation.resize(needed(&claimed)).is_err() {
-            drop(claimed);
-            let admission = ask(0);
-            drop(hold);
-            hold = admission.await?;
-            claimed = claim(model_key);
-            hold.reservation.shrink_to(needed(&claimed));
-        }
+        let host = (pixel_bytes + grammar_bytes, pixel_bytes > 0);
+        let (mut hold, model_key, claim) = self
+            .admit_sequence(&ticket, &parts, &estimate, &prompt.tokens, host, Some(tokenizer))
+            .await?;
         let mut reservation = hold.reservation.split_off(hold.reservation.bytes() - grammar_bytes);
         let queue_seconds = arrived.elapsed().as_secs_f64();
         let (pixels, image_keys) = PixelSource::prepare(
@@ -167,7 +138,7 @@ impl Pool {
             kv_bits,
             prompt,
             image_keys,
-            claim: claimed,
+            claim,
             reservation,
             sampling,
             constraint,
@@ -175,6 +146,7 @@ impl Pool {
             end_tokens: if ignores_end { Vec::new() } else { prompter.end_tokens().to_vec() },
             may_stop_early: text.may_stop,
             vocabulary_size: vocabulary.size(),
+            lent: None,
         });
         Ok(ReplyTask {
             pool: self.clone(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use perch_catalog::{Fault, Model};
 use perch_checkpoint::sentence;
-use perch_engine::{Error as EngineError, Source};
+use perch_engine::{Error as EngineError, Source, Weights};
 use perch_ledger::{Bytes, Reservation};
 use perch_models::Costs;
 use perch_prompt::{Prompter, SpeechTokenizer};
@@ -14,10 +14,11 @@ use perch_residency::{Cause, Component, Event, Part};
 use perch_settings::ModelSettings;
 use tokio::task::JoinHandle;
 
-use super::parts::{Contents, Parts};
+use super::parts::{Contents, Parts, Placement};
 use super::{Core, Guard};
 use crate::error::{Failure, Result, blocking};
 use crate::notifier::Topic;
+use crate::sharing::Split;
 
 pub(super) struct Slot {
     /// Once it is loaded.
@@ -26,6 +27,7 @@ pub(super) struct Slot {
     /// The bits of a share from 0 to 1.
     progress: Arc<AtomicU32>,
     task: JoinHandle<()>,
+    _split: Option<Arc<Split>>,
 }
 
 impl Core {
@@ -40,7 +42,12 @@ impl Core {
 
 impl Guard {
     pub fn parts(&self, model: &Arc<Model>, settings: &ModelSettings) -> Parts {
-        Parts::all(model, settings, self.engine.restarts())
+        Parts::all(model, settings, self.engine.restarts(), self.split_of(model, settings))
+    }
+
+    /// Those that it has if it is not split.
+    pub fn whole_parts(&self, model: &Arc<Model>, settings: &ModelSettings) -> Parts {
+        Parts::all(model, settings, self.engine.restarts(), None)
     }
 
     /// `reservation` covers the peak of the load.
@@ -51,7 +58,7 @@ impl Guard {
         part: Part,
         reservation: Reservation,
     ) {
-        let Some(Parts { model: Some(model), sources }) =
+        let Some(Parts { model: Some(model), sources, placement }) =
             core.waiters.get(&ask).map(|own| &own.parts)
         else {
             return;
@@ -59,10 +66,21 @@ impl Guard {
         let source = sources.iter().find(|own| own.0 == part).and_then(|own| own.1.clone());
         let (guard, model, progress) = (self.clone(), model.clone(), Arc::<AtomicU32>::default());
         let (own_model, own_progress) = (model.clone(), progress.clone());
+        let split = match placement {
+            Placement::First(split) if part.component == Component::Text => Some(split.clone()),
+            _ => None,
+        };
+        let own_split = split.clone();
         let task = self.runtime.spawn(async move {
             let outcome = match source {
                 Some(source) => {
-                    guard.load_weights(&own_model, part, source, reservation, own_progress).await
+                    let weights =
+                        guard.load_weights(&own_model, part, source, reservation, own_progress);
+                    let loaded = match &own_split {
+                        Some(split) => guard.load_split(split, weights).await,
+                        None => weights.await,
+                    };
+                    loaded.map(Contents::Weights)
                 }
                 None => open_tokenizer(own_model, reservation).await,
             };
@@ -71,7 +89,7 @@ impl Guard {
         core.session
             .left_off
             .retain(|key, _| *key != model.key || part.component != Component::Text);
-        core.slots.insert(part, Slot { contents: None, model, progress, task });
+        core.slots.insert(part, Slot { contents: None, model, progress, task, _split: split });
     }
 
     async fn load_weights(
@@ -81,7 +99,7 @@ impl Guard {
         source: Source,
         reservation: Reservation,
         progress: Arc<AtomicU32>,
-    ) -> Result<Contents> {
+    ) -> Result<Weights> {
         let (notifier, started, hashed) = (self.notifier.clone(), Instant::now(), model.clone());
         let report = move |share: f32| {
             progress.store(share.to_bits(), Ordering::Relaxed);
@@ -101,7 +119,7 @@ impl Guard {
             Err(error) => tracing::warn!("{id} ({component:?}) did not load: {error}"),
         }
         // Only a fault in the files is remembered.
-        loaded.map(Contents::Weights).map_err(|error| {
+        loaded.map_err(|error| {
             let EngineError::Files(cause) = error else { return error.into() };
             let reason = sentence(cause);
             match component {

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use perch_cache::{Budgets, Cache};
 use perch_catalog::Catalog;
-use perch_engine::{Engine, EngineOptions, MlxMemory};
+use perch_engine::{Engine, MlxMemory};
 use perch_ledger::{Bytes, GIB, Ledger, Reservation};
 use perch_residency::{
     Action, Cause, Config, Event, Limits, ModelConfig, Part, Reading, State, step,
@@ -33,8 +33,10 @@ pub use ticket::{Hold, Ticket};
 
 use self::loading::Slot;
 use self::parts::Contents;
+use crate::PoolOptions;
 use crate::error::{Failure, Result};
 use crate::notifier::Notifier;
+use crate::sharing::Sharing;
 
 /// For what the process takes between two readings and nothing estimates: stacks, code as it is
 /// paged in, connections.
@@ -49,6 +51,7 @@ pub(crate) struct Guard {
     pub history: history::History,
     /// From the command line. They beat the stored settings.
     pub flags: ResourceSettings,
+    pub sharing: Sharing,
     ledger: Ledger,
     pub runtime: tokio::runtime::Handle,
     started: Instant,
@@ -85,9 +88,9 @@ impl Guard {
         catalog: Catalog,
         settings: Arc<Store<Settings>>,
         notifier: Arc<Notifier>,
-        flags: ResourceSettings,
-        mut engine: EngineOptions,
+        options: &PoolOptions,
     ) -> io::Result<Arc<Self>> {
+        let (flags, mut engine) = (options.resources, options.engine.clone());
         let (mut probe, ledger) = (system::Probe::new()?, Ledger::unlimited());
         engine.working_set = probe.read().working_set;
         let budgets = budgets(flags.over(settings.get().resources).cache, 0);
@@ -120,6 +123,7 @@ impl Guard {
             notifier,
             cache,
             flags,
+            sharing: Sharing::new(options.peers.clone()),
             ledger,
         });
         handle.get_or_init(|| Arc::downgrade(&guard));
@@ -183,6 +187,10 @@ impl Guard {
         }
         let (settings, resources) = (self.settings.get(), self.resources());
         let configure = |key: &str| {
+            if let Some((_, parts)) = self.sharing.loans.lock().get(key) {
+                let config = ModelConfig { parts: parts.clone(), is_pinned: true, ttl: None };
+                return Some((key.to_owned(), config));
+            }
             let (model, own) = (self.catalog.by_key(key)?, settings.model(key));
             let config = ModelConfig {
                 parts: self.parts(&model, &own).list(),

@@ -6,6 +6,7 @@ use perch_residency::{Component, DEADLINE, MAX_WAITING, Need, Part, Refusal, Sho
 
 use super::{Guard, Waiter};
 use crate::error::{Code, Failure};
+use crate::sharing::is_loan;
 
 /// The process's own footprint moves by a few megabytes from one request to the next. An advised
 /// length leaves this much free, so that it still fits when it is tried.
@@ -157,10 +158,10 @@ impl Guard {
             };
             (Code::InsufficientMemory, what, Part::peak_of(missing), *most, advice.to_owned())
         };
-        for (pinned, bytes) in
-            state.pinned().into_iter().map(|(key, bytes)| (self.id_of(key), Bytes(bytes)))
-        {
+        for (key, bytes) in state.pinned() {
+            let (pinned, bytes) = (self.id_of(key), Bytes(bytes));
             advice += &match pinned == id {
+                _ if is_loan(key) => format!(" {bytes} is lent to another Mac."),
                 true => format!(" {id} is pinned, and holds {bytes}."),
                 false => format!(" Unpinning {pinned} would free {bytes}."),
             };

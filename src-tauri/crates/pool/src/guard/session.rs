@@ -7,6 +7,7 @@ use perch_settings::{Home, LastSession, SessionFile};
 
 use super::{Core, Guard};
 use crate::notifier::{Notifier, Topic};
+use crate::sharing::is_loan;
 
 const SAVING: Topic = Topic::Feature("last session");
 
@@ -24,7 +25,11 @@ impl Session {
     pub(super) fn save(&mut self, state: &State, notifier: &Notifier) {
         let Some(file) = &mut self.file else { return };
         let models = |keep: fn(&State, &str) -> bool| {
-            state.models_in_play().into_iter().filter(move |key| keep(state, key)).map(String::from)
+            state
+                .models_in_play()
+                .into_iter()
+                .filter(move |key| !is_loan(key) && keep(state, key))
+                .map(String::from)
         };
         let on = models(State::is_on).chain(self.wanted_back.keys().cloned()).collect();
         let session = LastSession { on, busy: models(State::is_busy).collect() };
@@ -75,7 +80,7 @@ impl Guard {
         last.on.difference(&last.busy).for_each(|key| self.want_back(core, key));
     }
 
-    pub(super) fn want_back(&self, core: &mut Core, key: &str) {
+    pub fn want_back(&self, core: &mut Core, key: &str) {
         core.session.wanted_back.insert(key.to_owned(), false);
         core.session.save(&core.state, &self.notifier);
         if let Some(model) = self.catalog.missing(key) {
@@ -84,6 +89,9 @@ impl Guard {
     }
 
     pub fn id_of(&self, key: &str) -> String {
+        if is_loan(key) {
+            return "the layers that are lent to another Mac".into();
+        }
         self.catalog.by_key(key).map_or(key.to_owned(), |model| model.id.clone())
     }
 }

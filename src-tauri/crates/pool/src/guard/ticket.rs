@@ -118,7 +118,7 @@ impl Guard {
         let ask = Ask {
             id,
             ticket: ticket.number,
-            model: parts.model.as_ref().map(|model| model.key.clone()).unwrap_or_default(),
+            model: parts.key().to_owned(),
             need: purpose.need(),
             parts: parts.list(),
             spares_models,

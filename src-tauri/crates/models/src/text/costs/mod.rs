@@ -12,11 +12,14 @@ use crate::layers::StreamsSpec;
 
 /// Below this many tokens, a prefill on the CPU mostly waits for the weights to be read.
 const MIN_CPU_CHUNK: usize = 4;
+/// A stage's input and its output, each as an array and as bytes on the network.
+const STAGE_COPIES: u64 = 4;
 
 #[derive(Debug, Clone)]
 pub struct TextCosts {
     spec: Arc<DecoderSpec>,
     layout: Arc<Layout>,
+    needs_checkpoints: bool,
     kv_bits: Option<KvBits>,
     pub(crate) device: Device,
 }
@@ -26,7 +29,9 @@ impl TextCosts {
     pub const MAX_CHUNK: usize = 2048;
 
     pub(crate) fn new(spec: Arc<DecoderSpec>, device: Device) -> Self {
-        Self { layout: Arc::new(spec.layout_of(spec.layers.len())), spec, kv_bits: None, device }
+        let layout = Arc::new(spec.layout_of(spec.own_layers().end));
+        let needs_checkpoints = !spec.layout_in(0..spec.layers.len()).can_be_sliced();
+        Self { layout, needs_checkpoints, spec, kv_bits: None, device }
     }
 
     /// The estimates for sequences whose KV cache is quantized to this width.
@@ -99,7 +104,8 @@ impl TextCosts {
                 .map(|layer| layer.shape(tokens, past, None))
                 .map_or(0, |shape| shape.queries * shape.keys)
         };
-        let per_token = self.streams_width() + self.per_layer_width();
+        let copies = if self.spec.stage.is_some() { STAGE_COPIES } else { 1 };
+        let per_token = copies * self.activation_width();
         // On Metal any step can be rolled back, so the recurrent state before it stays alive.
         let savepoint = if self.device.is_metal() { self.recurrent_bytes() } else { 0 };
         pieces * if self.device.upcasts_matmuls { 3 } else { 1 }
@@ -107,6 +113,11 @@ impl TextCosts {
             + mask(true)
             + mask(false)
             + tokens as u64 * per_token * self.device.element
+    }
+
+    /// What a token carries from one block to the next.
+    pub(super) fn activation_width(&self) -> u64 {
+        self.streams_width() + self.per_layer_width()
     }
 
     fn per_layer_width(&self) -> u64 {
@@ -117,7 +128,7 @@ impl TextCosts {
 
     /// The temporaries before the first block.
     pub(crate) fn embedding_bytes(&self, tokens: usize) -> u64 {
-        2 * tokens as u64 * (self.streams_width() + self.per_layer_width()) * self.device.element
+        2 * tokens as u64 * self.activation_width() * self.device.element
     }
 
     /// The size of the hidden states that an MTP head takes for `tokens`.

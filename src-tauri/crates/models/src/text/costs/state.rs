@@ -5,10 +5,9 @@ use crate::text::layout::KvCacheSpec;
 
 impl TextCosts {
     /// Whether the model has sliding-window, convolution or recurrent state, which cannot be
-    /// sliced.
+    /// sliced. It is the same for all its stages, so that they can resume at the same tokens.
     pub fn needs_checkpoints(&self) -> bool {
-        self.recurrent_bytes() > 0
-            || self.layout.kv_caches.iter().any(|kv_cache| kv_cache.window.is_some())
+        self.needs_checkpoints
     }
 
     pub(super) fn recurrent_bytes(&self) -> u64 {
