@@ -69,6 +69,21 @@ def test_half_precision_answers_are_those_of_the_loaded_model(serve):
         assert distance(streamed, loaded) == 0, name
 
 
+def test_with_every_expert_cached_a_step_on_metal_is_that_of_the_loaded_model(serve):
+    def work():
+        steps = server.chat("qwen3_5_moe", max_tokens=12, **endless("qwen3_5_moe"))["stats"][
+            "steps"
+        ]
+        return [(step["operations"], step["waits"]) for step in steps]
+
+    server = serve("--no-cache", env=AS_A_MAC | {"PERCH_COUNT_OPERATIONS": "1"})
+    work()
+    loaded = work()
+    server.patch("qwen3_5_moe", stream_experts=True).raise_for_status()
+    work()
+    assert work() == loaded
+
+
 def test_an_mtp_head_drafts_for_a_streamed_model(streaming):
     name = mixtures(MTP)[0]
     server = streaming(MTP, [name], "--draft-depth", "2", budget=0)
@@ -174,4 +189,6 @@ def test_the_setting_reloads_a_mixture_and_is_refused_for_other_models(serve):
     assert "experts" not in server.chat("qwen3_moe")["stats"]
     message = refusal(server.patch("llama", stream_experts=True), 400, "invalid_request")
     assert "not a mixture of experts" in message
-    assert "profile" in refusal(server.patch("qwen3_moe:a", stream_experts=True), 400, "invalid_request")
+    assert "profile" in refusal(
+        server.patch("qwen3_moe:a", stream_experts=True), 400, "invalid_request"
+    )

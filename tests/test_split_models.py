@@ -155,6 +155,7 @@ def test_stages_with_different_caches_resume_from_the_shortest(split, lend, name
     expected = server.chat(name, chat)
     for forgetful in [server, *lenders]:
         assert cached(server.chat(name, chat)) > 300
+        wait_for(lambda own=forgetful: own.status()["running"] == 0)
         forgetful.http.delete("/v1/cache").raise_for_status()
         again = server.chat(name, chat)
         assert_equal(again, expected)
@@ -191,7 +192,7 @@ def test_a_split_model_says_that_it_runs_without_its_drafter(split):
 
 def test_a_lender_guards_its_own_memory(serve, lend, models):
     inflate("llama", models, 18, "large")
-    limit = 210 * MB + EXTRA_ROOM
+    limit = 240 * MB + EXTRA_ROOM
     lender = lend("--memory-limit", str(limit), models=models)
     server = serve(*borrowing(lender.url), models=models)
     server.patch("large", use_peers=True)

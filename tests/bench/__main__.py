@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import (
     agent,
     attachments,
+    large_models,
     mac,
     overhead,
     race,
@@ -32,6 +33,8 @@ BENCHMARKS = {
     "agent": agent.measure,
     "documents": attachments.documents,
     "speech": attachments.speech,
+    "experts": large_models.experts,
+    "split": large_models.split,
     "window": window.measure,
 }
 DEFAULT = [name for name in BENCHMARKS if name != ("mac" if ON_CPU else "work")]

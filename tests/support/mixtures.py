@@ -44,7 +44,9 @@ def write_mixture(
         shapes |= {f"self_attn.{own}_proj": (keys, hidden) for own in "kv"}
         shapes["mlp.gate"] = (experts, hidden)
         for expert in range(experts):
-            shapes |= {f"mlp.experts.{expert}.{own}_proj": (inner, hidden) for own in ("gate", "up")}
+            shapes |= {
+                f"mlp.experts.{expert}.{own}_proj": (inner, hidden) for own in ("gate", "up")
+            }
             shapes[f"mlp.experts.{expert}.down_proj"] = (hidden, inner)
         norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
         norms |= {f"self_attn.{own}_norm": width for own in "qk"}

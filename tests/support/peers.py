@@ -1,7 +1,6 @@
 """Several servers on loopback that share a model, as several Macs would."""
 
 import contextlib
-import os
 import re
 import signal
 import socket
@@ -38,7 +37,7 @@ def tcp_sockets(server: Server) -> list[tuple[str, int, bool]]:
     own = set()
     for descriptor in Path(f"/proc/{server.process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            own |= set(re.findall(r"socket:\[(\d+)", os.readlink(descriptor)))
+            own |= set(re.findall(r"socket:\[(\d+)", str(descriptor.readlink())))
     tables = [path for path in map(Path, ["/proc/net/tcp", "/proc/net/tcp6"]) if path.exists()]
     rows = [line.split() for path in tables for line in path.read_text().splitlines()[1:]]
     return [

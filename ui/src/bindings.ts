@@ -43,6 +43,8 @@ export const commands = {
 	saveHubSettings: (hub: HubSettings) => __TAURI_INVOKE<null>("save_hub_settings", { hub }),
 	saveResourceSettings: (resources: ResourceSettings) => __TAURI_INVOKE<null>("save_resource_settings", { resources }),
 	saveServerSettings: (settings: ServerSettings) => __TAURI_INVOKE<null>("save_server_settings", { settings }),
+	savePeerSettings: (peers: PeerSettings) => __TAURI_INVOKE<null>("save_peer_settings", { peers }),
+	checkPeers: () => __TAURI_INVOKE<PeerCheck[]>("check_peers"),
 	recentRequests: () => __TAURI_INVOKE<RequestRecord[]>("recent_requests"),
 	setLaunchAtLogin: (on: boolean) => __TAURI_INVOKE<null>("set_launch_at_login", { on }),
 	/**  An empty one turns it off. */
@@ -136,6 +138,8 @@ export type CacheKind = "prompts" | "images";
 export type CacheSettings = {
 	prefix_ram_bytes: number | null,
 	image_ram_bytes: number | null,
+	/**  For experts that are read from disk. Unset, they take whatever is free. */
+	expert_ram_bytes: number | null,
 	disk_bytes: number | null,
 	/**  The free space that the disk tier leaves on its volume. */
 	disk_floor_bytes: number | null,
@@ -146,6 +150,8 @@ export type CacheStatus = {
 	prefix_ram_budget_bytes: number,
 	image_ram_bytes: number,
 	image_ram_budget_bytes: number,
+	/**  Experts that were read from disk, for models with `stream_experts`. */
+	expert_ram_bytes: number,
 	disk_bytes: number,
 	disk_budget_bytes: number,
 	/**  Waiting for the engine to be idle. */
@@ -367,8 +373,10 @@ export type Fit = {
 	/**  The most that it holds while it loads. */
 	load_bytes: number,
 	room: Room,
-	/**  In tokens, beside the models that would stay loaded. `None` for a model that does not chat. */
+	/**  In tokens, beside the models that would stay loaded. `None` for a model that does not chat, or is split. */
 	longest_context: number | null,
+	/**  What it would hold with `stream_experts`, if it is too large as it is and would then fit. */
+	streamed_bytes: number | null,
 };
 
 export type Folder = {
@@ -436,6 +444,12 @@ export type LiveReply = {
 	/**  Its prompt and what it has written so far. 0 until the prompt is known. */
 	context_tokens: number,
 };
+
+/**  Layers that this Mac runs for another. */
+export type Loan = {
+	model: string,
+	memory_bytes: number,
+} & Stage;
 
 export type McpAddition = { kind: "form"; form: McpForm } | { kind: "paste"; text: string };
 
@@ -518,6 +532,7 @@ export type ModelInfo = {
 	/**  What the user can choose to treat it as, besides Auto. Empty if there is no choice to make. */
 	kind_choices: Kind[],
 	has_mtp_head: boolean,
+	has_experts: boolean,
 	has_thinking_switch: boolean,
 	/**  The Hub repository that it was downloaded from, with `/tree/REVISION` unless that is `main`. */
 	repo: string | null,
@@ -531,6 +546,8 @@ export type ModelInfo = {
 	size_bytes: number,
 	/**  What its weights take when it is loaded as the kind that it is set to be. */
 	memory_bytes: number,
+	/**  Which Mac runs which layers, if it is split. `memory_bytes` is then this Mac's part. */
+	stages: Stage[],
 	tower_bytes: number,
 	tower_problem: string | null,
 	quantization: string | null,
@@ -549,6 +566,9 @@ export type ModelSettings = {
 	max_context_window: number | null,
 	max_tokens: number | null,
 	kv_bits: number | null,
+	stream_experts: boolean | null,
+	/**  Unset, it is split over the peers only if it does not fit on this Mac. */
+	use_peers: boolean | null,
 	temperature: number | null,
 	top_p: number | null,
 	top_k: number | null,
@@ -608,6 +628,9 @@ export type Overview = {
 	resources: ResourceSettings,
 	resource_flags: ResourceSettings,
 	server: ServerSettings,
+	peers: PeerSettings,
+	peer_flags: PeerSettings,
+	loans: Loan[],
 	decisions: Decision[],
 	/**  Set while the pinned models leave no memory for any request. */
 	pin_warning: string | null,
@@ -618,6 +641,19 @@ export type Overview = {
 };
 
 export type OverviewChanged = Overview;
+
+export type PeerCheck = {
+	url: string,
+	/**  What it could lend, or else why it cannot. */
+	bytes: number | null,
+	problem: string | null,
+};
+
+export type PeerSettings = {
+	urls?: string[],
+	/**  The API key of each of them. */
+	key?: string | null,
+};
 
 /**  A model on the Hub, before it is downloaded. */
 export type Preview = {
@@ -680,6 +716,7 @@ export type RepoPreview = {
 	repo: string,
 	family: string,
 	has_vision: boolean,
+	has_experts: boolean,
 	/**  Why Perch cannot run it. */
 	unsupported: string | null,
 	size_bytes: number,
@@ -748,6 +785,8 @@ export type ServerSettings = {
 	/**  Listens on every interface, which needs a key. */
 	allows_lan?: boolean,
 	api_key?: string | null,
+	/**  Runs layers of models for other Macs, which needs a key. */
+	lends_memory?: boolean,
 	allowed_origins?: string[],
 	image_dirs?: string[],
 };
@@ -764,6 +803,14 @@ export type SpeedOptions = {
 	prompt_tokens: number | null,
 	reply_tokens: number | null,
 	batch: number | null,
+};
+
+/**  Some of a model's layers, counted from 1, and the other Mac concerned. */
+export type Stage = {
+	/**  `None` for this Mac's own part of a model that it has split. */
+	peer: string | null,
+	first_layer: number,
+	last_layer: number,
 };
 
 export type Starter = {

@@ -6,6 +6,7 @@
   import Banner from "../controls/Banner.svelte";
   import { formatCount } from "../format";
   import { contextWindow, hasTower } from "../models/status";
+  import { readExpertsFromDisk } from "../models/switching";
   import { chat } from "./chat.svelte";
 
   type Props = {
@@ -52,6 +53,8 @@
   const KV_ADVICE = /: set the model's `kv_bits` to (\d)/;
   /** The width of KV cache with which the refused request would fit. */
   const kvBits = $derived(isShortOfMemory ? KV_ADVICE.exec(failure.message)?.[1] : undefined);
+  const EXPERTS_ADVICE = ": set the model's `stream_experts` to true";
+  const fitsStreamed = $derived(isShortOfMemory && failure.message.includes(EXPERTS_ADVICE));
   const limit = $derived(failure.context_window);
   const most = $derived(failed?.inherited.max_context_window);
   const isOwnLimit = $derived(isFull && !!limit && !!most && limit < most);
@@ -70,6 +73,7 @@
   const text = $derived.by(() => {
     if (blind) return failure.message.replace(" with `text_only`", "");
     if (kvBits) return failure.message.replace(KV_ADVICE, "");
+    if (fitsStreamed) return failure.message.replace(EXPERTS_ADVICE, "");
     if (!isFull || !failed || !limit || /summary/.test(failure.message)) return failure.message;
     const what = hasEarlierTurns
       ? "This chat"
@@ -95,6 +99,13 @@
     void shell.attempt(async () => {
       if (profile && own) await commands.saveProfile(id, profile, { ...own, ...change });
       else await commands.saveModelSettings(id, { ...settings, ...change });
+      onretry(null);
+    });
+  }
+
+  function retryStreamed(model: ModelInfo) {
+    void shell.attempt(async () => {
+      await readExpertsFromDisk(model);
       onretry(null);
     });
   }
@@ -135,6 +146,9 @@
         () => retryQuantized(model),
         true,
       )}
+    {/if}
+    {#if fitsStreamed && model === failed}
+      {@render action("Read experts from disk", "stream-experts", () => retryStreamed(model), true)}
     {/if}
     {#if hasEarlierTurns && isFull && !mended}
       {@render action("Summarise older turns", "summarise", () => onretry("summarise"), true)}

@@ -62,6 +62,11 @@
               <p class={["caption", { danger: found.room.verdict === "too_large" }]}>
                 About {formatBytes(found.memory_bytes)} in memory. {describeRoom(found.room)}
               </p>
+              {#if found.room.verdict === "too_large" && found.has_experts}
+                <p class="caption">
+                  It may still run, more slowly, with its experts read from disk.
+                </p>
+              {/if}
             </div>
             {#if installed?.is_damaged}
               <button

@@ -3,7 +3,7 @@
   import { commands, type CacheKind, type CacheStatus } from "../bindings";
   import Group from "../controls/Group.svelte";
   import Row from "../controls/Row.svelte";
-  import { formatShare, fraction } from "../format";
+  import { formatBytes, formatShare, fraction } from "../format";
 
   let { caches }: { caches: CacheStatus } = $props();
 
@@ -35,6 +35,13 @@
     value={use(caches.image_ram_bytes, caches.image_ram_budget_bytes)}
     >{@render clear("images")}</Row
   >
+  {#if caches.expert_ram_bytes > 0}
+    <Row
+      label="Experts"
+      hint="Read from disk, and given up first when memory is needed"
+      value={formatBytes(caches.expert_ram_bytes)}
+    />
+  {/if}
   <Row label="On disk" value={use(caches.disk_bytes, caches.disk_budget_bytes)}>
     {@render clear(null)}
   </Row>

@@ -1,11 +1,12 @@
 <!-- The machine's memory: Perch from the left, other apps from the right, and a line at the limit. -->
 <script lang="ts">
-  import type { MemoryReading, ModelInfo } from "../bindings";
+  import type { Loan, MemoryReading, ModelInfo } from "../bindings";
   import { formatBytes, formatShare, fraction } from "../format";
   import { segments } from "./segments";
 
-  let { reading, models }: { reading: MemoryReading; models: ModelInfo[] } = $props();
-  const parts = $derived(segments(reading, models));
+  type Props = { reading: MemoryReading; models: ModelInfo[]; loans: Loan[] };
+  let { reading, models, loans }: Props = $props();
+  const parts = $derived(segments(reading, models, loans));
   const share = $derived(formatShare(reading.process_bytes, reading.ceiling_bytes));
   const width = (bytes: number) => `${fraction(bytes, reading.system_total_bytes) * 100}%`;
 </script>

@@ -7,6 +7,7 @@
   import Pending from "../controls/Pending.svelte";
   import Row from "../controls/Row.svelte";
   import { formatBytes } from "../format";
+  import { describeLayers } from "../models/room";
   import { isInMemory, STATE_LABELS } from "../models/status";
   import Caches from "./Caches.svelte";
   import Decisions from "./Decisions.svelte";
@@ -29,7 +30,7 @@
             reading.system_total_bytes,
           )} of this machine. The line marks the most that Perch may use, which is set by {reading.ceiling_source}."
         >
-          <Gauge {reading} models={overview.models} />
+          <Gauge {reading} models={overview.models} loans={overview.loans} />
         </Group>
         <Group title="History"><HistoryChart /></Group>
         <Group title="Loaded models">
@@ -54,6 +55,19 @@
             </Row>
           {/each}
         </Group>
+        {#if overview.loans.length > 0}
+          <Group title="Lent to other Macs" note="To stop, turn off Lend memory in Settings.">
+            {#each overview.loans as loan, index (index)}
+              <div data-testid="loan">
+                <Row
+                  label={loan.model}
+                  hint="{describeLayers(loan)}, for {loan.peer}"
+                  value={formatBytes(loan.memory_bytes)}
+                />
+              </div>
+            {/each}
+          </Group>
+        {/if}
         <Caches caches={reading.caches} />
         <Decisions decisions={overview.decisions} />
         <Group title="Details">

@@ -1,4 +1,4 @@
-import type { MemoryReading, ModelInfo } from "../bindings";
+import type { Loan, MemoryReading, ModelInfo } from "../bindings";
 import { isInMemory } from "../models/status";
 
 export type Tone = "weights" | "tower" | "requests" | "caches" | "rest" | "others";
@@ -24,14 +24,22 @@ function modelSegments(model: ModelInfo, index: number): Segment[] {
 }
 
 /** All that Perch holds, and then all that other apps do. */
-export function segments(reading: MemoryReading, models: ModelInfo[]): Segment[] {
-  const { prefix_ram_bytes, image_ram_bytes } = reading.caches;
+export function segments(reading: MemoryReading, models: ModelInfo[], loans: Loan[]): Segment[] {
+  const { prefix_ram_bytes, image_ram_bytes, expert_ram_bytes } = reading.caches;
+  const loaded = models.filter(isInMemory);
+  const lent = ({ model, memory_bytes }: Loan, index: number): Segment => ({
+    label: `${model}, lent`,
+    bytes: memory_bytes,
+    tone: "weights",
+    color: MODEL_COLORS[(loaded.length + index) % MODEL_COLORS.length],
+  });
   const known: Segment[] = [
-    ...models.filter(isInMemory).flatMap(modelSegments),
+    ...loaded.flatMap(modelSegments),
+    ...loans.map(lent),
     { label: "Running requests", bytes: reading.request_bytes, tone: "requests" },
     {
       label: "Caches",
-      bytes: prefix_ram_bytes + image_ram_bytes + reading.mlx_cache_bytes,
+      bytes: prefix_ram_bytes + image_ram_bytes + expert_ram_bytes + reading.mlx_cache_bytes,
       tone: "caches",
     },
   ];

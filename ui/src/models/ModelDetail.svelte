@@ -11,9 +11,9 @@
   import { benchmarks } from "../benchmarks/benchmarks.svelte";
   import KindPicker from "./KindPicker.svelte";
   import Profiles from "./Profiles.svelte";
-  import { describeRoom } from "./room";
+  import { describeLayers, describeRoom, maySplit } from "./room";
   import { canChat, contextWindow, isOn, isUsable } from "./status";
-  import { switchModel } from "./switching";
+  import { readExpertsFromDisk, switchModel } from "./switching";
 
   let { model, fit, overview }: { model: ModelInfo; fit?: Fit; overview: Overview } = $props();
   let trashing = $state(false);
@@ -25,6 +25,10 @@
 
   function openChat() {
     void chat.startOver(model.id);
+  }
+
+  function streamExperts() {
+    void shell.attempt(() => readExpertsFromDisk(model));
   }
 
   async function repair() {
@@ -104,6 +108,29 @@
               (isOn(model) ? "" : ` While loading, it takes up to ${formatBytes(fit.load_bytes)}.`)}
           />
         </div>
+        {#if fit.streamed_bytes !== null}
+          <Row
+            label="It fits with its experts read from disk"
+            hint="It then needs {formatBytes(
+              fit.streamed_bytes,
+            )}, and caches experts in what is free. The answers are the same, but slower."
+          >
+            <button class="button" data-testid="stream-experts" onclick={streamExperts}
+              >Read from disk</button
+            >
+          </Row>
+        {/if}
+        {#if fit.room.verdict === "too_large" && maySplit(model)}
+          <Row
+            label="It will be split over other Macs"
+            hint="If your peers have it, and room for it"
+          />
+        {/if}
+        {#each model.stages as stage (stage.first_layer)}
+          <div data-testid="model-stage">
+            <Row label={describeLayers(stage)} value={stage.peer ?? "This Mac"} />
+          </div>
+        {/each}
         {#if fit.longest_context !== null}
           <Row
             label="Longest context that fits"

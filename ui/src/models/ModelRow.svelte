@@ -4,7 +4,7 @@
   import Bar from "../controls/Bar.svelte";
   import Switch from "../controls/Switch.svelte";
   import { unsavedProfiles } from "../controls/drafts.svelte";
-  import { summarizeRoom } from "./room";
+  import { maySplit, summarizeRoom } from "./room";
   import { describeSize, isOn, STATE_LABELS } from "./status";
   import { switchModel } from "./switching";
 
@@ -18,7 +18,9 @@
       model.state === "unloaded" && fit?.room.verdict === "fits" && "Fits",
     ].filter(Boolean),
   );
-  const room = $derived(fit && model.state === "unloaded" ? summarizeRoom(fit.room) : null);
+  const room = $derived(
+    fit && model.state === "unloaded" ? summarizeRoom(fit, maySplit(model)) : null,
+  );
 </script>
 
 <li class={{ selected }} data-testid="model-row" data-model={model.id} data-state={model.state}>

@@ -162,6 +162,30 @@ export const FIELD_GROUPS: { title: string; note?: string; fields: Field[] }[] =
     ],
   },
   {
+    title: "When it does not fit",
+    note: "Either is slower than having all of the model in this Mac’s memory.",
+    fields: [
+      {
+        key: "stream_experts",
+        suits: (model) => model.has_experts,
+        modelOnly: true,
+        type: "flag",
+        label: "Read experts from disk",
+        hint: "Keeps in memory only as many as fit",
+        unset: "Default",
+      },
+      {
+        key: "use_peers",
+        suits: canChat,
+        modelOnly: true,
+        type: "flag",
+        label: "Split over other Macs",
+        hint: "The peers that Settings names",
+        unset: "Only if needed",
+      },
+    ],
+  },
+  {
     title: "Availability",
     fields: [
       {

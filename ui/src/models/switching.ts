@@ -1,6 +1,6 @@
 import { findModel, overview } from "../app/backend.svelte";
 import { shell } from "../app/shell.svelte";
-import { commands } from "../bindings";
+import { commands, type ModelInfo } from "../bindings";
 
 /** A refusal is shown until the model loads, is repaired or is gone, by whatever means. */
 export async function switchModel(id: string, on: boolean): Promise<void> {
@@ -18,4 +18,8 @@ export async function switchModel(id: string, on: boolean): Promise<void> {
     const state = findModel(id)?.state;
     return !state || state === (on ? "loaded" : "unloaded") || (hadFailed && state !== "failed");
   });
+}
+
+export async function readExpertsFromDisk({ id, settings }: ModelInfo): Promise<void> {
+  await commands.saveModelSettings(id, { ...settings, stream_experts: true, use_peers: null });
 }

@@ -11,6 +11,11 @@
     limit_bytes: { label: "Memory limit", hint: "In GB, for all of Perch", unset: "None" },
     prefix_ram_bytes: { label: "Prompt cache", hint: "In GB of memory", unset: "Automatic" },
     image_ram_bytes: { label: "Image cache", hint: "In GB of memory", unset: "Automatic" },
+    expert_ram_bytes: {
+      label: "Expert cache",
+      hint: "In GB, for experts that are read from disk",
+      unset: "All that is free",
+    },
     disk_bytes: { label: "Disk cache", hint: "In GB; 0 turns it off", unset: "10" },
   };
   type Size = keyof typeof SIZES;
@@ -42,6 +47,7 @@
       cache: {
         prefix_ram_bytes: size("prefix_ram_bytes"),
         image_ram_bytes: size("image_ram_bytes"),
+        expert_ram_bytes: size("expert_ram_bytes"),
         disk_bytes: size("disk_bytes"),
         disk_floor_bytes: saved.disk_floor_bytes ?? null,
       },

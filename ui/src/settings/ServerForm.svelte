@@ -7,15 +7,19 @@
   import SaveForm from "../controls/SaveForm.svelte";
   import { Draft } from "../controls/drafts.svelte";
   import Switch from "../controls/Switch.svelte";
+  import { lines } from "./lines";
   import { parseWhole } from "./numbers";
 
   type Text = "port" | "key" | "origins" | "folders";
   let { overview }: { overview: Overview } = $props();
-  const draft = new Draft<Record<Text, string> & { lan: boolean }>({ section: "API" });
+  const draft = new Draft<Record<Text, string> & { lan: boolean; lends: boolean }>({
+    section: "API",
+  });
   const edits = $derived(draft.edits);
   const form = $derived({
     port: String(overview.server.port),
     lan: overview.server.allows_lan ?? false,
+    lends: overview.server.lends_memory ?? false,
     key: overview.server.api_key ?? "",
     origins: overview.server.allowed_origins?.join("\n") ?? "",
     folders: overview.server.image_dirs?.join("\n") ?? "",
@@ -28,16 +32,12 @@
     oninput: (event: { currentTarget: { value: string } }) =>
       draft.set(key, event.currentTarget.value),
   });
-  const lines = (text: string) =>
-    text
-      .split("\n")
-      .map((line) => line.trim())
-      .filter(Boolean);
 
   async function save() {
     await commands.saveServerSettings({
       port: parseWhole("Port", form.port, 0, 65535) ?? 8000,
       allows_lan: form.lan,
+      lends_memory: form.lends,
       api_key: form.key.trim() || null,
       allowed_origins: lines(form.origins),
       image_dirs: lines(form.folders),
@@ -76,6 +76,17 @@
         testid="server-lan"
         on={form.lan}
         onchange={(on) => draft.set("lan", on)}
+      />
+    </Row>
+    <Row
+      label="Lend memory"
+      hint="Other Macs may run part of a model here, with the key and LAN access"
+    >
+      <Switch
+        label="Lend memory"
+        testid="server-lends"
+        on={form.lends}
+        onchange={(on) => draft.set("lends", on)}
       />
     </Row>
     <Row label="API key" hint="Asked of every client" control="server-key">

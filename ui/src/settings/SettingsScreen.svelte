@@ -8,6 +8,7 @@
   import AddFolder from "../models/AddFolder.svelte";
   import GeneralForm from "./GeneralForm.svelte";
   import HubForm from "./HubForm.svelte";
+  import PeersForm from "./PeersForm.svelte";
   import Requests from "./Requests.svelte";
   import ResourceForm from "./ResourceForm.svelte";
   import ServerForm from "./ServerForm.svelte";
@@ -42,6 +43,7 @@
       </Group>
       <McpServers />
       <ServerForm {overview} />
+      <PeersForm {overview} />
       <ResourceForm {overview} />
       <HubForm hub={overview.hub} overrides={overview.hub_overrides} />
       <Requests />

@@ -34,6 +34,7 @@ fn entry(model: &ModelInfo) -> Value {
         "load_progress": model.load_progress,
         "size_bytes": model.size_bytes,
         "memory_bytes": model.memory_bytes,
+        "stages": model.stages,
         "tower_bytes": model.tower_bytes,
         "profiles": model.profiles.keys().collect::<Vec<_>>(),
     });

@@ -41,6 +41,11 @@ fn describe(model: &Value) -> String {
     let field = |name: &str| text(&model[name]);
     let tokens = |count: &Value| count.as_u64().map(|n| format!("{n} tokens")).unwrap_or_default();
     let profiles: Vec<_> = model["profiles"].as_array().into_iter().flatten().map(text).collect();
+    let stage = |own: &Value| {
+        let place = own["peer"].as_str().map_or("here".into(), |peer| format!("on {peer}"));
+        format!("{}–{} {place}", own["first_layer"], own["last_layer"])
+    };
+    let stages: Vec<_> = model["stages"].as_array().into_iter().flatten().map(stage).collect();
     let facts = [
         ("Model", field("id")),
         ("Alias", field("alias")),
@@ -52,6 +57,7 @@ fn describe(model: &Value) -> String {
         ("Fits in memory", tokens(&model["fit"]["longest_context"])),
         ("Size on disk", size(&model["size_bytes"])),
         ("Size in memory", size(&model["memory_bytes"])),
+        ("Layers", stages.join(", ")),
         ("State", field("state")),
         ("Reason", field("reason")),
         ("Folder", field("path")),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use perch_checkpoint::{family_of, read_config};
-use perch_models::{Precision, bytes_left_on_disk};
+use perch_models::{ModelSpec, Precision, bytes_left_on_disk};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -33,6 +33,7 @@ pub struct RepoPreview {
     pub repo: String,
     pub family: String,
     pub has_vision: bool,
+    pub has_experts: bool,
     /// Why Perch cannot run it.
     pub unsupported: Option<String>,
     pub size_bytes: u64,
@@ -111,6 +112,8 @@ impl Hub {
         Ok(RepoPreview {
             family: format!("{:.60}", family_of(&config)),
             has_vision: config["vision_config"].is_object(),
+            has_experts: ModelSpec::read(&config, || Ok(Value::Null))
+                .is_ok_and(|own| own.text.has_experts()),
             unsupported,
             size_bytes: transfer::total_bytes(&files),
             bytes_here: transfer::bytes_here(&remote, &files),
