@@ -70,7 +70,7 @@ def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
         app.wait_text("save-settings-status", "Saved")
         app.click("model-switch")
         app.wait_text("model-stage", lender.url)
-        app.tray_item(f"{HYBRID} .* for layers? 1.* of 3 · loaded")
+        app.tray_item(f"{HYBRID} * for layer*1* of 3 · loaded")
         scroll_to(app, "model-stage")
         app.review("peers-model")
     stored = json.loads((tmp_path / "settings.json").read_text())["peers"]
@@ -93,7 +93,7 @@ def test_lending_is_switched_in_settings_and_shown_in_the_menu(serve, models, tm
         scroll_to(app, "server-lends")
         app.review("lending-settings")
         borrower.chat(HYBRID)
-        app.tray_item(f"Lending .* · layers? .*3 of {HYBRID}")
+        app.tray_item(f"Lending * · layer*3 of {HYBRID}")
         app.click("nav-memory")
         app.wait_text("loan", HYBRID)
         app.review("lending-memory")
@@ -103,4 +103,4 @@ def test_lending_is_switched_in_settings_and_shown_in_the_menu(serve, models, tm
         app.click("save-server")
         wait_for(lambda: borrower.state(HYBRID) == "unloaded")
         assert "does not lend" in refusal(borrower.ask(HYBRID), 507, "insufficient_memory")
-        wait_for(lambda: not any("Lending" in item["label"] for item in app.tray()))
+        wait_for(lambda: not any("Lending" in label for label in app.tray()))

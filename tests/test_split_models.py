@@ -45,8 +45,8 @@ def layers_by_peer(server, name):
     return {own["peer"]: range(own["first_layer"], own["last_layer"] + 1) for own in stages}
 
 
-def test_every_family_gives_the_reference_answers(split, backend):
-    root = WIDE if backend == "kernels" else TINY
+@pytest.mark.parametrize(("backend", "root"), [("kernels", WIDE), ("metal", TINY)])
+def test_every_family_gives_the_reference_answers(split, backend, root):
     server, lenders = split(checkpoints(root), models=root)
     for name in checkpoints(root):
         assert_matches_reference(server, name, root)
@@ -148,7 +148,7 @@ def test_the_prefix_cache_saves_as_much_as_in_one_process(split):
         assert all(cached(own) > 250 and encoded_images(own) == 0 for own in answers[1:]), name
 
 
-@pytest.mark.parametrize("name", [HYBRID, "qwen3_vl"])
+@pytest.mark.parametrize("name", [HYBRID, "qwen2_5_vl"])
 def test_stages_with_different_caches_resume_from_the_shortest(split, lend, name):
     server, lenders = split([name], models=WIDE)
     chat = [user(words(300, 1), picture(3))]

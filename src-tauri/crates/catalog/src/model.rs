@@ -69,7 +69,7 @@ pub struct Model {
     fingerprint: OnceLock<Option<[u8; 32]>>,
     faults: Mutex<HashMap<Fault, String>>,
     digest: OnceLock<String>,
-    streamed: OnceLock<Option<(u64, Arc<Blueprint>)>>,
+    streamed: OnceLock<(u64, Arc<Blueprint>)>,
     /// By `draft_model`, or `None` for its own multi-token prediction head.
     pub(crate) drafters: Mutex<HashMap<Option<String>, Choice>>,
 }
@@ -244,8 +244,10 @@ impl Model {
     /// Its language model with the experts left on disk, and a version for that. `None` if it has none.
     pub fn with_experts_on_disk(&self) -> Option<(u64, Arc<Blueprint>)> {
         let whole = self.blueprint.as_ref().ok().filter(|blueprint| blueprint.has_experts())?;
-        let declare = || Some((new_version(), Arc::new(whole.streaming_experts().ok()?)));
-        self.streamed.get_or_init(declare).clone()
+        if self.streamed.get().is_none() {
+            drop(self.streamed.set((new_version(), Arc::new(whole.streaming_experts().ok()?))));
+        }
+        self.streamed.get().cloned()
     }
 
     /// The same, if the settings ask for it.

@@ -58,7 +58,7 @@ pub enum Order {
         sequence: u64,
         tokens: usize,
     },
-    /// The borrower has failed within a step.
+    /// The borrower has given a step up.
     End,
 }
 

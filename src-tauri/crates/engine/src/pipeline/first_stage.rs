@@ -2,6 +2,7 @@
 //! every lender has reserved memory for it.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use perch_models::{Placement, wait};
 use perch_peers::{Inbound, Order, Outbox, Report, StepRow, ring};
@@ -14,8 +15,13 @@ use crate::sequence::{Borrowing, Sequence};
 use crate::step::{self, Progress};
 use crate::{Error, Result, Stage, sampler};
 
+/// A lender that stops as a whole falls silent, which its link notices within seconds. This is for one
+/// whose device alone hangs.
+const LONGEST_STEP: Duration = Duration::from_secs(120);
+
 /// A step that the lenders are running.
 struct Away {
+    since: Instant,
     /// The sequences that get a token from it, in order.
     sampled: Vec<u64>,
     lenders_done: usize,
@@ -54,6 +60,12 @@ impl FirstStage {
         headroom: &mut Headroom,
     ) -> Progress {
         self.read_reports(&mut sequences);
+        if let Some(away) = self.away.take_if(|away| away.since.elapsed() > LONGEST_STEP) {
+            let url = &self.urls[away.lenders_done.min(self.urls.len() - 1)];
+            self.give_up(Error::Outage(format!(
+                "Peer {url}: A step took more than {LONGEST_STEP:?}"
+            )));
+        }
         if let Some(error) = &self.lost {
             let mut progress = Progress::Waiting;
             for sequence in
@@ -80,6 +92,11 @@ impl FirstStage {
         sequences.iter_mut().for_each(|sequence| worked |= sequence.agree_on_prefix());
         let run = |batch: Batch, _| self.begin_step(batch, context);
         step::run_batch(sequences, context, headroom, run).or_worked(worked)
+    }
+
+    fn give_up(&mut self, error: Error) {
+        self.lost.get_or_insert(error);
+        self.lenders.iter().for_each(|lender| lender.send(&Order::End));
     }
 
     fn read_reports(&mut self, sequences: &mut [&mut Sequence]) {
@@ -137,17 +154,14 @@ impl FirstStage {
         }
         let bytes = match output.as_ref().map(ring::send).transpose() {
             Ok(bytes) => bytes.unwrap_or_default(),
-            Err(exception) => {
-                self.lost = Some(exception.into());
-                return self.lenders.iter().for_each(|lender| lender.send(&Order::End));
-            }
+            Err(exception) => return self.give_up(exception.into()),
         };
         for ((sequence, _), row) in batch.iter_mut().zip(&mut rows) {
             row.saves_checkpoint = sequence.checkpoint_is_due();
             sequence.go_away();
         }
         let sampled = rows.iter().filter(|row| row.wants_logits).map(|row| row.sequence).collect();
-        self.away = Some(Away { sampled, lenders_done: 0, result: None });
+        self.away = Some(Away { since: Instant::now(), sampled, lenders_done: 0, result: None });
         let step = Order::Step(rows);
         self.lenders.iter().for_each(|lender| lender.send(&step));
         self.lenders[0].send_activations(bytes);

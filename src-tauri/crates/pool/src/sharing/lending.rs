@@ -52,7 +52,9 @@ impl Pool {
         key: &str,
     ) {
         let Ok(mut link) = Link::<Report, Order>::open(stream, key, false).await else {
-            return tracing::warn!("a Mac that asked to borrow memory did not have the key");
+            return tracing::warn!(
+                "a Mac asked to borrow memory, and did not prove that it has the key"
+            );
         };
         let served = match link.next().await {
             Ok(Inbound::Message(Order::Survey(model))) => {
