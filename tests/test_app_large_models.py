@@ -12,7 +12,8 @@ from support.peers import KEY, borrowing
 from support.perch import EXTRA_ROOM, MB, refusal, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
-HYBRID = "qwen3_5_moe"
+# A menu writes an underscore twice.
+HYBRID = "hybrid"
 
 
 def scroll_to(app, test_id):
@@ -49,7 +50,7 @@ def test_a_mixture_that_does_not_fit_is_offered_its_experts_from_disk(models, tm
 
 
 def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
-    copy(HYBRID, models)
+    copy("qwen3_5_moe", models, HYBRID)
     lender, absent = lend(models=models), f"127.0.0.1:{free_port()}"
     with launch(tmp_path, "--model-dir", models) as app:
         app.click("nav-settings")
@@ -78,7 +79,7 @@ def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
 
 
 def test_lending_is_switched_in_settings_and_shown_in_the_menu(serve, models, tmp_path):
-    copy(HYBRID, models)
+    copy("qwen3_5_moe", models, HYBRID)
     with launch(tmp_path, "--model-dir", models) as app:
         borrower = serve(*borrowing(app.api.url), models=models)
         borrower.patch(HYBRID, use_peers=True)
