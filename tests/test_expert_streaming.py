@@ -49,7 +49,12 @@ def large(tmp_path_factory):
 # The budgets hold nothing, a part of each model's experts, and all of them.
 @pytest.mark.parametrize(
     ("backend", "root", "budget"),
-    [("plain", TINY, 0), ("kernels", WIDE, 700_000), ("metal", WIDE, 700_000), ("kernels", TINY, None)],
+    [
+        ("plain", TINY, 0),
+        ("kernels", WIDE, 700_000),
+        ("metal", WIDE, 700_000),
+        ("kernels", TINY, None),
+    ],
 )
 def test_every_family_gives_the_reference_answers(streaming, backend, root, budget):
     server = streaming(root, mixtures(root), budget=budget)

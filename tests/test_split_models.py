@@ -207,6 +207,18 @@ def test_a_lender_guards_its_own_memory(serve, lend, models):
         assert lender.peak_resident_bytes() <= limit
 
 
+def test_lenders_that_run_one_request_at_a_time_serve_them_all(serve, lend, tiny):
+    lenders = [lend("--max-concurrent-requests", "1") for _ in range(2)]
+    server = serve(*borrowing(*(own.url for own in lenders)))
+    server.patch(HYBRID, use_peers=True)
+    prompts = [words(5, seed) for seed in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda prompt: server.chat(HYBRID, prompt), prompts))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_equal(answer, tiny.chat(HYBRID, prompt))
+        assert answer["stats"]["max_batch"] == 1
+
+
 def test_two_processes_lend_to_each_other(lend, tiny):
     first = lend()
     second = lend(*borrowing(first.url))

@@ -141,14 +141,20 @@ fn register_state(pool: &Pool, registry: &mut Registry) {
     }
     let weights = gauges("model", loaded.iter().map(|model| (&*model.id, model.memory_bytes)));
     registry.register("model_memory_bytes", "The weights of each loaded model", weights);
-    let by_cache = |bytes: [u64; 3]| {
-        gauges("cache", ["prefix_ram", "image_ram", "disk"].into_iter().zip(bytes))
+    let by_cache = |bytes: &[u64]| {
+        let names = ["prefix_ram", "image_ram", "disk", "expert_ram"];
+        gauges("cache", names.into_iter().zip(bytes.iter().copied()))
     };
-    let sizes = [caches.prefix_ram_bytes, caches.image_ram_bytes, caches.disk_bytes];
+    let sizes = [
+        caches.prefix_ram_bytes,
+        caches.image_ram_bytes,
+        caches.disk_bytes,
+        caches.expert_ram_bytes,
+    ];
     let budgets =
         [caches.prefix_ram_budget_bytes, caches.image_ram_budget_bytes, caches.disk_budget_bytes];
-    registry.register("cache_bytes", "What each cache holds", by_cache(sizes));
-    registry.register("cache_budget_bytes", "What each cache may hold", by_cache(budgets));
+    registry.register("cache_bytes", "What each cache holds", by_cache(&sizes));
+    registry.register("cache_budget_bytes", "What each cache may hold", by_cache(&budgets));
     registry.register("images", "Images in answered requests", ConstCounter::new(caches.images));
     registry.register(
         "images_encoded",

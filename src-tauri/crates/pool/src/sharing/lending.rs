@@ -141,10 +141,12 @@ impl Pool {
                         (self.clone(), parts.clone(), kv_bits.and_then(KvBits::new));
                     let ran =
                         async move { pool.run_lent(&parts, lent, prompt, kv_bits, closed).await };
-                    running.insert(
-                        sequence,
-                        (close, tokio::spawn(report_failure(ran, sequence, outbox.clone()))),
-                    );
+                    let mut task = Box::pin(report_failure(ran, sequence, outbox.clone()));
+                    // It joins the queue now. If two lenders admitted two sequences in different orders,
+                    // each could wait for the other.
+                    if futures_util::poll!(&mut task).is_pending() {
+                        running.insert(sequence, (close, tokio::spawn(task)));
+                    }
                 }
                 Inbound::Message(Order::Close { sequence, tokens }) => {
                     let Some((close, task)) = running.remove(&sequence) else { continue };
