@@ -159,7 +159,7 @@ pub struct Stats {
     pub accepted_tokens: usize,
     /// If the model reads its experts from disk.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub experts: Option<ExpertStats>,
+    pub experts: Option<Box<ExpertStats>>,
     /// From arrival to admission, including any model load. The engine's caller fills it in.
     pub queue_seconds: f64,
     /// From admission to the first token.

@@ -30,7 +30,7 @@ impl TowerCosts {
 
     /// How many of the language model's first layers have features added after them.
     pub(crate) fn deepstack_layers(&self) -> usize {
-        self.spec.output_depths as usize - 1
+        self.spec.output_depths - 1
     }
 
     pub fn bytes_per_token(&self) -> u64 {

@@ -155,6 +155,7 @@ impl DiskStacks {
 }
 
 /// [`bytes_to_fill`], split along the first axis.
+#[expect(clippy::mut_from_ref, reason = "an array is a shared handle on its buffer")]
 unsafe fn rows_to_fill(array: &Array) -> Vec<&mut [u8]> {
     // SAFETY: as the caller has promised.
     unsafe { bytes_to_fill(array) }.chunks_mut(array.nbytes() / array.dim(0) as usize).collect()
