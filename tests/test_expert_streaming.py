@@ -139,6 +139,14 @@ def test_a_chunk_reads_an_expert_once_at_most_and_a_full_cache_reads_none(stream
     assert expert_bytes(server) == size
 
 
+def test_large_experts_with_no_cache_stay_within_the_estimate(streaming, backend, models):
+    write_mixture(models, "wide", 2, 4, 3, hidden=1024, inner=2048)
+    stats = streaming(models, ["wide"], budget=0).chat("wide", max_tokens=2)["stats"]
+    assert (
+        3 * 24 * MB < stats["peak_bytes"] <= min(stats["predicted_bytes"], stats["reserved_bytes"])
+    )
+
+
 def test_the_cache_gives_way_to_another_model(streaming, large, models):
     source, _, answers = large
     (models / "large").symlink_to(source / "large")

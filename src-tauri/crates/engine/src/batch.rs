@@ -92,7 +92,8 @@ pub(crate) fn measure_step(
     let is_decoding = batch.iter().all(|(sequence, _)| sequence.is_decoding());
     let stage = if is_decoding { Stage::Decode } else { Stage::Prefill };
     let (size, reserved) = (batch.len(), reserved_bytes(batch));
-    let (result, mut memory) = measured(estimate, unspent_bytes(batch), || {
+    let reading = batch[0].0.decoder.reading_bytes;
+    let (result, mut memory) = measured(estimate + reading, unspent_bytes(batch) + reading, || {
         context.options.guarded(stage, || forward(batch))
     });
     // Hidden states for an MTP head are reserved during the step.

@@ -37,6 +37,8 @@ pub struct Decoder {
     blocks: Vec<Block>,
     /// Of a split model, only the first stage has them.
     ends: Option<Ends>,
+    /// What a step may take of the model's own reservation, to read experts into.
+    pub reading_bytes: u64,
 }
 
 /// What comes before the first block and after the last.
@@ -111,6 +113,7 @@ impl Decoder {
                 .collect::<Declared<_>>()?,
             costs: TextCosts::new(spec.clone(), manifest.device()),
             dtype: manifest.dtype,
+            reading_bytes: manifest.set_aside.get(),
         })
     }
 

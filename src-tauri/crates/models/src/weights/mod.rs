@@ -72,7 +72,7 @@ pub(crate) struct Manifest {
     used: RefCell<BTreeSet<String>>,
     has_slow_weights: Cell<bool>,
     /// What the model keeps reserved beside its tensors, to read those that stay on disk.
-    set_aside: Cell<u64>,
+    pub set_aside: Cell<u64>,
     file_times: Rc<FileTimes>,
 }
 
