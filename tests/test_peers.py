@@ -71,7 +71,7 @@ def test_a_lost_peer_fails_its_requests_and_nothing_else(serve, lend, slow, lend
     else:
         victim.process.wait()
         lend("--port", port_of(victim), models=slow)
-    wait_for(lambda: server.state(HYBRID) == "unloaded")
+    wait_for(lambda: server.state(HYBRID) != "loading")
     assert_equal(server.chat(HYBRID), expected)
     assert victim.url not in server.notices()
 

@@ -96,8 +96,8 @@ def test_layers_go_in_proportion_to_free_memory(serve, lend):
     def limited(megabytes):
         return "--memory-limit", str(megabytes * MB + EXTRA_ROOM)
 
-    small, large = lend(*limited(2000), models=WIDE), lend(*limited(6000), models=WIDE)
-    server = serve(*limited(4000), *borrowing(small.url, large.url), models=WIDE)
+    small, large = lend(*limited(800), models=WIDE), lend(*limited(2200), models=WIDE)
+    server = serve(*limited(1500), *borrowing(small.url, large.url), models=WIDE)
     server.patch(HYBRID, use_peers=True)
     server.load(HYBRID).raise_for_status()
     layers = layers_by_peer(server, HYBRID)

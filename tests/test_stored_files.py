@@ -96,7 +96,11 @@ def test_a_released_home_opens_whole(serve, models, tmp_path):
     assert server.status()["memory"]["caches"]["disk_budget_bytes"] == 1 << 30
     assert server.notices() == ""
     server.patch("chat", top_k=9), server.patch("chat", top_k=SETTINGS["chat"]["top_k"])
-    added_since = dict.fromkeys(["system_prompt", "truncate", "kv_bits"])
+    added_since = dict.fromkeys(
+        ["system_prompt", "truncate", "kv_bits", "stream_experts", "use_peers"]
+    )
+    before["server"]["lends_memory"], before["cache"]["expert_ram_bytes"] = False, None
+    before["peers"] = {"urls": [], "key": None}
     before["models"]["B--chat"]["profiles"]["warm"] |= added_since
     assert json.loads((home / "settings.json").read_text()) == before
 

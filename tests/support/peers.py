@@ -65,7 +65,8 @@ class Wire:
                 threading.Thread(target=self.join, args=(near,), daemon=True).start()
 
     def join(self, near: socket.socket) -> None:
-        with near, socket.create_connection(("127.0.0.1", self.port)) as far:
+        gone = contextlib.suppress(ConnectionRefusedError)
+        with near, gone, socket.create_connection(("127.0.0.1", self.port)) as far:
             back = threading.Thread(target=self.copy, args=(far, near), daemon=True)
             back.start()
             self.copy(near, far)
