@@ -1,6 +1,5 @@
 """The real app and the files under it: the Trash, a folder that is away, and an upgrade."""
 
-import json
 import sys
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from support.checkpoints import copy
 from support.desktop import DONE, launch
 from support.inflate import inflate
-from support.perch import refusal, wait_for
+from support.perch import refusal, store_settings, wait_for
 from support.released import released_home
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
@@ -28,8 +27,7 @@ def test_the_trash_takes_only_a_models_own_files(models, tmp_path):
     for name in mine:
         (models / name).parent.mkdir(exist_ok=True)
         (models / name).write_text('{"theme": "dark"}')
-    settings = {"version": 1, "model_dirs": [str(models), str(added)]}
-    (tmp_path / "settings.json").write_text(json.dumps(settings))
+    store_settings(tmp_path, model_dirs=[str(models), str(added)])
     trash = tmp_path / "data/Trash/files"
 
     with launch(tmp_path) as app:

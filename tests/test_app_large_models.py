@@ -7,19 +7,15 @@ import pytest
 
 from support.checkpoints import copy
 from support.desktop import free_port, launch
+from support.hub import Hub
 from support.mixtures import write_mixture
 from support.peers import KEY, borrowing
 from support.perch import EXTRA_ROOM, MB, refusal, wait_for
+from support.places import TINY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb and WebKitWebDriver")
 # A menu writes an underscore twice.
 HYBRID = "hybrid"
-
-
-def scroll_to(app, test_id):
-    app.script(
-        f"document.querySelector('[data-testid={test_id}]').scrollIntoView({{block: 'center'}})"
-    )
 
 
 def test_a_mixture_that_does_not_fit_is_offered_its_experts_from_disk(models, tmp_path):
@@ -49,6 +45,25 @@ def test_a_mixture_that_does_not_fit_is_offered_its_experts_from_disk(models, tm
         assert app.api.settings("large")["stream_experts"] is True
 
 
+def test_a_download_that_would_not_fit_mentions_its_experts_if_it_has_any(tmp_path):
+    with (
+        Hub(TINY / "qwen3_moe") as hub,
+        launch(tmp_path, "--memory-limit", "1GB", env=hub.env) as app,
+    ):
+
+        def preview(repo, family):
+            app.fill("hub-search", repo)
+            app.click("search-hub")
+            return app.wait_text("preview", f"Supported: {family}")
+
+        hub.claimed_sizes["model.safetensors"] = 1500 * MB
+        app.click("nav-discover")
+        assert "experts read from disk" in preview("birds/mixture", "qwen3_moe")
+        app.review("experts-preview")
+        hub.files["config.json"] = (TINY / "llama/config.json").read_bytes()
+        assert "experts" not in preview("birds/dense", "llama")
+
+
 def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
     copy("qwen3_5_moe", models, HYBRID)
     lender, absent = lend(models=models), f"127.0.0.1:{free_port()}"
@@ -61,7 +76,7 @@ def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
         app.click("save-peers")
         app.wait_text("peer-check", "Can lend")
         assert "cannot be reached" in app.texts("peer-check")[1]
-        scroll_to(app, "peer-key")
+        app.scroll_to("peer-key")
         app.review("peers-settings")
 
         app.click("nav-models")
@@ -72,7 +87,7 @@ def test_peers_are_set_and_checked_in_settings(lend, models, tmp_path):
         app.click("model-switch")
         app.wait_text("model-stage", lender.url)
         app.tray_item(f"{HYBRID} * for layer*1* of 3 · loaded")
-        scroll_to(app, "model-stage")
+        app.scroll_to("model-stage")
         app.review("peers-model")
     stored = json.loads((tmp_path / "settings.json").read_text())["peers"]
     assert stored == {"urls": [lender.url, f"http://{absent}"], "key": KEY}
@@ -91,7 +106,7 @@ def test_lending_is_switched_in_settings_and_shown_in_the_menu(serve, models, tm
         app.fill("server-key", KEY)
         app.click("save-server")
         app.wait_text("notice", "no other Mac can reach it")
-        scroll_to(app, "server-lends")
+        app.scroll_to("server-lends")
         app.review("lending-settings")
         borrower.chat(HYBRID)
         app.tray_item(f"Lending * · layer*3 of {HYBRID}")

@@ -21,7 +21,7 @@ from support.chats import (
     words,
 )
 from support.checkpoints import copy, editing_tensors
-from support.perch import refusal, wait_for
+from support.perch import refusal, store_settings, wait_for
 from support.places import STATE_FAMILIES, VISION_FAMILIES
 
 SYSTEM = {"role": "system", "content": words(30, seed=99)}
@@ -219,11 +219,9 @@ def test_two_processes_keep_one_budget_and_the_newest_entries(serve, cold):
 
 @pytest.mark.parametrize("obstacle", ["off", "full", "unwritable"])
 def test_without_a_disk_the_ram_tier_still_works(serve, tmp_path, obstacle):
-    (home := tmp_path / "home").mkdir()
+    home = tmp_path / "home"
     settings = {"off": {"disk_bytes": 0}, "full": {"disk_floor_bytes": 1 << 60}}
-    (home / "settings.json").write_text(
-        json.dumps({"version": 1, "cache": settings.get(obstacle, {})})
-    )
+    store_settings(home, cache=settings.get(obstacle, {}))
     if obstacle == "unwritable":
         (home / "cache").symlink_to("/dev/null")
     server = serve()
@@ -233,9 +231,8 @@ def test_without_a_disk_the_ram_tier_still_works(serve, tmp_path, obstacle):
 
 
 def test_what_ram_cannot_hold_goes_by_way_of_the_disk(serve, cold, tmp_path):
-    (home := tmp_path / "home").mkdir()
     budgets = {"prefix_ram_bytes": 1000, "image_ram_bytes": 1000}
-    (home / "settings.json").write_text(json.dumps({"version": 1, "cache": budgets}))
+    store_settings(tmp_path / "home", cache=budgets)
     server, messages = serve(), [turn("qwen3_5", 0, 400)]
     server.chat("qwen3_5", messages)
     assert cached(checked(server, cold, "qwen3_5", messages)) > 400

@@ -1,6 +1,5 @@
 """Finding models, telling their kind, and their settings."""
 
-import json
 import shutil
 
 import anthropic
@@ -9,14 +8,14 @@ import pytest
 
 from support.chats import assert_equal, endless, ids_of, picture, user
 from support.checkpoints import copy, editing, editing_tensors
-from support.perch import refusal, run, wait_for
+from support.perch import refusal, run, store_settings, wait_for
 from support.places import TINY
 
 
 def test_models_are_found_in_each_kind_of_folder_and_changes_are_noticed(serve, models, tmp_path):
     home = tmp_path / "home"
     copy("llama", home / "hf/hub/models--org--repo/snapshots", "abc")
-    (home / "settings.json").write_text(json.dumps({"version": 1, "model_dirs": [str(models)]}))
+    store_settings(home, model_dirs=[str(models)])
     server = serve(models=None)
     assert list(server.models()) == ["org--repo"]
     assert server.chat("org/repo")["model"] == "org--repo"

@@ -35,10 +35,9 @@ def streaming(serve, tmp_path):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """A mixture of 580 MB beside a small model, and its answers when it is all in memory."""
+    """A mixture of 580 MB, and its answers when it is all in memory."""
     models = tmp_path_factory.mktemp("models")
     size = write_mixture(models, "large", LAYERS, EXPERTS, TOP_K, hidden=256, inner=512)
-    copy("llama", models)
     prompts = [words(count, count) for count in (3, 40, 150)]
     with Server(tmp_path_factory.mktemp("home"), "--model-dir", models) as server:
         answers = {prompt: server.chat("large", prompt) for prompt in prompts}

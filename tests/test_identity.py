@@ -10,7 +10,7 @@ import pytest
 from support.chats import cached, endless, ids_of, text_of, words
 from support.checkpoints import copy, editing, editing_tensors
 from support.parrot import parrot
-from support.perch import refusal, run, wait_for
+from support.perch import refusal, run, store_settings, wait_for
 
 PROMPT = words(150)
 B_SETTINGS = {"model_alias": "bee", "top_k": 2}
@@ -151,9 +151,7 @@ def test_a_pinned_model_whose_folder_is_away_is_missing_and_comes_back(
     serve, models, tmp_path, away
 ):
     copy("llama", models / "disk")
-    settings = {"version": 1, "model_dirs": [str(models / "disk")]}
-    (tmp_path / "home").mkdir()
-    (tmp_path / "home/settings.json").write_text(json.dumps(settings))
+    store_settings(tmp_path / "home", model_dirs=[str(models / "disk")])
     server = serve(models=None)
     server.patch("llama", is_pinned=True, model_alias="small")
     server.load("llama").raise_for_status()

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.checkpoints import copy
-from support.perch import Api, environment, finish, read_line, run, wait_for
+from support.perch import Api, environment, finish, read_line, run, store_settings, wait_for
 from support.places import BIN, FIXTURES
 
 AGENTS = {
@@ -45,7 +45,7 @@ class Launcher:
         self.env = {"PATH": str(self.bin)}
 
     def store(self, **server):
-        (self.home / "settings.json").write_text(json.dumps({"version": 1, "server": server}))
+        store_settings(self.home, server=server)
 
     def attempt(self, *arguments, **env):
         done = run(self.home, "launch", *arguments, env=self.env | env)

@@ -1,6 +1,5 @@
 """Under a limit: what is evicted, what is refused, and that the limit holds."""
 
-import json
 import random
 import re
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 from support.chats import encoded, endless, picture, user, words
 from support.inflate import inflate
-from support.perch import EXTRA_ROOM, refusal, wait_for
+from support.perch import EXTRA_ROOM, refusal, store_settings, wait_for
 
 MB = 1 << 20
 # What Perch keeps free beside its own footprint, and a little more.
@@ -196,7 +195,6 @@ def test_tiers_and_the_limit_come_from_settings_and_flags_beat_them(serve, tmp_p
         return serve(*flags).status()["memory"]["ceiling_bytes"]
 
     assert ceiling("--memory-guard", "safe") < 0.9 * ceiling("--memory-guard", "aggressive")
-    stored = {"version": 1, "memory": {"tier": "safe", "limit_bytes": 900 * MB}}
-    (tmp_path / "home/settings.json").write_text(json.dumps(stored))
+    store_settings(tmp_path / "home", memory={"tier": "safe", "limit_bytes": 900 * MB})
     assert (ceiling(), ceiling("--memory-limit", "1GB")) == (900 * MB, 1024 * MB)
     assert serve().status()["tier"] == "safe"

@@ -117,10 +117,13 @@ class App:
         )
         return "/element/" + next(iter(found.values()))
 
-    def click(self, test_id, condition=""):
-        element = self.element(test_id, condition)
+    def scroll_to(self, test_id, condition=""):
         centre = "document.querySelector(arguments[0]).scrollIntoView({block: 'center'})"
         self.script(centre, f'[data-testid="{test_id}"]{condition}')
+
+    def click(self, test_id, condition=""):
+        element = self.element(test_id, condition)
+        self.scroll_to(test_id, condition)
         self.command(f"{element}/click", {})
 
     def type(self, test_id, text):

@@ -6,9 +6,8 @@
   import SaveForm from "../controls/SaveForm.svelte";
   import { Draft } from "../controls/drafts.svelte";
   import { formatBytes } from "../format";
+  import { FLAGGED } from "./hints";
   import { lines } from "./lines";
-
-  const FLAGGED = "Set on the command line";
 
   let { overview }: { overview: Overview } = $props();
   const draft = new Draft<Record<"urls" | "key", string>>({ section: "Other Macs" });

@@ -5,6 +5,7 @@
   import SaveForm from "../controls/SaveForm.svelte";
   import { Draft } from "../controls/drafts.svelte";
   import PinWarning from "../memory/PinWarning.svelte";
+  import { FLAGGED } from "./hints";
   import { parseGigabytes, parseWhole, toGigabytes } from "./numbers";
 
   const SIZES = {
@@ -19,8 +20,6 @@
     disk_bytes: { label: "Disk cache", hint: "In GB; 0 turns it off", unset: "10" },
   };
   type Size = keyof typeof SIZES;
-
-  const FLAGGED = "Set on the command line";
 
   let { overview }: { overview: Overview } = $props();
   const { resources, resource_flags: flags } = $derived(overview);

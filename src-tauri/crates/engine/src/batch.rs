@@ -13,7 +13,7 @@ use perch_models::{Work, submit, wait};
 use crate::measure::{StepMemory, measured};
 use crate::sequence::Sequence;
 use crate::speculative::DraftPlan;
-use crate::{EngineOptions, ExpertStats, Result, Stage, StepWork, sampler};
+use crate::{EngineOptions, Result, Stage, StepWork, sampler};
 
 /// What a step depends on, apart from its own sequences.
 #[derive(Clone, Copy)]
@@ -98,12 +98,12 @@ pub(crate) fn measure_step(
     });
     // Hidden states for an MTP head are reserved during the step.
     memory.reserved += reserved_bytes(batch).saturating_sub(reserved);
-    let experts = ExpertStats::take(&batch[0].0.decoder);
+    let experts = batch[0].0.decoder.take_expert_counts();
     for (sequence, _) in batch {
         sequence.measure(memory);
         sequence.stats.max_batch = sequence.stats.max_batch.max(size);
         if let Some(experts) = experts {
-            sequence.stats.experts.get_or_insert_default().add(experts);
+            **sequence.stats.experts.get_or_insert_default() += experts;
         }
     }
     (result, memory)

@@ -15,7 +15,7 @@ use crate::{MlxMemory, device};
 /// The usual reservation for MLX's buffer cache: freed buffers that it keeps for reuse.
 const BUFFER_BYTES: u64 = 256 * MIB;
 const BUFFER_STEP_BYTES: u64 = 16 * MIB;
-/// How long the buffer cache, or the cache of experts, does not grow once it is released, so that the memory's claimant can take it.
+/// How long a released cache does not grow, so that the memory's claimant can take it.
 const HOLD_OFF: Duration = Duration::from_secs(1);
 /// How long sequences wait for memory: `GRACE` if nothing more can be freed, else `LONGEST_STALL`.
 const GRACE: Duration = Duration::from_secs(1);

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use perch_cache::{Claim, Key};
 use perch_ledger::Reservation;
-use perch_models::{Decoder, ExpertCounts, KvBits};
+use perch_models::{ExpertCounts, KvBits};
 use perch_prompt::{Constraint, Prompt, RgbImage};
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
@@ -157,9 +157,9 @@ pub struct Stats {
     /// Draft tokens that were proposed and, in `accepted_tokens`, those that were accepted.
     pub draft_tokens: usize,
     pub accepted_tokens: usize,
-    /// If the model reads its experts from disk.
+    /// If the model reads its experts from disk: over the request's steps, for the whole batch.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub experts: Option<Box<ExpertStats>>,
+    pub experts: Option<Box<ExpertCounts>>,
     /// From arrival to admission, including any model load. The engine's caller fills it in.
     pub queue_seconds: f64,
     /// From admission to the first token.
@@ -168,34 +168,6 @@ pub struct Stats {
     /// One entry for each decode step, with `PERCH_COUNT_OPERATIONS=1`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepWork>,
-}
-
-/// Over the steps that a request took part in, for the whole batch.
-#[derive(Debug, Clone, Copy, Default, Serialize)]
-pub struct ExpertStats {
-    /// One for each expert that each token was routed to, in each layer.
-    pub choices: u64,
-    /// Those whose expert was in the cache.
-    pub hits: u64,
-    /// Experts that were read from disk.
-    pub reads: u64,
-    pub steps: u64,
-}
-
-impl ExpertStats {
-    /// Those of the step that has just been built.
-    pub(crate) fn take(decoder: &Decoder) -> Option<Self> {
-        let counts = decoder.streamed_experts().map(|layer| layer.take_counts());
-        let ExpertCounts { choices, hits, reads } = counts.reduce(|sum, own| sum + own)?;
-        Some(Self { choices, hits, reads, steps: 1 })
-    }
-
-    pub(crate) fn add(&mut self, step: Self) {
-        self.choices += step.choices;
-        self.hits += step.hits;
-        self.reads += step.reads;
-        self.steps += step.steps;
-    }
 }
 
 /// The work of one decode step, for the whole batch and without the drafter.

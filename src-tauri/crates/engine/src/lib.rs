@@ -42,8 +42,8 @@ pub use embedding::{EmbeddingJob, Readout, embedding_bytes};
 pub use estimate::RequestEstimate;
 pub use headroom::ReclaimHook;
 pub use job::{
-    Event, ExpertStats, Finish, Job, JobHandle, Lent, Logprob, PixelRequest, Receipt, Sampled,
-    Sampling, Stats, StepWork, prefix_key,
+    Event, Finish, Job, JobHandle, Lent, Logprob, PixelRequest, Receipt, Sampled, Sampling, Stats,
+    StepWork, prefix_key,
 };
 pub use load::{Component, Source};
 pub use options::{EngineOptions, Probe, Stage};

@@ -238,36 +238,35 @@ impl Blueprint {
 
     fn load<T>(
         &self,
+        precision: Precision,
         reservation: &Reservation,
         declare: impl Fn(&Manifest) -> Result<T>,
     ) -> Result<Loading<T>> {
-        let (manifest, model) = Manifest::of(&self.checkpoint, self.precision, declare)?;
+        let (manifest, model) = Manifest::of(&self.checkpoint, precision, declare)?;
         Ok(manifest.load(model, reservation))
     }
 
     pub fn load_text(&self, reservation: &Reservation) -> Result<Loading<Decoder>> {
         let (spec, precision) = (&self.language_model()?.text, Precision::Like(self.dtype));
-        let (manifest, decoder) =
-            Manifest::of(&self.checkpoint, precision, |manifest| Decoder::declare(manifest, spec))?;
-        Ok(manifest.load(decoder, reservation))
+        self.load(precision, reservation, |manifest| Decoder::declare(manifest, spec))
     }
 
     pub fn load_encoder(&self, reservation: &Reservation) -> Result<Loading<TextEncoder>> {
         let Network::Encoder(spec) = &self.network else {
             return Err(Error::Unsupported("it is not an encoder".into()));
         };
-        self.load(reservation, |manifest| TextEncoder::declare(manifest, spec))
+        self.load(self.precision, reservation, |manifest| TextEncoder::declare(manifest, spec))
     }
 
     pub fn load_speech(&self, reservation: &Reservation) -> Result<Loading<SpeechModel>> {
         let Network::Speech(spec) = &self.network else {
             return Err(Error::Unsupported("it is not a speech model".into()));
         };
-        self.load(reservation, |manifest| SpeechModel::declare(manifest, spec))
+        self.load(self.precision, reservation, |manifest| SpeechModel::declare(manifest, spec))
     }
 
     pub fn load_tower(&self, reservation: &Reservation) -> Result<Loading<Tower>> {
-        self.load(reservation, |manifest| {
+        self.load(self.precision, reservation, |manifest| {
             declare_tower(manifest, &self.checkpoint, self.network.vision(), self.dtype)
         })
     }

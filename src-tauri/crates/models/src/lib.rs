@@ -33,7 +33,7 @@ pub use features::Features;
 pub use kernel_checks::{KernelCheck, check_kernels};
 pub use layers::{ExpertCounts, StreamedExperts};
 pub use ops::{ArrayExt, array_1d};
-pub use outage::{outage, outage_cause};
+pub use outage::outage_cause;
 pub use speech::{SpeechCosts, SpeechEncoding, SpeechModel, SpeechState, choose_token};
 pub use text::{
     Decoder, DecoderSpec, Drafter, ImageRows, KvBits, Output, Placement, Savepoint, Segment,

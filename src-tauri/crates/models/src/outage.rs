@@ -6,7 +6,7 @@ use mlx_rs::error::Exception;
 const TAG: &str = "[outage] ";
 
 /// `cause` is a sentence without its full stop.
-pub fn outage(cause: impl std::fmt::Display) -> Exception {
+pub(crate) fn outage(cause: impl std::fmt::Display) -> Exception {
     Exception::custom(format!("{TAG}{cause}"))
 }
 

@@ -105,7 +105,7 @@ fn join_group(hostfile: &Path) -> io::Result<Group> {
 /// Starts a send or a receive, and does the tunnel's side of it meanwhile.
 fn transfer(
     operation: impl FnOnce(*mut mlx_array, mlx_distributed_group, mlx_stream) -> i32,
-    tunnel: impl FnOnce(&mut Ring, &Array) -> io::Result<()>,
+    tunnel: impl FnOnce(&mut Ring) -> io::Result<()>,
 ) -> Result<Array> {
     let failed = |cause: &str| Exception::custom(format!("its ring {cause}"));
     let mut slot = RING.lock();
@@ -120,7 +120,7 @@ fn transfer(
         return Err(failed("refused an operation"));
     }
     mlx_rs::transforms::async_eval([&array])?;
-    tunnel(&mut ring, &array).map_err(|error| failed(&format!("broke ({error})")))?;
+    tunnel(&mut ring).map_err(|error| failed(&format!("broke ({error})")))?;
     array.eval()?;
     *slot = Some(ring);
     Ok(array)
@@ -134,7 +134,7 @@ pub fn send(array: &Array) -> Result<Vec<u8>> {
         |result, group, stream| unsafe {
             mlx_sys::mlx_distributed_send(result, array.as_ptr(), TUNNEL_RANK, group, stream)
         },
-        |ring, _| ring.outlet.read_exact(&mut bytes),
+        |ring| ring.outlet.read_exact(&mut bytes),
     )?;
     Ok(bytes)
 }
@@ -156,6 +156,6 @@ pub fn receive(bytes: Vec<u8>, shape: [i32; 2], dtype: Dtype) -> Result<Array> {
                 stream,
             )
         },
-        |ring, _| ring.inlet.write_all(&bytes),
+        |ring| ring.inlet.write_all(&bytes),
     )
 }

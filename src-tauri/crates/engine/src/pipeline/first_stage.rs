@@ -104,12 +104,15 @@ impl FirstStage {
             let url = &self.urls[lender];
             match packet {
                 Ok(Inbound::Message(Report::Ready { sequence, past, tokens })) => {
-                    find(sequences, sequence).for_each(|own| own.set_ready(lender, past, tokens));
+                    if let Some(own) = find(sequences, sequence) {
+                        own.set_ready(lender, past, tokens);
+                    }
                 }
                 Ok(Inbound::Message(Report::Failed { sequence, problem })) => {
-                    let error = Error::Peer(problem.of_peer(url));
-                    let live = find(sequences, sequence).filter(|own| own.outcome.is_none());
-                    live.for_each(|own| own.fail(error.clone()));
+                    if let Some(own) = find(sequences, sequence).filter(|own| own.outcome.is_none())
+                    {
+                        own.fail(Error::Peer(problem.of_peer(url)));
+                    }
                 }
                 Ok(Inbound::Message(Report::Stepped)) => {
                     self.away.iter_mut().for_each(|away| away.lenders_done += 1);
@@ -117,7 +120,7 @@ impl FirstStage {
                 Ok(Inbound::Activations(bytes)) if let Some(away) = &mut self.away => {
                     away.result = Some(bytes);
                 }
-                Ok(Inbound::Message(Report::Refused(problem))) | Err(problem) => {
+                Err(problem) => {
                     self.lost.get_or_insert(Error::Outage(problem.of_peer(url).message));
                 }
                 Ok(_) => {}
@@ -171,11 +174,8 @@ impl FirstStage {
     }
 }
 
-fn find<'s>(
-    sequences: &'s mut [&mut Sequence],
-    number: u64,
-) -> impl Iterator<Item = &'s mut Sequence> {
-    sequences.iter_mut().map(|own| &mut **own).find(|own| own.number() == Some(number)).into_iter()
+fn find<'s>(sequences: &'s mut [&mut Sequence], number: u64) -> Option<&'s mut Sequence> {
+    sequences.iter_mut().map(|own| &mut **own).find(|own| own.number() == Some(number))
 }
 
 fn finish_step(away: Away, mut sequences: Vec<&mut Sequence>, context: Context) {

@@ -162,12 +162,16 @@ impl Sequence {
             self.outcome = Some(Ok(Finish::EndToken));
             return;
         }
-        self.tokens.push(token);
-        self.committed += 1;
-        self.prefix.chain.push(token.into());
+        self.append(token);
         self.client.send(Event::Token(sampled));
         if self.tokens.len() - self.prompt_tokens() >= self.job.max_tokens {
             self.outcome = Some(Ok(Finish::Length));
         }
+    }
+
+    pub(super) fn append(&mut self, token: u32) {
+        self.tokens.push(token);
+        self.committed += 1;
+        self.prefix.chain.push(token.into());
     }
 }

@@ -171,9 +171,7 @@ impl Sequence {
     /// Takes the `tokens` of its next step, which after the prompt are news to it.
     pub fn follow(&mut self, tokens: &[u32]) -> Result<()> {
         for &token in tokens.iter().skip(self.pending()) {
-            self.tokens.push(token);
-            self.committed += 1;
-            self.prefix.chain.push(token.into());
+            self.append(token);
         }
         self.set_lent_ready(false);
         self.reserve_chunk(tokens.len()).map(drop).map_err(Error::OutOfMemory)

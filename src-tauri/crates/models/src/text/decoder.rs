@@ -13,7 +13,7 @@ use super::connection::{FinalNorm, expand_streams};
 use super::per_layer::PerLayerInputs;
 use super::{DecoderSpec, MixerSpec, NormOffset, Output, Segment, TextCosts};
 use crate::backend::fused;
-use crate::layers::{Convolution, Matrix, RESIDUAL_SCALE, RmsStyle, StreamedExperts};
+use crate::layers::{Convolution, ExpertCounts, Matrix, RESIDUAL_SCALE, RmsStyle, StreamedExperts};
 use crate::ops::{ArrayExt, array_1d};
 use crate::weights::{Manifest, Scope};
 
@@ -136,6 +136,13 @@ impl Decoder {
     /// The layers whose experts are read from disk.
     pub fn streamed_experts(&self) -> impl Iterator<Item = &Rc<StreamedExperts>> {
         self.blocks.iter().filter_map(Block::streamed_experts)
+    }
+
+    /// Those of the step that has just been built, if it reads its experts from disk.
+    pub fn take_expert_counts(&self) -> Option<ExpertCounts> {
+        let mut step = ExpertCounts { steps: 1, ..ExpertCounts::default() };
+        self.streamed_experts().for_each(|layer| step += layer.take_counts());
+        self.streamed_experts().next().map(|_| step)
     }
 
     /// Call it once the files are known to hold the weights that were loaded, as they are at the start

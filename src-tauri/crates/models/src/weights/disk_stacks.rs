@@ -12,9 +12,10 @@ use mlx_rs::{Array, Dtype, ops};
 use perch_checkpoint::{Error, Tensor};
 
 use super::loading::{pieces_into, read_in_parallel};
-use super::{DeclaredTensor, Manifest, Param};
+use super::{DeclaredTensor, Manifest, Param, place};
 use crate::bytes::{bytes_of, bytes_to_fill};
-use crate::{outage, work};
+use crate::outage::outage;
+use crate::work;
 
 /// The modification times of a model's files, when they were last known to hold its weights.
 #[derive(Debug, Default)]
@@ -48,8 +49,8 @@ impl Manifest {
     pub fn leave_on_disk(&self, params: &[&Param], top_k: usize) -> DiskStacks {
         let mut declared = self.declared.borrow_mut();
         let take = |param: &&Param| {
-            let place = declared.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0));
-            declared.remove(place.expect("it was declared on this manifest"))
+            let index = place(&declared, param).expect("it was declared on this manifest");
+            declared.remove(index)
         };
         let stacks: Vec<_> = params.iter().map(take).collect();
         for tensor in stacks.iter().flat_map(|stack| &stack.sources) {

@@ -8,7 +8,7 @@ use super::{Param, Scope, quantization_of};
 use crate::bytes::take_array;
 use crate::device::element_bytes;
 use crate::ops::{QuantScheme, Quantized};
-use crate::outage;
+use crate::outage::outage;
 
 /// Reads in flight at once, for a prefill. A disk is far faster with a queue.
 const READERS: usize = 8;

@@ -1,10 +1,8 @@
 //! Loads several declared tensors as one.
 
-use std::rc::Rc;
-
 use perch_checkpoint::Tensor;
 
-use super::{Manifest, Param};
+use super::{Manifest, Param, place};
 
 impl Manifest {
     /// Concatenates the tensors of each group along their first axis, into the group's first
@@ -21,9 +19,6 @@ impl Manifest {
 
     fn join_along(&self, axis: usize, groups: &[Vec<&Param>]) -> bool {
         let mut declared = self.declared.borrow_mut();
-        let place = |declared: &[super::DeclaredTensor], param: &Param| {
-            declared.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0))
-        };
         let is_alike = |group: &Vec<&Param>| {
             let form = |param| {
                 let own = &declared[place(&declared, param)?];

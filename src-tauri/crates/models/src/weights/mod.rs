@@ -47,6 +47,10 @@ impl Deref for Param {
     }
 }
 
+fn place(declared: &[DeclaredTensor], param: &Param) -> Option<usize> {
+    declared.iter().rposition(|own| Rc::ptr_eq(&own.param.0, &param.0))
+}
+
 /// Brings a stored tensor into the layout that a layer computes with.
 pub(crate) type Prepare = fn(Array) -> mlx_rs::error::Result<Array>;
 

@@ -123,16 +123,16 @@ impl Guard {
     ) -> Failure {
         let (Shortage { missing, work, most, ceiling }, id) = (shortage, waiter.parts.id());
         let has = |component| missing.iter().any(|part| part.component == component);
-        let fits_without = |component| {
+        let peak_without = |component| {
             let rest = missing.iter().filter(|part| part.component != component);
-            rest.map(|part| part.peak).sum::<u64>() <= *most
+            rest.map(|part| part.peak).sum::<u64>()
         };
+        let fits_without = |component| peak_without(component) <= *most;
         let fits_if_streamed = || {
             let streamed =
                 waiter.parts.model.as_ref().and_then(|model| model.with_experts_on_disk());
-            let rest = missing.iter().filter(|part| part.component != Component::Text);
             streamed.is_some_and(|(_, own)| {
-                own.text_estimate.peak + rest.map(|part| part.peak).sum::<u64>() <= *most
+                own.text_estimate.peak + peak_without(Component::Text) <= *most
             })
         };
         let (code, what, needed, free, mut advice) = if Part::peak_of(missing) <= *most {

@@ -73,25 +73,28 @@ impl Pool {
         let (arrived, is_forced) = (Instant::now(), settings.use_peers == Some(true));
         let current = || self.guard.split_of(model, settings);
         let has_peers = || !self.peers().urls.is_empty();
-        if current().is_some() || !may_split(model, settings) || !is_forced && !has_peers() {
-            return Ok(current());
+        if !may_split(model, settings) || !is_forced && !has_peers() {
+            return Ok(None);
+        }
+        if let Some(split) = current() {
+            return Ok(Some(split));
         }
         let Ok(blueprint @ Blueprint { costs: Costs::Decoder(costs), .. }) =
             model.blueprint.as_deref()
         else {
             return Ok(None);
         };
-        self.guard.tick();
         let whole = self.guard.whole_parts(model, settings).list();
-        let (most, loaded) = {
-            let state = &self.guard.core().state;
-            (state.most_for(&model.key), state.parts_of(&model.key))
-        };
+        let loaded = self.guard.core().state.parts_of(&model.key);
+        let is_loaded = |part: &Part| part.component == Component::Text && loaded.contains(part);
+        if !is_forced && whole.iter().any(is_loaded) {
+            return Ok(None);
+        }
+        self.guard.tick();
+        let most = self.guard.core().state.most_for(&model.key);
         let context = settings.context_window(blueprint.context_window()).min(USEFUL_CONTEXT);
         let work = RequestEstimate::of_text(context, costs).admission();
-        let is_loaded =
-            whole.iter().any(|own| own.component == Component::Text && loaded.contains(own));
-        if !is_forced && (is_loaded || Part::with_work(&whole, work) <= most) {
+        if !is_forced && Part::with_work(&whole, work) <= most {
             return Ok(None);
         }
 

@@ -3,12 +3,13 @@
 //! The cache is a stack of slots in the layout of the resident weights, so the same matmuls run on
 //! it. The host writes into it only while the device is idle.
 
-use std::cell::{Cell, RefCell};
-use std::ops::Add;
+use std::cell::RefCell;
+use std::ops::AddAssign;
 
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops};
 use perch_ledger::Reservation;
+use serde::Serialize;
 
 use super::ExpertsSpec;
 use super::projections::Projections;
@@ -18,25 +19,23 @@ use crate::ops::array_1d;
 use crate::weights::{DiskStacks, Manifest};
 use crate::work;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct ExpertCounts {
-    /// One for each expert that each token was routed to.
+    /// One for each expert that each token was routed to, in each layer.
     pub choices: u64,
     /// Those whose expert was in the cache.
     pub hits: u64,
     /// Experts that were read from disk.
     pub reads: u64,
+    pub steps: u64,
 }
 
-impl Add for ExpertCounts {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            choices: self.choices + other.choices,
-            hits: self.hits + other.hits,
-            reads: self.reads + other.reads,
-        }
+impl AddAssign for ExpertCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.choices += other.choices;
+        self.hits += other.hits;
+        self.reads += other.reads;
+        self.steps += other.steps;
     }
 }
 
@@ -55,13 +54,13 @@ pub struct StreamedExperts {
     layout: Projections,
     files: DiskStacks,
     cache: RefCell<Option<Cache>>,
-    counts: Cell<ExpertCounts>,
+    counts: RefCell<ExpertCounts>,
 }
 
 impl StreamedExperts {
     pub(super) fn new(manifest: &Manifest, spec: ExpertsSpec, layout: Projections) -> Self {
         let files = manifest.leave_on_disk(&layout.params(), spec.top_k as usize);
-        Self { spec, layout, files, cache: RefCell::default(), counts: Cell::default() }
+        Self { spec, layout, files, cache: RefCell::default(), counts: RefCell::default() }
     }
 
     /// The useful sizes of its cache: from one token's experts to all of them.
@@ -82,7 +81,7 @@ impl StreamedExperts {
     }
 
     /// Since the last call.
-    pub fn take_counts(&self) -> ExpertCounts {
+    pub(crate) fn take_counts(&self) -> ExpertCounts {
         self.counts.take()
     }
 
@@ -117,17 +116,14 @@ impl StreamedExperts {
         Ok(Cache { slots, projections: self.layout.over(&arrays)?, arrays })
     }
 
-    fn count(&self, counts: ExpertCounts) {
-        self.counts.update(|total| total + counts);
-    }
-
     /// See [`Projections::apply`].
     pub(super) fn apply(&self, x: &Array, chosen: &Array) -> Result<Array> {
         let choices = chosen.size() as u64;
+        self.counts.borrow_mut().choices += choices;
         match &mut *self.cache.borrow_mut() {
             // With nothing to read, the host need not wait for the router.
             Some(cache) if cache.slots.absent().next().is_none() => {
-                self.count(ExpertCounts { choices, hits: choices, reads: 0 });
+                self.counts.borrow_mut().hits += choices;
                 cache.projections.apply(x, chosen)
             }
             Some(cache) => self.apply_with(cache, x, chosen),
@@ -152,7 +148,7 @@ impl StreamedExperts {
         // The most popular come last, and so stay in the cache.
         wanted.sort_by_key(|&expert| choosers[expert].len());
         let hits = choices.iter().filter(|&&own| cache.slots.place(own as usize).is_some()).count();
-        self.count(ExpertCounts { choices: choices.len() as u64, hits: hits as u64, reads: 0 });
+        self.counts.borrow_mut().hits += hits as u64;
         let slot = |cache: &Cache, expert| cache.slots.place(expert).unwrap_or_default() as u32;
 
         if wanted.len() <= cache.slots.capacity() {
@@ -195,7 +191,7 @@ impl StreamedExperts {
         // SAFETY: the caller has waited for the device, and no lazy graph reads the cache.
         let read = unsafe { self.files.read(&round.reads, &cache.arrays) };
         read.inspect_err(|_| round.reads.iter().for_each(|&(_, slot)| cache.slots.empty(slot)))?;
-        self.count(ExpertCounts { reads: round.reads.len() as u64, ..ExpertCounts::default() });
+        self.counts.borrow_mut().reads += round.reads.len() as u64;
         Ok(round.experts)
     }
 }

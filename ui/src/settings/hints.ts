@@ -1,0 +1,1 @@
+export const FLAGGED = "Set on the command line";
