@@ -4,7 +4,6 @@
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use perch_ledger::{Ledger, Reservation};
 use perch_models::{Decoder, StreamedExperts};
@@ -16,7 +15,8 @@ use crate::options::catch_panic;
 const SPARE_SHARE: u64 = 8;
 /// Resizing copies a cache, so it grows only by more than this fraction, or to hold all.
 const LEAST_GROWTH: usize = 4;
-const RESIZING_PER_STEP: Duration = Duration::from_millis(500);
+/// A step waits for the resizing, so past this many bytes the other layers are left to the next one.
+const RESIZING_PER_STEP: u64 = 2 << 30;
 
 /// What the engine shares with other threads, in bytes.
 #[derive(Debug)]
@@ -122,10 +122,13 @@ impl ExpertCache {
         let held_by_others: u64 = others.iter().map(Layer::bytes).sum();
         self.shed((wanted + held_by_others).saturating_sub(total));
 
-        let started = Instant::now();
+        let mut resized = 0;
         let mut order = Vec::from_iter(first..self.layers.len());
         order.sort_by_key(|&index| self.layers[index].experts.capacity());
-        for &index in order.iter().take_while(|_| started.elapsed() < RESIZING_PER_STEP) {
+        for &index in &order {
+            if resized >= RESIZING_PER_STEP {
+                break;
+            }
             let current = self.layers[index].experts.capacity();
             if current >= target || target < all && target - current <= current / LEAST_GROWTH {
                 continue;
@@ -134,19 +137,20 @@ impl ExpertCache {
             // A layer with no cache takes what the larger ones have above their share.
             for &larger in order.iter().rev().filter(|_| current == 0) {
                 if self.bytes() + added > total && self.layers[larger].experts.capacity() > target {
-                    self.resize(larger, target);
+                    resized += self.resize(larger, target);
                 }
             }
             if self.bytes() + added <= total {
-                self.resize(index, target);
+                resized += self.resize(index, target);
             }
         }
     }
 
-    fn resize(&mut self, index: usize, capacity: usize) {
+    /// Returns the bytes that it had to fill.
+    fn resize(&mut self, index: usize, capacity: usize) -> u64 {
         let layer = &mut self.layers[index];
         let bytes = capacity as u64 * layer.experts.expert_bytes();
-        let Ok(reservation) = self.ledger.reserve(bytes) else { return };
+        let Ok(reservation) = self.ledger.reserve(bytes) else { return 0 };
         match catch_panic(|| layer.experts.resize(capacity, &reservation)) {
             Ok(Ok(())) => {
                 device::drop_buffer_cache();
@@ -155,5 +159,6 @@ impl ExpertCache {
             failed => tracing::warn!("a cache of experts was not resized: {failed:?}"),
         }
         self.publish();
+        bytes
     }
 }
