@@ -29,6 +29,7 @@ def test_a_document_shows_its_cost_and_what_keeps_it_from_the_model(models, tmp_
         app.review("document-on-an-llm")
         app.click("use-text-alone")
         app.wait_text("file-facts", "Pictures not seen")
+        wait_for(lambda: not app.texts("file-unseen"))
         app.click("text-only")
         app.click("draft-treat-as-vlm")
         app.drop(long)
